@@ -1,0 +1,89 @@
+"""What an op tells the tuner. The tuner knows no op by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+Value = bool | int | str
+Key = Mapping[str, Value]
+Runner = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Config:
+    """One way to run an op: a kernel's name and its options, sorted by name."""
+
+    implementation: str
+    options: tuple[tuple[str, Value], ...] = ()
+
+    @classmethod
+    def of(cls, implementation: str, /, **options: Value) -> Config:
+        return cls(implementation, tuple(sorted(options.items())))
+
+    def as_dict(self) -> dict[str, Value]:
+        return dict(self.options)
+
+    def __str__(self) -> str:
+        return f"{self.implementation}({', '.join(f'{name}={value}' for name, value in self.options)})"
+
+
+NATIVE = Config("native")
+"""PyTorch's own kernel."""
+
+
+class Unsupported(Exception):
+    """The call is valid, but none of our kernels covers it. The message is the reason shown in the trace."""
+
+
+class WrongAnswer(Exception):
+    """A candidate's result is too far from the reference."""
+
+
+class Trial(Protocol):
+    """A stand-in for a call, on inputs of its own, so that a search touches nothing of the caller's."""
+
+    def compile(self, config: Config) -> None:
+        """Compile `config`, or raise. Does no device work, and may be called from several threads at once."""
+
+    def check(self, config: Config) -> None:
+        """Run `config` once and raise `WrongAnswer` unless it agrees with an independent reference."""
+
+    def runner(self, config: Config) -> Callable[[], object]:
+        """Return a function that enqueues one run of `config`, which may be `NATIVE`."""
+
+
+class Task(Protocol):
+    """One call of an op, described without its tensors."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def key(self) -> Key:
+        """Name the kind of work. Calls with equal keys share a winner."""
+
+    def fingerprint(self) -> str:
+        """Identify the kernels' source. An entry tuned for other source is outdated."""
+
+    def accepts(self, config: Config) -> bool:
+        """Say whether `config`, which may come from any file, is safe to launch for this call. Never raises."""
+
+    def defaults(self) -> Sequence[Config]:
+        """List what to run, best first, when neither the cache nor a table has an answer. May hold `NATIVE`."""
+
+    def candidates(self, exhaustive: bool) -> Sequence[Config]:
+        """List our configs that are worth timing, the most promising first."""
+
+    def trial(self) -> Trial:
+        """Allocate a search's inputs. Raises `torch.OutOfMemoryError` if there is no room for them."""
+
+    def build(self, config: Config) -> Runner:
+        """Compile and load one of our configs, or raise. The result takes the op's arguments."""
+
+
+def bucket(size: int) -> int:
+    """Round up to a power of two, so that the number of keys grows with the logarithm of the sizes seen."""
+    return 1 << max(size - 1, 0).bit_length()
