@@ -1,0 +1,51 @@
+"""A record of which kernel served each op call, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Call:
+    """One op call.
+
+    Attributes:
+        op: the op's name, such as "flash_attn".
+        implementation: the kernel's name, or "native" for PyTorch's own.
+        config: the kernel's options.
+        source: where the choice came from: "explicit", "cache", "search", "table", "default" or "fallback".
+        reason: why the call went to PyTorch, for "fallback".
+    """
+
+    op: str
+    implementation: str
+    config: dict[str, Any]
+    source: str
+    reason: str | None = None
+
+
+open_traces: dict[int, list[Call]] = {}
+"""Empty unless someone is tracing, so that a hot path can test it and skip `record`."""
+
+
+@contextmanager
+def trace() -> Iterator[list[Call]]:
+    """Collect a `Call` for every op call that any thread makes inside the block, eager or compiled."""
+    calls: list[Call] = []
+    open_traces[id(calls)] = calls
+    try:
+        yield calls
+    finally:
+        del open_traces[id(calls)]
+
+
+def record(
+    op: str, implementation: str, options: Iterable[tuple[str, Any]], source: str, reason: str | None = None
+) -> None:
+    """Append a call to every open trace, each with a config dict of its own."""
+    config = dict(options)
+    for calls in list(open_traces.values()):
+        calls.append(Call(op, implementation, config.copy(), source, reason))

@@ -1,0 +1,152 @@
+"""What to run for a key, best first: a search's winner, the table's rows, the op's defaults."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch_tunedops._settings import Settings
+from torch_tunedops.arch import detect, lookup
+from torch_tunedops.tuning import cache
+from torch_tunedops.tuning.cache import Entry, Identity
+from torch_tunedops.tuning.contract import NATIVE, Config, Task
+from torch_tunedops.tuning.progress import summarise, warn_once
+from torch_tunedops.tuning.search import search
+
+LOCK_TIMEOUTS = {"quick": 45.0, "max": 600.0}
+"""Seconds to wait for another process's search of the same key."""
+
+MAX_KEYS = 4096
+
+
+class _Turn:
+    """One search at a time in a process, since two would time each other."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.lock = threading.Lock()
+        self.holder: int | None = None
+
+
+_turn = _Turn()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_turn.reset)  # The thread that was searching does not exist in the child.
+
+
+def inside_search() -> bool:
+    """Say whether this thread is searching, as it is when one op's trial calls another op."""
+    return _turn.holder == threading.get_ident()
+
+
+def make_room(memo: dict[Any, Any], limit: int) -> None:
+    """Drop the oldest quarter of a full dict. Safe while other threads use it."""
+    if len(memo) >= limit:
+        for key in list(memo)[: max(limit // 4, 1)]:
+            memo.pop(key, None)
+
+
+@dataclass(eq=False)
+class Knowledge:
+    """What this process has learnt about one key in one cache folder."""
+
+    identity: Identity
+    entry: Entry | None
+    attempted: set[str] = field(default_factory=set)  # Values of `tune` that have had their one search.
+    broken: dict[Config, str] = field(default_factory=dict)
+
+    def wants_search(self, tune: str) -> bool:
+        return tune != "off" and tune not in self.attempted and not (self.entry and self.entry.satisfies(tune))
+
+
+class Chooser:
+    """Finds one op's winners in memory, on disk or by a search.
+
+    `on_change` is told when a key has been searched, or has a new entry.
+    """
+
+    def __init__(self, op: str, on_change: Callable[[Knowledge], None]) -> None:
+        self._op = op
+        self._on_change = on_change
+        self._known: dict[tuple[Path | None, Identity], Knowledge] = {}
+
+    def recall(self, task: Task, settings: Settings) -> Knowledge:
+        """Look the key up. Only the first time reads a file."""
+        identity = Identity.of(self._op, task)
+        known = self._known.get((settings.cache_dir, identity))
+        if known is None:
+            make_room(self._known, MAX_KEYS)
+            fresh = Knowledge(identity, _read(settings.cache_dir, identity, task))
+            known = self._known.setdefault((settings.cache_dir, identity), fresh)
+        return known
+
+    def tune(self, known: Knowledge, task: Task, settings: Settings) -> bool:
+        """Search, unless there is no need or another thread or process gets there first. Say whether we found it."""
+        if not known.wants_search(settings.tune):
+            return False
+        with _turn.lock:
+            if not known.wants_search(settings.tune):
+                return False
+            found = False
+            _turn.holder = threading.get_ident()
+            try:
+                found = self._tune_once(known, task, settings)
+            except Exception as error:
+                warn_once((self._op, "untuned"), f"{self._op} runs untuned ({summarise(error)})")
+            finally:
+                _turn.holder = None
+            known.attempted.add(settings.tune)
+            self._on_change(known)
+            return found
+
+    def choices(self, known: Knowledge, task: Task, settings: Settings) -> Iterator[tuple[Config, str]]:
+        """Yield each config that may run `task` once, with its source. Lazy, so that a winner needs no table."""
+        allow_native = settings.native != "never" and not detect(task.device).is_interpreter
+        seen = set()
+        for config, source in self._ranked(known.entry, task):
+            if config not in seen and (allow_native if config == NATIVE else task.accepts(config)):
+                seen.add(config)
+                yield config, source
+
+    def _ranked(self, entry: Entry | None, task: Task) -> Iterator[tuple[Config, str]]:
+        if entry is not None:
+            if entry.native_wins:
+                yield NATIVE, "cache"
+            yield entry.config, "cache"
+        try:
+            rows = lookup(detect(task.device), self._op, task.key())
+        except (OSError, ValueError) as error:
+            warn_once("table", f"ignoring the shipped table ({summarise(error)})")
+            rows = []
+        for row in rows:
+            native = row.implementation == NATIVE.implementation
+            yield NATIVE if native else Config(row.implementation, row.options), "table"
+        for config in task.defaults():
+            yield config, "default"
+
+    def _tune_once(self, known: Knowledge, task: Task, settings: Settings) -> bool:
+        root, tune = settings.cache_dir, settings.tune
+        with cache.locked(root, known.identity, LOCK_TIMEOUTS[tune]):
+            saved = _read(root, known.identity, task)
+            if saved is not None and saved.satisfies(tune):
+                known.entry = saved
+                return False
+            untuned = (config for config, _ in self._ranked(None, task) if config != NATIVE and task.accepts(config))
+            outcome = search(self._op, task, next(untuned, None), tune)
+            known.broken.update(outcome.rejected)
+            if outcome.entry is None:
+                return False
+            known.broken.pop(outcome.entry.config, None)
+            known.entry = outcome.entry
+            cache.write(root, known.identity, outcome.entry)
+            return True
+
+
+def _read(root: Path | None, identity: Identity, task: Task) -> Entry | None:
+    entry = cache.read(root, identity)
+    return entry if entry is not None and task.accepts(entry.config) else None

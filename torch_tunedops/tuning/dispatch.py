@@ -1,0 +1,188 @@
+"""Send each call of an op to its kernel. A call that has been seen before costs one dict lookup."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from torch_tunedops._settings import Settings, current
+from torch_tunedops._trace import open_traces, record
+from torch_tunedops.tuning import timing
+from torch_tunedops.tuning.choices import Chooser, Knowledge, inside_search, make_room
+from torch_tunedops.tuning.contract import NATIVE, Config, Runner, Task, Unsupported
+from torch_tunedops.tuning.progress import forget_warnings, logger, summarise, warn_once
+
+MAX_PLANS = 4096
+"""For each combination of settings."""
+
+_MAX_COMBINATIONS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class _Plan:
+    run: Runner
+    config: Config
+    source: str
+    reason: str | None = None
+    known: Knowledge | None = None
+
+
+_Plans = dict[Hashable, _Plan]
+
+
+class Dispatcher:
+    """Runs one op.
+
+    Args:
+        op: the op's name in traces, tables and the cache.
+        describe: takes the op's arguments and returns their `Task`. Raises `Unsupported` for a call that PyTorch
+            must serve, and anything else for bad arguments.
+        native: PyTorch's own implementation, which takes the same arguments.
+    """
+
+    def __init__(self, op: str, describe: Callable[..., Task], native: Runner) -> None:
+        self.op = op
+        self._describe = describe
+        self._native = native
+        self._forced: Config | None = None
+        self._chooser = Chooser(op, self._drop_plans)
+        self._plans: dict[tuple[Settings, Config | None], _Plans] = {}
+        # One attribute, so that no thread pairs these settings with the plans of others.
+        self._active: tuple[Settings | None, _Plans] = (None, {})
+
+    def __call__(self, signature: Hashable, *args: Any) -> Any:
+        """Run the op. `signature` must differ between any two calls that need different plans."""
+        settings = current()
+        planned_for, plans = self._active
+        if settings is not planned_for:
+            plans = self._activate(settings)
+        plan = plans.get(signature)
+        if plan is None:
+            result, plan = self._first_call(settings, args)
+            if plan is not None:
+                make_room(plans, MAX_PLANS)
+                plans[signature] = plan
+            return result
+        if open_traces:
+            self._record(plan)
+        return plan.run(*args)
+
+    def fallback(self, reason: str) -> None:
+        """Report a call that the op sends to PyTorch by itself. Raises `RuntimeError` under `native="never"`."""
+        self._require_native(current(), reason)
+        if open_traces:
+            record(self.op, NATIVE.implementation, (), "fallback", reason)
+
+    @contextmanager
+    def force(self, config: Config) -> Iterator[None]:
+        """Run `config` in every thread for the length of the block, whatever the settings, and hide no failure."""
+        before, self._forced = self._forced, config
+        self._active = (None, {})
+        try:
+            yield
+        finally:
+            self._forced = before
+            self._active = (None, {})
+
+    def forget(self) -> None:
+        """Drop everything held in memory, as if the process were new. The disk cache stays."""
+        self._chooser = Chooser(self.op, self._drop_plans)
+        self._plans = {}
+        self._active = (None, {})
+        forget_warnings()
+
+    def _activate(self, settings: Settings) -> _Plans:
+        combination = (settings, self._forced)
+        if combination not in self._plans:
+            make_room(self._plans, _MAX_COMBINATIONS)
+        plans = self._plans.setdefault(combination, {})
+        self._active = (settings, plans)
+        return plans
+
+    def _drop_plans(self, known: Knowledge) -> None:
+        """Let the plans made under other settings, such as `tune="off"`, pick up a key's new winner."""
+        for plans in list(self._plans.values()):
+            for signature, plan in plans.copy().items():
+                if plan.known is known:
+                    plans.pop(signature, None)
+
+    def _first_call(self, settings: Settings, args: tuple[Any, ...]) -> tuple[Any, _Plan | None]:
+        """Return the call's result, and the plan for later calls if there is one to keep."""
+        try:
+            task = self._describe(*args)
+        except Unsupported as unsupported:
+            plan = self._fallback_plan(settings, str(unsupported))
+        else:
+            if self._forced is not None:
+                plan = self._forced_plan(task, self._forced)
+            elif settings.native == "always":
+                plan = self._fallback_plan(settings, 'native="always" is set')
+            else:
+                return self._tuned_call(settings, task, args)
+        self._record(plan)
+        return plan.run(*args), plan
+
+    def _tuned_call(self, settings: Settings, task: Task, args: tuple[Any, ...]) -> tuple[Any, _Plan | None]:
+        known = self._chooser.recall(task, settings)
+        # Such a call cannot search, and what fails in it may work elsewhere. So it leaves nothing behind.
+        provisional = inside_search() or timing.capturing(task.device)
+        searched = not provisional and self._chooser.tune(known, task, settings)
+        broken = dict(known.broken) if provisional else known.broken
+        failure = None
+        for config, source in self._chooser.choices(known, task, settings):
+            if config == NATIVE:
+                if failure is not None:
+                    continue  # PyTorch comes last now, and with the reason.
+                plan = _Plan(self._native, config, source, known=known)
+                result = plan.run(*args)
+            else:
+                attempt = broken.get(config) or _attempt(task, config, args, broken)
+                if isinstance(attempt, str):
+                    logger.debug("%s: skipping %s: %s", self.op, config, attempt)
+                    failure = failure or f"{config} failed with {attempt}"
+                    continue
+                run, result = attempt
+                plan = _Plan(run, config, source, known=known)
+            self._record(replace(plan, source="search") if searched and source == "cache" else plan)
+            return result, None if provisional else plan
+
+        plan = replace(self._fallback_plan(settings, failure or "no config fits this call"), known=known)
+        warn_once((self.op, "fallback"), f"{self.op} falls back to PyTorch: {plan.reason}")
+        self._record(plan)
+        return plan.run(*args), None if provisional else plan
+
+    def _forced_plan(self, task: Task, config: Config) -> _Plan:
+        if config == NATIVE:
+            return _Plan(self._native, config, "explicit")
+        if not task.accepts(config):
+            raise ValueError(f"{self.op} cannot run this call with {config}")
+        return _Plan(task.build(config), config, "explicit")
+
+    def _fallback_plan(self, settings: Settings, reason: str) -> _Plan:
+        self._require_native(settings, reason)
+        return _Plan(self._native, NATIVE, "fallback", reason)
+
+    def _require_native(self, settings: Settings, reason: str) -> None:
+        if settings.native == "never":
+            raise RuntimeError(f'{self.op} needs PyTorch\'s kernel, but native="never" is set: {reason}') from None
+
+    def _record(self, plan: _Plan) -> None:
+        record(self.op, plan.config.implementation, plan.config.options, plan.source, plan.reason)
+
+
+def _attempt(task: Task, config: Config, args: tuple[Any, ...], broken: dict[Config, str]) -> tuple[Runner, Any] | str:
+    """Build and run `config`. Return its runner and the result, or else what went wrong."""
+    run = None
+    try:
+        run = task.build(config)
+        return run, run(*args)
+    except torch.OutOfMemoryError:
+        raise  # PyTorch would need the same output, and the next call may find room for it.
+    except Exception as error:
+        if run is None:  # A failed compile takes seconds, and would fail again for each length in the bucket.
+            broken[config] = summarise(error)
+        return summarise(error)

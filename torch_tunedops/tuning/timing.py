@@ -1,0 +1,127 @@
+"""Time a call on its device, without the host's cost of launching it.
+
+CUDA graphs would hide that cost too, but a search runs inside other people's graph pools and beside their threads,
+where a capture can fail or break theirs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+_TICK = 1e-9  # No time is reported as less, so that ratios are defined.
+_BATCH = 32  # Calls behind one delay. The driver blocks the host once about a thousand launches are queued.
+_CYCLES_PER_SECOND = 2e9  # Roughly. A delay that proves too short is doubled.
+_LONGEST_DELAY = 0.02
+
+
+class Stopwatch(Protocol):
+    def sample(self, settle: float, measure: float) -> float:
+        """Run for about `settle` seconds, then return the seconds per call over about `measure` more."""
+
+
+def stopwatch(run: Callable[[], object], device: torch.device) -> Stopwatch:
+    """Prepare to time `run`. `device` must be the current one."""
+    return GpuStopwatch(run) if device.type == "cuda" else HostStopwatch(run)
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def capturing(device: torch.device) -> bool:
+    """Say whether a CUDA graph is being captured on `device`'s current stream."""
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+class HostStopwatch:
+    """For calls that have finished when they return."""
+
+    def __init__(self, run: Callable[[], object]) -> None:
+        self._run = run
+
+    def sample(self, settle: float, measure: float) -> float:
+        if settle > 0:
+            self.sample(0.0, settle)
+        calls, started = 0, time.perf_counter()
+        while True:
+            self._run()
+            calls += 1
+            elapsed = time.perf_counter() - started
+            if elapsed >= measure:
+                return max(elapsed / calls, _TICK)
+
+
+class GpuStopwatch:
+    """Events on the current stream."""
+
+    def __init__(self, run: Callable[[], object]) -> None:
+        self._run = run
+        run()  # The first call loads code, and cuDNN makes its plan.
+        torch.cuda.current_stream().synchronize()
+        start, end = _event(), _event()
+        start.record()
+        began = time.perf_counter()
+        run()
+        launch = time.perf_counter() - began
+        end.record()
+        self._seconds = _between(start, end)  # Too high by up to `launch`, since the GPU was idle.
+        self._delay = min(1.5 * _BATCH * launch, _LONGEST_DELAY)
+        # Unless a call outlasts its launch by a good margin, the queue runs dry and events time the host.
+        self._host_bound = self._seconds < 3 * launch
+        if self._host_bound and self._seconds > _LONGEST_DELAY / _BATCH:
+            # No launch is this slow: the host was interrupted, or the call waits for the GPU itself.
+            self._seconds = self._back_to_back(1, 1)
+            self._host_bound = self._seconds < _LONGEST_DELAY / _BATCH
+
+    def sample(self, settle: float, measure: float) -> float:
+        if self._host_bound:
+            # The GPU idles between batches as it would between such calls, so there is no power to settle.
+            deadline = time.perf_counter() + measure
+            times = [self._behind_delay()]
+            while time.perf_counter() < deadline:
+                times.append(self._behind_delay())
+            return sorted(times)[(len(times) - 1) // 2]
+        self._seconds = self._back_to_back(round(settle / self._seconds), max(1, round(measure / self._seconds)))
+        return self._seconds
+
+    def _back_to_back(self, untimed: int, timed: int) -> float:
+        start, end = _event(), _event()
+        for _ in range(untimed):
+            self._run()
+        start.record()
+        for _ in range(timed):
+            self._run()
+        end.record()
+        return _between(start, end) / timed
+
+    def _behind_delay(self) -> float:
+        """Queue a batch while the GPU spins, so that it then runs with no gaps."""
+        while True:
+            start, end = _event(), _event()
+            torch.cuda._sleep(int(self._delay * _CYCLES_PER_SECOND))  # type: ignore[no-untyped-call,unused-ignore]
+            start.record()
+            for _ in range(_BATCH):
+                self._run()
+            end.record()
+            queued_in_time = not start.query()
+            seconds = _between(start, end) / _BATCH
+            if queued_in_time or self._delay >= _LONGEST_DELAY:
+                return seconds
+            self._delay = min(2 * max(self._delay, 1e-4), _LONGEST_DELAY)
+
+
+def _event() -> Any:
+    return torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call,unused-ignore]
+
+
+def _between(start: Any, end: Any) -> float:
+    end.synchronize()
+    return max(float(start.elapsed_time(end)) / 1e3, _TICK)

@@ -1,0 +1,43 @@
+"""Decide from noisy times whether a challenger has beaten the incumbent."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from torch_tunedops.tuning.contract import NATIVE, Config
+
+_SMALLEST_GAIN = math.log(1.01)
+_CLEAR_GAIN = math.log(1.25)  # More than a drifting clock explains.
+
+
+def winner(times: Mapping[Config, Sequence[float]], incumbent: Config) -> Config:
+    """Pick our best config, given each contender's time in each round.
+
+    Times are compared within a round, where the clock is most alike. A challenger must win every round, and by more
+    than the noise on average. `NATIVE` only helps to estimate that noise.
+    """
+    logs = {config: [math.log(seconds) for seconds in rounds] for config, rounds in times.items()}
+    needed = max(_SMALLEST_GAIN, _noise(list(logs.values())))
+    best, best_gain = incumbent, 0.0
+    for config, rounds in logs.items():
+        gains = [theirs - ours for theirs, ours in zip(logs[incumbent], rounds, strict=True)]
+        beats = min(gains) > _CLEAR_GAIN or (min(gains) > 0 and fmean(gains) > needed)
+        if config != NATIVE and beats and fmean(gains) > best_gain:
+            best, best_gain = config, fmean(gains)
+    return best
+
+
+def _noise(logs: list[list[float]]) -> float:
+    """Return the mean gain that chance gives one of two equal contenders about once in a thousand searches."""
+    rounds = len(logs[0])
+    freedom = (len(logs) - 1) * (rounds - 1)
+    if freedom == 0:
+        return math.inf
+    # Noise is what neither the contender nor the round accounts for.
+    centred = [[value - fmean(row) for value in row] for row in logs]
+    drift = [fmean(column) for column in zip(*centred, strict=True)]
+    variance = sum((value - shift) ** 2 for row in centred for value, shift in zip(row, drift, strict=True)) / freedom
+    student = 3 + 15 / freedom  # Close to the 99.9th percentile of Student's t.
+    return student * math.sqrt(2 * variance / rounds)
