@@ -1,0 +1,141 @@
+"""The calls that are measured, with the dtypes, strides and masks that their models pass."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+
+FP16, BF16 = torch.float16, torch.bfloat16
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """Text tokens among the keys. Each prompt of the batch keeps its first few, and the rest is padding."""
+
+    tokens: int
+    kept: tuple[int, ...]
+    at_end: bool = False
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    shape: tuple[int, int, int, int, int]
+    """B, H, Sq, Sk, D."""
+    dtype: torch.dtype
+    head_major: str = ""
+    """Which of "qkv" lie in memory as (B, H, S, D). The others are views of (B, S, H, D)."""
+    mask: Literal["bool", "additive", "dense"] | None = None
+    prompts: Prompts | None = None
+    causal: bool = False
+    kv_heads: int | None = None
+    scale: float | None = None
+    score_gain: float = 1.0
+
+    @property
+    def flops(self) -> int:
+        """Count both products. Causal calls count half; padding counts, since SDPA computes it."""
+        return (2 if self.causal else 4) * math.prod(self.shape)
+
+    def arguments(self, device: str) -> dict[str, Any]:
+        """Make SDPA's arguments, by name, from seeded normal values."""
+        batch, heads, queries, keys, head_dim = self.shape
+        generator = torch.Generator(device).manual_seed(0)
+
+        def normal(*shape: int) -> torch.Tensor:
+            return torch.randn(shape, generator=generator, device=device, dtype=self.dtype)
+
+        def operand(letter: str, heads: int, length: int) -> torch.Tensor:
+            if letter in self.head_major:
+                return normal(batch, heads, length, head_dim)
+            return normal(batch, length, heads, head_dim).transpose(1, 2)
+
+        return {
+            "query": operand("q", heads, queries).mul_(self.score_gain),
+            "key": operand("k", self.kv_heads or heads, keys),
+            "value": operand("v", self.kv_heads or heads, keys),
+            "attn_mask": normal(1, heads, queries, keys) if self.mask == "dense" else self._padding_mask(device),
+            "is_causal": self.causal,
+            "scale": self.scale,
+            "enable_gqa": self.kv_heads is not None,
+        }
+
+    def _padding_mask(self, device: str) -> torch.Tensor | None:
+        if self.prompts is None:
+            return None
+        batch, heads, _, keys, _ = self.shape
+        keep = torch.ones(batch, 1, 1, keys, dtype=torch.bool, device=device)
+        start = keys - self.prompts.tokens if self.prompts.at_end else 0
+        for row, kept in zip(keep, self.prompts.kept, strict=True):
+            row[..., start + kept : start + self.prompts.tokens] = False
+        if self.mask == "bool":
+            return keep
+        return torch.where(keep, 0.0, -10000.0).to(self.dtype).repeat(1, heads, 1, 1)
+
+    def miniature(self) -> Case:
+        """Shrink the call until Triton's interpreter can run it, keeping its kind."""
+
+        def shrink(length: int) -> int:
+            return math.isqrt(length) // 2 + 1
+
+        batch, heads, queries, keys, head_dim = self.shape
+        prompts = self.prompts and replace(
+            self.prompts, tokens=shrink(self.prompts.tokens), kept=tuple(map(shrink, self.prompts.kept))
+        )
+        shape = (batch, min(heads, 2), shrink(queries), shrink(keys), head_dim)
+        return replace(self, shape=shape, prompts=prompts, kv_heads=self.kv_heads and 1)
+
+
+SDXL = Case("SDXL self", (2, 10, 4096, 4096, 64), FP16)
+SD35 = Case("SD3.5 large", (2, 38, 4429, 4429, 64), BF16, head_major="qkv")
+FLUX = Case("FLUX.1", (1, 24, 4608, 4608, 128), BF16)
+# The text comes before 6889 image tokens, so the shorter prompt's padding lies inside the sequence.
+QWEN = Case("Qwen-Image, two prompts", (2, 24, 6946, 6946, 128), BF16, mask="bool", prompts=Prompts(57, (57, 11)))
+WAN_SELF = Case("Wan 1.3B self", (1, 12, 32760, 32760, 128), BF16)
+WAN_CROSS = Case("Wan 1.3B cross", (1, 12, 32760, 512, 128), BF16)
+
+HEADLINE = (
+    Case("SD1.5 self", (2, 8, 4096, 4096, 40), FP16),
+    SDXL,
+    Case("SDXL self, small", (2, 20, 1024, 1024, 64), FP16),
+    Case("SDXL cross", (2, 10, 4096, 77, 64), FP16),
+    Case("PixArt self", (2, 16, 4096, 4096, 72), FP16),
+    Case("PixArt cross", (2, 16, 4096, 300, 72), FP16, mask="additive", prompts=Prompts(300, (150, 60))),
+    SD35,
+    Case("CogVideoX", (2, 48, 17776, 17776, 64), BF16, head_major="qk"),
+    FLUX,
+    QWEN,
+    WAN_SELF,
+    WAN_CROSS,
+)
+
+WILD = tuple(replace(case, score_gain=60.0) for case in (FLUX, SD35, SDXL, QWEN))
+
+# A check that the speed is not peculiar to the headline set.
+OTHER = (
+    Case("SDXL self, 832 x 1216", (2, 10, 3952, 3952, 64), FP16),
+    Case("FLUX.1, 1536 x 1536", (1, 24, 9728, 9728, 128), BF16),
+    Case("SD1.5 self, D=80", (2, 8, 1024, 1024, 80), FP16),
+    Case("SD1.5 self, D=160", (2, 8, 256, 256, 160), FP16),
+    Case("D=256", (1, 16, 4096, 4096, 256), BF16),
+    Case("Causal", (1, 32, 4096, 4096, 128), BF16, causal=True),
+    Case("GQA, 8 key heads", (1, 32, 4096, 4096, 128), BF16, kv_heads=8),
+    Case("T5, dense bias", (1, 64, 512, 512, 64), BF16, mask="dense", scale=1.0),
+    Case("CLIP, causal", (1, 12, 77, 77, 64), FP16, causal=True),
+)
+
+# FLUX.1 is here because the winner at a real size may cost more to launch than the winner at a tiny one.
+HOST = (Case("Tiny", (1, 2, 128, 128, 64), FP16), FLUX)
+
+MEMORY = tuple(
+    Case(f"{length} tokens", (1, 4, length, length, 128), BF16, mask="bool", prompts=Prompts(256, (128,), at_end=True))
+    for length in (4096, 16384, 65536)
+)
+
+HUNYUAN = Case("HunyuanVideo", (1, 24, 119056, 119056, 128), BF16, mask="bool", prompts=Prompts(256, (128,), True))
+
+FIRST_KEY, FURTHER_KEY, OTHER_KERNELS = "first key", "other lengths", "another head dim and dtype"
+SEARCHES = {FLUX: FIRST_KEY, WAN_CROSS: FURTHER_KEY, WAN_SELF: FURTHER_KEY, SDXL: OTHER_KERNELS}

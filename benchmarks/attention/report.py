@@ -1,0 +1,145 @@
+"""A results file as Markdown, which also reads well in a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from benchmarks.attention import targets
+from benchmarks.attention.contenders import LABELS
+from benchmarks.attention.speed import mean_speedup, values
+from benchmarks.results import Json
+from torch_tunedops.cli.table import table
+
+
+def describe(environment: Json) -> str:
+    parts = [environment["gpu"], f"torch {environment['torch']}", f"Triton {environment['triton']}"]
+    if version := environment["cudnn"]:
+        parts.append(f"cuDNN {version // 10000}.{version // 100 % 100}")
+    return ", ".join(parts)
+
+
+def document(results: Json) -> str:
+    sections = [section(name, body) for name, body in results["sections"].items()]
+    return "\n\n".join([f"# Attention on {describe(results['environment'])}", *sections, verdicts(results)])
+
+
+def section(name: str, body: Json) -> str:
+    title, render = _SECTIONS[name]
+    parts = [f"## {title}", f"Measured on {body['date']}: {body['method']}."]
+    if rows := [row for row in body["rows"] if "failure" not in row]:
+        parts.append(render(rows))
+    return "\n\n".join([*parts, *(f"FAILED: {failure}" for failure in failures(body))])
+
+
+def failures(body: Json) -> Iterator[str]:
+    if "failure" in body:
+        yield body["failure"]
+    for row in body["rows"]:
+        if "failure" in row:
+            yield f"{row['name']}: {row['failure']}"
+        for name, entry in row.get("contenders", {}).items():
+            if "failure" in entry:
+                yield f"{row['name']}, {LABELS[name]}: {entry['failure']}"
+
+
+def verdicts(results: Json) -> str:
+    words = {True: "met", False: "MISSED", None: "not measured"}
+    rows = [[verdict.target, words[verdict.met], verdict.found] for verdict in targets.judge(results)]
+    return "## Targets\n\n" + table(["Target", "Verdict", "Found (the worst, of several)"], rows)
+
+
+def _kernel(entry: Json, *, options: bool = True) -> str:
+    if entry.get("implementation") == "native":
+        return "PyTorch's" + (f" ({entry['reason']})" if options and entry["reason"] else "")
+    config = entry.get("config", {}) if options else {}
+    return " ".join([entry.get("implementation", ""), *(f"{name}={value}" for name, value in config.items())])
+
+
+def _speed(rows: list[Json]) -> str:
+    return f"{_speedups(rows)}\n\n{_details(rows)}"
+
+
+def _speedups(rows: list[Json]) -> str:
+    names = [name for name in LABELS if name != "sdpa" and mean_speedup(rows, name)]
+    lines = []
+    for row in rows:
+        time = values([row], "sdpa", "us")
+        line = [row["name"], ", ".join(map(str, row["shape"])), f"{time[0]:.1f}" if time else "n/a"]
+        for name in names:
+            speedup = values([row], name, "speedup")
+            native = row["contenders"].get(name, {}).get("implementation") == "native"
+            line.append(f"{speedup[0]:.2f}x" + " (PyTorch's)" * native if speedup else "n/a")
+        lines.append(line)
+    if len(rows) > 1:
+        means = filter(None, (mean_speedup(rows, name) for name in names))
+        cells = [f"{mean:.2f}x" + f" ({count} of {len(rows)})" * (count < len(rows)) for mean, count in means]
+        lines.append(["Geometric mean", "", "", *cells])
+    return table(["Call", "B, H, Sq, Sk, D", "SDPA, µs", *(LABELS[name] for name in names)], lines)
+
+
+def _details(rows: list[Json]) -> str:
+    lines = [
+        [
+            row["name"],
+            LABELS[name],
+            f"{entry['us']:.1f}",
+            f"{entry['spread']:.1%}",
+            f"{entry['tflops']:.0f}",
+            f"{entry['error']['relative_l2']:.2e}",
+            f"{entry['error']['max_abs']:.2e}",
+            _mebibytes(entry["extra_bytes"]),
+            _kernel(entry),
+        ]
+        for row in rows
+        for name, entry in row["contenders"].items()
+        if "us" in entry
+    ]
+    header = ["Call", "Contender", "µs", "Spread", "TFLOP/s", "Relative L2 error", "Max error", "Extra MiB", "Kernel"]
+    return table(header, lines)
+
+
+def _host(rows: list[Json]) -> str:
+    lines = [
+        [row["name"], LABELS.get(name, name), f"{e['us']:.1f}", f"{e['cost']:.2f}x", _kernel(e, options=False)]
+        for row in rows
+        for name, e in row["contenders"].items()
+    ]
+    return table(["Call", "Function", "Host µs", "Cost beside SDPA", "Kernel"], lines)
+
+
+def _mebibytes(size: int | None) -> str:
+    return "n/a" if size is None else f"{size / 2**20:.2f}"
+
+
+def _memory(rows: list[Json]) -> str:
+    lines = [
+        [
+            ", ".join(map(str, row["shape"])),
+            _mebibytes(row["warm_bytes"]),
+            _mebibytes(row["search_bytes"]),
+            row["source"],
+        ]
+        for row in rows
+    ]
+    return table(["B, H, Sq, Sk, D", "Warm, MiB", "First call, MiB", "First call's source"], lines)
+
+
+def _search(rows: list[Json]) -> str:
+    def cell(call: Json) -> str:
+        return f"{call['seconds']:.2f} s ({call['source']})"
+
+    lines = [
+        [row["name"], row["kind"], cell(row["cold"]), cell(row["second_process"]), _kernel(row["cold"])] for row in rows
+    ]
+    return table(["Call, in order", "Key", "Cold process", "Second process", "Winner"], lines)
+
+
+_SECTIONS: dict[str, tuple[str, Callable[[list[Json]], str]]] = {
+    "headline": ("The headline set", _speed),
+    "wild": ("Scores scaled by 60", _speed),
+    "host": ("Host time of a warm call", _host),
+    "memory": ("Memory beyond the output", _memory),
+    "hunyuan": ("HunyuanVideo's masked call", _speed),
+    "search": ("Search time", _search),
+    "other": ("Other shapes", _speed),
+}

@@ -1,0 +1,79 @@
+"""The parts of a run: which calls each one takes, and how it measures them."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from benchmarks.attention import cases, host, memory, search, speed
+from benchmarks.attention.cases import Case
+from benchmarks.results import Json
+from benchmarks.timing import Effort
+
+NAMES = ("headline", "wild", "host", "memory", "hunyuan", "search", "other")
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str
+    effort: Effort
+    only: Sequence[str] = ()
+    smoke: bool = False
+
+
+class Section(NamedTuple):
+    method: str
+    rows: Iterator[Json]
+    """Measures as it is read."""
+
+
+def start(name: str, options: Options) -> Section:
+    effort = options.effort
+    match name:
+        case "headline":
+            return _speed(cases.HEADLINE, ("sdpa", "flash2", "ours", "default"), effort, options)
+        case "wild":
+            return _speed(cases.WILD, ("sdpa", "ours", "default"), effort, options)
+        case "other":
+            shorter = Effort(effort.rounds, effort.settle_ms / 2, effort.measure_ms / 4)
+            return _speed(cases.OTHER, ("sdpa", "ours", "default"), shorter, options)
+        case "hunyuan":
+            return _speed([cases.HUNYUAN], ("sdpa", "ours"), Effort(effort.rounds, single_calls=True), options)
+        case "host":
+            rounds, burst = (1, 1) if options.smoke else (21, 50)
+            method = f"median of {rounds} bursts of {burst} calls in random order, each from an idle GPU"
+            measure = functools.partial(host.measure, rounds=rounds, burst=burst)
+            return Section(method, _rows(cases.HOST, measure, options))
+        case "memory":
+            return Section(memory.METHOD, _rows(cases.MEMORY, memory.measure, options))
+        case "search":
+            return Section(search.METHOD, search.measure(options.device, options.smoke))
+    raise ValueError(f"no section is named {name!r}")
+
+
+def _speed(calls: Sequence[Case], names: Sequence[str], effort: Effort, options: Options) -> Section:
+    return Section(str(effort), _rows(calls, functools.partial(speed.measure, names=names, effort=effort), options))
+
+
+def _rows(calls: Sequence[Case], measure: Callable[[Case, str], Json], options: Options) -> Iterator[Json]:
+    for case in calls:
+        if options.only and not any(word.lower() in case.name.lower() for word in options.only):
+            continue
+        if options.smoke:
+            case = case.miniature()
+        print(f"  {case.name}", file=sys.stderr, flush=True)
+        dtype = str(case.dtype).removeprefix("torch.")
+        row: Json = {"name": case.name, "shape": list(case.shape), "dtype": dtype, "mask": case.mask}
+        try:
+            with torch.no_grad():
+                row |= measure(case, options.device)
+        except Exception as error:  # One call must not cost the rest of the run.
+            traceback.print_exc()
+            row["failure"] = repr(error)
+        yield row
