@@ -49,7 +49,7 @@ def current() -> Settings:
     if inputs != seen:
         resolved = _resolve()
         _memo = (inputs, resolved)
-    return resolved  # type: ignore[no-any-return]
+    return resolved
 
 
 class _Restore:

@@ -136,7 +136,7 @@ class Dispatcher:
         for config, source in self._chooser.choices(known, task, settings):
             if config == NATIVE:
                 if failure is not None:
-                    continue  # PyTorch comes last now, and with the reason.
+                    break  # To the same kernel, but with the reason and a warning.
                 plan = _Plan(self._native, config, source, known=known)
                 result = plan.run(*args)
             else:

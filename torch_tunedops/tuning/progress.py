@@ -24,10 +24,11 @@ def warn_once(topic: Hashable, message: str) -> None:
     if topic in _warned:
         return
     _warned.add(topic)
-    try:
-        warnings.warn(f"torch_tunedops: {message}", RuntimeWarning, stacklevel=2)
-    except RuntimeWarning as warning:  # Not even `-W error` makes tuning fail a call.
-        logger.warning("%s", str(warning))
+    with contextlib.suppress(ValueError):  # stderr may be closed.
+        try:
+            warnings.warn(f"torch_tunedops: {message}", RuntimeWarning, stacklevel=2)
+        except RuntimeWarning as warning:  # Not even `-W error` makes tuning fail a call.
+            logger.warning("%s", str(warning))
 
 
 def forget_warnings() -> None:
@@ -46,7 +47,7 @@ class Progress:
     """A bar on a terminal, or one log line elsewhere, for a search that takes more than a moment."""
 
     def __init__(self, op: str, key: str) -> None:
-        self._op, self._key = op, key
+        self._op, self._call = op, f"{op}({key})"
         self._started = time.monotonic()
         self._bar: Any = None
         self.outcome = "interrupted"
@@ -72,13 +73,14 @@ class Progress:
         seconds = time.monotonic() - self._started
         # WARNING is the lowest level that Python prints when logging is not configured.
         level = logging.WARNING if self._bar is None and seconds > MOMENT else logging.INFO
-        logger.log(level, "torch_tunedops: searched %s(%s) in %.1f s: %s", self._op, self._key, seconds, self.outcome)
+        with contextlib.suppress(Exception):
+            logger.log(level, "torch_tunedops: searched %s in %.1f s: %s", self._call, seconds, self.outcome)
 
 
 def _open_bar(title: str) -> Any:
     from tqdm import tqdm
 
-    class Bar(tqdm):  # type: ignore[misc,type-arg,unused-ignore]
+    class Bar(tqdm):
         monitor_interval = 0  # The monitor is a thread that outlives the bar.
 
     # tqdm's own lock comes from multiprocessing, and creating it fixes the program's start method.

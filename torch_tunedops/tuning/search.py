@@ -6,6 +6,7 @@ import contextlib
 import os
 import random
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -62,7 +63,7 @@ def search(op: str, task: Task, incumbent: Config | None, tune: str) -> Outcome:
                     entry = _Search(task, tune, progress, rejected).run(configs)
             progress.outcome = "no candidate works" if entry is None else str(entry)
         except Exception as error:
-            progress.outcome = f"gave up ({summarise(error)})"
+            progress.outcome = f"gave up ({_dismiss(error)})"
     return Outcome(entry, rejected)
 
 
@@ -73,6 +74,12 @@ def usable_cpus() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         count = min(count, ceil(int(quota) / int(period)))
     return count
+
+
+def _dismiss(error: Exception) -> str:
+    """Summarise `error` and empty its frames, which would keep the trial's tensors if it is part of a cycle."""
+    traceback.clear_frames(error.__traceback__)
+    return summarise(error)
 
 
 class _Search:
@@ -200,7 +207,7 @@ class _Search:
             self._reject(config, error)
 
     def _reject(self, config: Config, error: Exception) -> None:
-        reason = summarise(error)
+        reason = _dismiss(error)
         logger.debug("rejected %s: %s", config, reason)
         if config != NATIVE:
             self._rejected[config] = reason

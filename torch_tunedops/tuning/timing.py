@@ -17,6 +17,7 @@ _TICK = 1e-9  # No time is reported as less, so that ratios are defined.
 _BATCH = 32  # Calls behind one delay. The driver blocks the host once about a thousand launches are queued.
 _CYCLES_PER_SECOND = 2e9  # Roughly. A delay that proves too short is doubled.
 _LONGEST_DELAY = 0.02
+_LONGEST_LAUNCH = 1e-3  # A call that takes longer than this is not waiting for the host.
 
 
 class Stopwatch(Protocol):
@@ -66,20 +67,23 @@ class GpuStopwatch:
         self._run = run
         run()  # The first call loads code, and cuDNN makes its plan.
         torch.cuda.current_stream().synchronize()
-        start, end = _event(), _event()
-        start.record()
-        began = time.perf_counter()
-        run()
-        launch = time.perf_counter() - began
-        end.record()
-        self._seconds = _between(start, end)  # Too high by up to `launch`, since the GPU was idle.
-        self._delay = min(1.5 * _BATCH * launch, _LONGEST_DELAY)
-        # Unless a call outlasts its launch by a good margin, the queue runs dry and events time the host.
-        self._host_bound = self._seconds < 3 * launch
-        if self._host_bound and self._seconds > _LONGEST_DELAY / _BATCH:
-            # No launch is this slow: the host was interrupted, or the call waits for the GPU itself.
-            self._seconds = self._back_to_back(1, 1)
-            self._host_bound = self._seconds < _LONGEST_DELAY / _BATCH
+        self._seconds = self._back_to_back(0, 1)
+        if _LONGEST_LAUNCH <= self._seconds < _LONGEST_DELAY:  # Perhaps the host was only interrupted.
+            self._seconds = min(self._seconds, self._back_to_back(0, 1))
+        self._host_bound, self._delay = False, 0.0
+        if self._seconds < _LONGEST_LAUNCH:
+            start, end = _event(), _event()
+            start.record()
+            began = time.perf_counter()
+            for _ in range(_BATCH):
+                run()
+            launching = time.perf_counter() - began
+            end.record()
+            running = _between(start, end)
+            self._seconds = running / _BATCH
+            # Unless the GPU falls well behind the host, the queue runs dry and events time the host.
+            self._host_bound = running < 1.5 * launching
+            self._delay = min(1.5 * launching, _LONGEST_DELAY)
 
     def sample(self, settle: float, measure: float) -> float:
         if self._host_bound:
@@ -106,7 +110,7 @@ class GpuStopwatch:
         """Queue a batch while the GPU spins, so that it then runs with no gaps."""
         while True:
             start, end = _event(), _event()
-            torch.cuda._sleep(int(self._delay * _CYCLES_PER_SECOND))  # type: ignore[no-untyped-call,unused-ignore]
+            torch.cuda._sleep(int(self._delay * _CYCLES_PER_SECOND))
             start.record()
             for _ in range(_BATCH):
                 self._run()
@@ -119,7 +123,7 @@ class GpuStopwatch:
 
 
 def _event() -> Any:
-    return torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call,unused-ignore]
+    return torch.cuda.Event(enable_timing=True)
 
 
 def _between(start: Any, end: Any) -> float:

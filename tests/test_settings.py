@@ -1,0 +1,135 @@
+import dataclasses
+import os
+import threading
+from pathlib import Path
+
+import platformdirs
+import pytest
+
+from torch_tunedops import _settings
+from torch_tunedops._settings import current, settings
+
+
+@pytest.fixture(autouse=True)
+def nothing_set(monkeypatch):
+    monkeypatch.setattr(_settings, "_explicit", {})
+    monkeypatch.setattr(_settings, "_memo", (None, None))
+    for name in [name for name in os.environ if name.startswith("TUNEDOPS_")]:
+        monkeypatch.delenv(name)
+
+
+def test_defaults():
+    folder = platformdirs.user_cache_path("torch_tunedops", appauthor=False)
+    assert dataclasses.astuple(current()) == (folder, "quick", "race", "exact")
+
+
+def test_current_is_one_frozen_object_until_something_changes():
+    before = current()
+    assert current() is before
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        before.tune = "off"
+    with settings(tune="off"):
+        assert current() != before
+    assert {before: "found"}[current()] == "found"
+
+
+def test_a_plain_call_takes_effect_in_every_thread():
+    thread = threading.Thread(target=lambda: settings(tune="off"))
+    thread.start()
+    thread.join()
+    assert current().tune == "off"
+
+
+def test_blocks_nest_and_restore_after_an_exception():
+    with settings(tune="max", native="never"):
+        with pytest.raises(KeyError), settings(tune="off"):
+            assert (current().tune, current().native) == ("off", "never")
+            raise KeyError
+        assert current().tune == "max"
+    assert (current().tune, current().native) == ("quick", "race")
+
+
+def test_a_block_restores_only_what_it_set():
+    with settings(tune="off"):
+        settings(native="never")
+    assert (current().tune, current().native) == ("quick", "never")
+
+
+def test_variables_are_read_anew_and_lose_to_explicit_values(monkeypatch):
+    assert current().tune == "quick"
+    monkeypatch.setenv("TUNEDOPS_TUNE", "max")
+    assert current().tune == "max"
+    with settings(tune="off"):
+        assert current().tune == "off"
+    assert current().tune == "max"
+    monkeypatch.setenv("TUNEDOPS_TUNE", "")
+    assert current().tune == "quick"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [("native", "Never", "never"), ("attention_precision", " FP8 ", "fp8"), ("cache_dir", "/A/b", Path("/A/b"))],
+)
+def test_any_letter_case(monkeypatch, name, text, value):
+    with settings(**{name.upper(): text}):
+        assert getattr(current(), name) == value
+    assert getattr(current(), name) != value
+    monkeypatch.setenv(f"TUNEDOPS_{name.upper()}", text)
+    assert getattr(current(), name) == value
+
+
+def test_a_replaced_environ_is_honoured(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", {"TUNEDOPS_NATIVE": "always"})
+        assert current().native == "always"
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"tuning": "off"}, "'tuning'.*cache_dir, tune, native, attention_precision"),
+        ({"tune": "fast"}, "tune must be one of 'quick', 'max', 'off'; got 'fast'"),
+        ({"tune": False}, "tune must be one of"),
+        ({"cache_dir": 3}, "cache_dir must be"),
+        ({"cache_dir": ""}, "cache_dir must be"),
+    ],
+)
+def test_a_mistake_is_named_and_changes_nothing(values, message):
+    before = current()
+    with pytest.raises(ValueError, match=message):
+        settings(native="never", **values)
+    assert current() == before
+
+
+def test_a_bad_variable_is_named_every_time_unless_overridden(monkeypatch):
+    monkeypatch.setenv("TUNEDOPS_NATIVE", "yes")
+    for _ in range(2):
+        with pytest.raises(ValueError, match="TUNEDOPS_NATIVE must be one of 'race', 'never', 'always'"):
+            current()
+    settings(native="never")
+    assert current().native == "never"
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_cache_dir_expands_home_and_is_not_created(monkeypatch, tmp_path, kind):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    settings(cache_dir=kind("~/winners"))
+    assert current().cache_dir == tmp_path / "winners"
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_relative_cache_dir_stays_put(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    settings(cache_dir="winners")
+    monkeypatch.chdir(tmp_path.parent)
+    assert current().cache_dir == tmp_path / "winners"
+
+
+def test_no_home_means_no_cache_dir(monkeypatch):
+    def unknown_user(uid):
+        raise KeyError(uid)
+
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr("pwd.getpwuid", unknown_user)
+    assert current().cache_dir is None

@@ -1,0 +1,179 @@
+import dataclasses
+import gc
+import itertools
+import math
+import random
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.tuning.fake_op import A, B, C, FakeStopwatch
+from torch_tunedops._settings import settings
+from torch_tunedops.arch import detection
+from torch_tunedops.tuning import search, timing, verdict
+from torch_tunedops.tuning.contract import NATIVE, Config
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_the_fastest_candidate_is_rejected_if_wrong(op):
+    op.half_written = {B}
+    assert op.choice() == (C, "search")
+    assert B not in op.seen("time")
+    op.dispatcher.forget()
+    assert op.choice() == (C, "cache")
+
+
+def test_a_default_that_proved_wrong_is_never_run(op, cache_dir):
+    op.half_written = {A, B, C}
+    with pytest.warns(RuntimeWarning, match="WrongAnswer"):
+        assert op.choice() == (NATIVE, "fallback")
+    assert not list(cache_dir.rglob("*.json"))
+
+
+@pytest.mark.parametrize("step", ["compile", "check", "time"])
+def test_a_failing_candidate_only_loses(op, step):
+    op.hooks[step, B] = RuntimeError
+    assert op.choice() == (C, "search")
+
+
+@pytest.mark.parametrize(("failing", "expected"), [(B, C), (NATIVE, B)])
+def test_a_finalist_that_fails_late_only_loses(op, failing, expected):
+    def fail_late():
+        if op.seen("time").count(failing) > 3:
+            raise RuntimeError
+
+    op.microseconds[failing] = 50 if failing == B else 10
+    op.hooks["time", failing] = fail_late
+    assert op.choice() == (expected, "search")
+
+
+@pytest.mark.parametrize("error", [RuntimeError, torch.OutOfMemoryError])
+def test_pytorch_loses_if_it_raises(op, error):
+    op.microseconds[NATIVE] = 1
+    op.hooks["time", NATIVE] = error
+    assert op.choice() == (B, "search")
+
+
+def test_the_first_usable_row_is_the_incumbent_and_keeps_a_tie(op, ship_table):
+    ship_table(NATIVE, Config("retired"), C, A)
+    op.microseconds = {A: 100, B: 99.5, C: 100, NATIVE: 100}
+    assert op.choice() == (C, "search")
+
+
+@pytest.mark.parametrize("step", ["trial", "check", "time"])
+def test_without_memory_the_table_serves_and_the_search_is_not_retried(op, ship_table, cache_dir, no_collector, step):
+    ship_table(C)
+    op.hooks[step, None if step == "trial" else B] = torch.OutOfMemoryError
+    assert op.choice() == op.choice() == op.choice(7) == (C, "table")
+    assert op.searches == 1
+    assert not list(cache_dir.rglob("*.json"))
+    assert all(tensor() is None for tensor in op.tensors)
+
+
+@pytest.mark.parametrize("failure", [None, ("compile", B), ("check", B), ("time", B), ("time", NATIVE)])
+def test_no_tensor_is_kept(op, no_collector, caplog, failure):
+    caplog.set_level("DEBUG", "torch_tunedops")
+    op.hooks[failure] = RuntimeError
+    assert op().source == "search"
+    assert [tensor() for tensor in op.tensors] == [None]
+
+
+def test_the_global_generators_are_left_alone(op):
+    python_state, torch_state = random.getstate(), torch.get_rng_state()
+    assert op().source == "search"
+    assert random.getstate() == python_state
+    assert torch.equal(torch.get_rng_state(), torch_state)
+
+
+def test_an_interrupted_search_starts_again(op):
+    op.hooks["check"] = KeyboardInterrupt
+    with pytest.raises(KeyboardInterrupt):
+        op()
+    op.hooks.clear()
+    assert op.choice() == (B, "search")
+
+
+def test_a_trial_may_call_a_tuned_op(op):
+    inner = []
+    op.hooks["trial"] = lambda: inner.append(op.choice(100))
+    assert op.choice() == (B, "search")
+    assert inner == [(A, "default")]
+    op.hooks.clear()
+    assert op.choice(100) == (B, "search")
+
+
+def test_candidates_compile_side_by_side(op, monkeypatch):
+    monkeypatch.setattr(search, "usable_cpus", lambda: 3)
+    op.hooks["compile"] = threading.Barrier(3, timeout=30).wait
+    assert op.choice() == (B, "search")
+
+
+@pytest.mark.parametrize(
+    ("failure", "compiled"), [(None, [A]), (("compile", A), [A, B]), (("check", A), [A, B])], ids=str
+)
+def test_past_its_budget_quick_compiles_only_until_something_works(op, monkeypatch, failure, compiled):
+    monkeypatch.setattr(search, "usable_cpus", lambda: 1)
+    monkeypatch.setitem(search.EFFORTS, "quick", dataclasses.replace(search.EFFORTS["quick"], compiling=0))
+    op.hooks[failure] = RuntimeError
+    with settings(native="never"):
+        assert op.choice() == (compiled[-1], "search")
+    assert op.seen("compile") == compiled
+
+
+def test_the_interpreter_times_two_candidates_once_and_never_picks_pytorch(op, monkeypatch):
+    monkeypatch.setattr(detection, "_INTERPRETING", True)
+    op.defaults = [NATIVE, A]
+    with settings(tune="off"):
+        assert op.choice() == (A, "default")
+    assert op.choice() in [(A, "search"), (B, "search")]
+    assert op.seen("check") == op.seen("time") == [A, B]
+
+
+DRIFTS = {
+    "slowing": lambda tick: 1 + 0.2 * min(tick, 24) / 24,
+    "speeding": lambda tick: 1.2 - 0.2 * min(tick, 24) / 24,
+    "step": lambda tick: 1.2 if tick < 15 else 1.0,
+    "wave": lambda tick: 1.1 + 0.1 * math.sin(tick / 3),
+}
+
+
+@pytest.mark.parametrize("drift", DRIFTS)
+@pytest.mark.parametrize(("challenger", "expected"), [(100, A), (65, B)])
+def test_a_drifting_clock_neither_makes_nor_hides_a_winner(op, monkeypatch, drift, challenger, expected):
+    class Drifting(FakeStopwatch):
+        def sample(self, settle, measure):
+            return self.run() * DRIFTS[drift](next(ticks))
+
+    seeds = itertools.count()
+    monkeypatch.setattr(search, "random", SimpleNamespace(Random=lambda: random.Random(next(seeds))))
+    monkeypatch.setattr(timing, "stopwatch", Drifting)
+    op.microseconds = {A: 100, B: challenger, C: 100, NATIVE: 150}
+    for version in range(25):
+        ticks = itertools.count()
+        op.fingerprint = str(version)
+        op.dispatcher.forget()
+        assert op.choice() == (expected, "search")
+
+
+@pytest.mark.parametrize(("noise", "challenger", "least", "most"), [(0.2, 1.0, 0, 10), (0.02, 0.95, 980, 1000)])
+def test_random_noise_rarely_decides(noise, challenger, least, most):
+    generator = random.Random(0)
+    replaced = 0
+    for _ in range(1000):
+        speeds = {A: 1.0, B: challenger, C: 1.0, NATIVE: 1.0}
+        times = {config: [t * generator.uniform(1, 1 + noise) for _ in range(4)] for config, t in speeds.items()}
+        replaced += verdict.winner(times, A) != A
+    assert least <= replaced <= most
+
+
+def test_a_small_gain_shows_through_a_drift_between_rounds():
+    rounds = [1.0, 1.07, 1.14, 1.2]
+    assert verdict.winner({A: rounds, B: [0.97 * t for t in rounds]}, A) == B
