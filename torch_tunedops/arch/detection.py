@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -86,7 +87,7 @@ def _without_kernels(kind: str) -> Arch:
 
 @functools.cache
 def _gpu(index: int) -> Arch:
-    properties = torch.cuda.get_device_properties(index)
+    properties: Any = torch.cuda.get_device_properties(index)  # Its stub lacks some fields.
     if torch.version.hip:
         name = properties.gcnArchName.partition(":")[0]
         target = GPUTarget("hip", name, properties.warp_size)
