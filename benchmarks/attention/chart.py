@@ -22,7 +22,8 @@ NATIVE_HATCH = "/////"
 
 def draw(results: Json, path: Path) -> None:
     rows = [row for row in results["sections"]["headline"]["rows"] if "contenders" in row]
-    figure = Figure(figsize=(8.6, 1.9 + 0.52 * len(rows)), layout="constrained", facecolor="white")
+    figure = Figure(figsize=(8.6, 1.9 + 0.52 * len(rows)), facecolor="white")
+    figure.set_layout_engine("constrained", w_pad=0.15, h_pad=0.1)
     axes = figure.subplots()
     mean_position = len(rows) + 0.3
     for slot, name in enumerate(COLORS):
@@ -51,8 +52,8 @@ def draw(results: Json, path: Path) -> None:
         label = "Default chose PyTorch's"
         legend.insert(2, Patch(facecolor=COLORS["default"], edgecolor="white", hatch=NATIVE_HATCH, label=label))
     figure.legend(handles=legend, loc="outside lower center", ncols=len(legend), frameon=False)
-    figure.suptitle("Forward attention in diffusion models", fontweight="bold", fontsize=13, color=INK)
-    axes.set_title(describe(results["environment"]), fontsize=9.5, color=MUTED)
+    axes.set_title("Forward attention in diffusion models", loc="left", pad=22, fontweight="bold", color=INK)
+    axes.text(0, 1.008, describe(results["environment"]), transform=axes.transAxes, va="bottom", size=9, color=MUTED)
 
     path.parent.mkdir(parents=True, exist_ok=True)
     # Without a fixed salt and no date, the same results would give a different file each time.

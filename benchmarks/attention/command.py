@@ -71,8 +71,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     names = args.sections or [name for name in sections.NAMES if name != "search" or not args.only]
 
     print(f"# Attention on {report.describe(environment)}\n")
-    if args.smoke:
-        print("A smoke run: the shapes are miniatures, and the times mean nothing.\n")
     measured = [body for name in names if (body := _measure(name, options, results, output))]
     if not measured:
         parser.error(f"no call's name has any of: {', '.join(args.only)}")

@@ -15,7 +15,7 @@ def describe(environment: Json) -> str:
     parts = [environment["gpu"], f"torch {environment['torch']}", f"Triton {environment['triton']}"]
     if version := environment["cudnn"]:
         parts.append(f"cuDNN {version // 10000}.{version // 100 % 100}")
-    return ", ".join(parts)
+    return ", ".join(parts) + " (a smoke run on miniatures: its times mean nothing)" * environment["smoke"]
 
 
 def document(results: Json) -> str:
