@@ -1,0 +1,8 @@
+"""Autotuned Triton kernels for PyTorch. Importing this registers `torch.ops.tuned.*` and touches no GPU and no file."""
+
+from torch_tunedops._settings import settings
+from torch_tunedops._trace import trace
+from torch_tunedops.integrations.sdpa import patch_sdpa
+from torch_tunedops.ops.attention.functional import scaled_dot_product_attention
+
+__all__ = ["patch_sdpa", "scaled_dot_product_attention", "settings", "trace"]

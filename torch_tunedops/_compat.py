@@ -1,0 +1,95 @@
+"""What differs between Triton releases, and between Triton's compiler and its interpreter."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """`tl.dot`. The interpreter would multiply the bit patterns of bf16 values."""
+    if INTERPRETED:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, acc)
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round fp32 to `dtype`, to nearest even. The interpreter's own cast to bf16 rounds wrongly."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = tl.where(x == x, bits + 0x7FFF + ((bits >> 16) & 1), 0x7FC00000)
+        return (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return x.to(dtype)
+
+
+def tma_copies() -> tuple[Any, Any]:
+    """Return Gluon's asynchronous load and store, whose first names Triton 3.9 removed."""
+    from triton.experimental.gluon.language.nvidia.hopper import tma
+
+    if hasattr(tma, "async_load"):
+        return tma.async_load, tma.async_store
+    return tma.async_copy_global_to_shared, tma.async_copy_shared_to_global
+
+
+def source_class(kernel: Any) -> Any:
+    """Return the class that wraps `kernel` for `triton.compile`."""
+    if kernel.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        return GluonASTSource
+    return triton.compiler.ASTSource
+
+
+def descriptor_encoder(shape: tuple[int, ...], strides: tuple[int, ...], metadata: Any) -> Callable[[int], list[Any]]:
+    """Return a function from an address to the launcher arguments that stand for one TMA descriptor."""
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    unused = (None,) * (len(inspect.signature(make_tensordesc_arg).parameters) - 2)
+
+    def encode(address: int) -> list[Any]:
+        base = SimpleNamespace(data_ptr=address.__int__)
+        descriptor = SimpleNamespace(base=base, shape=shape, strides=strides, padding="zero", round_f32_to_tf32=False)
+        return list(make_tensordesc_arg(descriptor, metadata, *unused))
+
+    return encode
+
+
+def encoded_launcher(compiled: Any, ranks: list[int]) -> Callable[..., None]:
+    """Return a twin of `compiled.run` that takes descriptors as `descriptor_encoder` writes them.
+
+    Triton's own launcher encodes every descriptor on every call, which costs more than the launch.
+    """
+    types: list[Any] = []
+    remaining = iter(ranks)
+    for kind in compiled.src.signature.values():
+        if isinstance(kind, str) and kind.startswith("tensordesc"):
+            rank = next(remaining)
+            types += ["nvTmaDesc", *["i32"] * rank, *["i64"] * rank]
+        else:
+            types.append(kind)
+    source = SimpleNamespace(constants={}, signature=dict(enumerate(types)))
+    return triton.runtime.driver.active.launcher_cls(source, compiled.metadata._replace(tensordesc_meta=None))
+
+
+_interpreter = threading.Lock()
+
+
+@contextlib.contextmanager
+def interpreter_lock() -> Iterator[None]:
+    """Hold the interpreter, which keeps its grid in a global, and silence NumPy about infinities that are meant."""
+    import numpy
+
+    with _interpreter, numpy.errstate(all="ignore"):
+        yield

@@ -1,0 +1,1 @@
+"""Hooks that put the ops behind other libraries' own calls."""

@@ -1,0 +1,69 @@
+"""The one-line drop-in: `F.scaled_dot_product_attention` becomes ours."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from torch_tunedops.ops.attention.functional import scaled_dot_product_attention
+from torch_tunedops.ops.attention.native import pytorch_sdpa
+
+_lock = threading.Lock()
+_handles: set[Patch] = set()
+_displaced: list[Callable[..., torch.Tensor]] = []
+
+
+class Patch:
+    """Keeps the patch in place until `remove()`, or until the end of a `with` block."""
+
+    def remove(self) -> None:
+        """Let go of the patch. The function is restored once every handle has. Calling this again does nothing."""
+        with _lock:
+            if self not in _handles:
+                return
+            _handles.remove(self)
+            # A library that patched on top of us keeps its function.
+            if not _handles and F.scaled_dot_product_attention is scaled_dot_product_attention:
+                F.scaled_dot_product_attention = _displaced.pop()
+
+    def __enter__(self) -> Patch:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+def patch_sdpa() -> Patch:
+    """Send every call of `torch.nn.functional.scaled_dot_product_attention`, in every thread, to our kernels.
+
+    Returns a handle: call its `remove()`, or use it in a `with` block. Patching twice is safe.
+    """
+    handle = Patch()
+    with _lock:
+        _teach_pytorch()
+        if F.scaled_dot_product_attention is not scaled_dot_product_attention:
+            _displaced.append(F.scaled_dot_product_attention)
+            F.scaled_dot_product_attention = scaled_dot_product_attention
+        _handles.add(handle)
+    return handle
+
+
+def _teach_pytorch() -> None:
+    """Mend the two places where PyTorch knows its function by identity. Neither changes what unpatched code does."""
+    from torch.nn.attention.bias import CausalBias
+
+    original = CausalBias.__dict__["__torch_function__"].__func__
+    if original.__module__ == __name__:
+        return
+
+    # CausalBias looks for whatever `F` holds at the time. Given the builtin, as it is by code that imported the name
+    # before the patch, it would be read as an ordinary mask of uninitialised memory.
+    def recognise_builtin(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return original(cls, F.scaled_dot_product_attention if func is pytorch_sdpa else func, types, args, kwargs)
+
+    CausalBias.__torch_function__ = classmethod(recognise_builtin)  # type: ignore[assignment]
+    torch.jit._builtins._register_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")

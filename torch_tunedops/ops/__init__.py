@@ -1,0 +1,1 @@
+"""The ops. Importing one registers it under `torch.ops.tuned`."""

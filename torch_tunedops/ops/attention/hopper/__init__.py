@@ -1,0 +1,1 @@
+"""The warp-specialised forward kernel for GPUs with `wgmma`, in Gluon."""

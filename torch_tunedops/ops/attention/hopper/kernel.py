@@ -1,0 +1,320 @@
+"""The kernel: persistent blocks of one loading warp and two or three warpgroups of 64 query rows each.
+
+Each step issues Q @ K for one block of keys and P @ V for the block before, and takes the exponentials while the
+second product runs. There are two kinds of step:
+
+- A careful step applies masks and follows the running maximum, as the usual online softmax does.
+- A lazy step does neither, which saves a third of the instructions. If its exponentials overflow, a careful step
+  does the block again. A tile with large scores, or that has overflowed a few times, takes careful steps only.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+
+from torch_tunedops.ops.attention.hopper import barriers, masks, pipeline, softmax
+from torch_tunedops.ops.attention.hopper.pipeline import ROWS
+
+
+@gluon.constexpr_function
+def _accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.constexpr_function
+def _operand_layout(columns: int) -> gl.DotOperandLayout:
+    return gl.DotOperandLayout(0, _accumulator_layout(columns), 2)
+
+
+@gluon.jit
+def _zeros(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([ROWS, COLUMNS], gl.float32, _accumulator_layout(COLUMNS))
+
+
+@gluon.jit
+def _empty_output(v_smem: gl.tuple) -> gl.tuple:
+    return [_zeros(piece.shape[4]) for piece in v_smem]
+
+
+@gluon.jit
+def _scale_output(o: gl.tuple, factor: gl.tensor) -> gl.tuple:
+    return [softmax.scale_rows(piece, factor) for piece in o]
+
+
+@gluon.jit
+def _queries(q_smem: gl.tuple, slot: gl.tensor, KEYS: gl.constexpr, IN_REGISTERS: gl.constexpr) -> gl.tuple:
+    if IN_REGISTERS:
+        return [pipeline.matrix(piece, slot).load(_operand_layout(KEYS)) for piece in q_smem]
+    else:
+        return [pipeline.matrix(piece, slot) for piece in q_smem]
+
+
+@gluon.jit
+def _apply_values(p: gl.tensor, o: gl.tuple, v_smem: gl.tuple, slot: gl.tensor) -> gl.tuple:
+    pending = ()
+    for i in gl.static_range(len(o)):
+        operand = _operand(p, v_smem[i].dtype, o[i].shape[1])
+        pending = pending + (warpgroup_mma(operand, pipeline.matrix(v_smem[i], slot), o[i], is_async=True),)
+    return pending
+
+
+@gluon.jit
+def _await_values(pending: gl.tuple) -> gl.tuple:
+    if len(pending) == 1:
+        return (warpgroup_mma_wait(0, deps=pending),)
+    else:
+        return warpgroup_mma_wait(0, deps=pending)
+
+
+@gluon.jit
+def _products(
+    q: gl.tuple,
+    p: gl.tensor,
+    o: gl.tuple,
+    stage: gl.tuple,
+    ring: gl.tuple,
+    in_turn: gl.tensor,
+    GROUP: gl.constexpr,
+    TURNS: gl.constexpr,
+) -> gl.tuple:
+    """Issue a step's two products. Returns the scores, and the output that is still being accumulated."""
+    k_smem, v_smem, k_full, v_full = stage
+    slot, phase = ring
+    mbarrier.wait(k_full.index(slot), phase)
+    if TURNS:
+        barriers.wait(barriers.TURN + GROUP, 256, in_turn)
+    s = _zeros(2 * p.shape[1])
+    for i in gl.static_range(len(q)):
+        s = warpgroup_mma(q[i], pipeline.matrix(k_smem[i], slot).permute((1, 0)), s, use_acc=i > 0, is_async=True)
+    mbarrier.wait(v_full.index(slot), phase)
+    pending = _apply_values(p, o, v_smem, slot)
+    if TURNS:
+        barriers.arrive(barriers.TURN + (GROUP + 1) % TURNS, 256, in_turn)
+    return warpgroup_mma_wait(len(pending), deps=[s]), pending
+
+
+@gluon.jit
+def _narrow(e: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Round to 16 bits, two to a word. Across a branch, LLVM would give each half a register of its own."""
+    code: gl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;" if dtype == gl.float16 else "cvt.rn.bf16x2.f32 $0, $2, $1;"
+    even, odd = e.reshape([ROWS, e.shape[1] // 2, 2]).split()
+    return gl.inline_asm_elementwise(code, "=r,r,r", [even, odd], gl.int32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def _clear(p: gl.tensor) -> gl.tensor:
+    """Zero `p` where it is. LLVM would hoist plain zeros out of their rare branch and select on every step."""
+    return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r,0", [p], p.dtype, is_pure=False, pack=1)
+
+
+@gluon.jit
+def _clear_output(o: gl.tuple) -> gl.tuple:
+    return [_clear(piece) for piece in o]
+
+
+@gluon.jit
+def _operand(p: gl.tensor, dtype: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
+    halves = gl.join(p.to(gl.int16), (p >> 16).to(gl.int16)).reshape([ROWS, 2 * p.shape[1]])
+    return gl.convert_layout(halves.to(dtype, bitcast=True), _operand_layout(COLUMNS), assert_trivial=True)
+
+
+@gluon.jit
+def _finish(
+    o: gl.tuple, total: gl.tensor, o_desc: gl.tuple, at: gl.tuple, o_smem: gl.tuple, GROUP: gl.constexpr
+) -> None:
+    row_total = gl.sum(total, 1)
+    inverse = gl.where(row_total == 0, 0.0, 1.0 / row_total)
+    pipeline.store(o_desc, at, o_smem, GROUP, _scale_output(o, inverse))
+
+
+@gluon.jit
+def _consume(
+    shared: gl.tuple,
+    GROUP: gl.constexpr,
+    GROUPS: gl.constexpr,
+    MASKED: gl.constexpr,
+    CAUSAL: gl.constexpr,
+    Q_IN_REGISTERS: gl.constexpr,
+    TURNS: gl.constexpr,
+) -> None:
+    o_desc, buffers, full, sizes, scales, masking = shared
+    q_smem, k_smem, v_smem, o_smem = buffers
+    q_full, k_full, v_full = full
+    stage = (k_smem, v_smem, k_full, v_full)
+    kv_len = sizes[5]
+    dtype: gl.constexpr = o_desc[0].dtype
+    KEYS: gl.constexpr = k_smem[0].shape[3]
+    STAGES: gl.constexpr = k_full.shape[0]
+    Q_STAGES: gl.constexpr = q_full.shape[0]
+    THREADS: gl.constexpr = 128 * GROUPS + 32
+
+    for i in gl.static_range(Q_STAGES):
+        barriers.arrive(barriers.QUERY_FREE + i, THREADS)
+    for i in gl.static_range(STAGES):
+        barriers.arrive(barriers.STAGE_FREE + i, THREADS)
+    if TURNS and GROUP == GROUPS - 1:
+        barriers.arrive(barriers.TURN, 256)
+
+    zero = gl.to_tensor(0)
+    ring, q_ring = (zero, zero), (zero, zero)
+    o = _empty_output(v_smem)
+    p = _narrow(_zeros(KEYS), dtype)
+    total = softmax.thread_sums(_zeros(KEYS))
+    at = (zero, zero, zero - 1)
+    RESTS: gl.constexpr = GROUP == GROUPS - 1 and not CAUSAL
+    tile = gl.program_id(0)
+    while tile < sizes[1 if RESTS else 0]:
+        batch, head, row, last = pipeline.locate(tile, sizes, GROUPS, KEYS, CAUSAL)
+        row += GROUP * ROWS
+        if MASKED:
+            mask_base, mask_strides, inverse_scale = masking
+            mask_row = (mask_base + batch * mask_strides[0] + head * mask_strides[1], mask_strides[2], kv_len)
+            mask = masks.read(mask_row, last, KEYS)
+        mbarrier.wait(q_full.index(q_ring[0]), q_ring[1])
+        q = _queries(q_smem, q_ring[0] * GROUPS + GROUP, KEYS, Q_IN_REGISTERS)
+
+        reference = gl.full([ROWS], softmax.NO_KEY_YET, gl.float32, gl.SliceLayout(1, _accumulator_layout(KEYS)))
+        redos_left = gl.minimum(1 + last // 8, 8)
+        redo = gl.to_tensor(False)
+        block = last
+        while block >= 0:
+            # A careful step.
+            if MASKED:
+                next_mask = masks.read(mask_row, block - 1, KEYS)
+            s, pending = _products(q, p, o, stage, ring, not redo, GROUP, TURNS)
+            if MASKED:
+                s = masks.apply(s, mask, block, kv_len, inverse_scale)
+            if CAUSAL:
+                s = masks.hide_future(s, block, row, kv_len)
+            elif not MASKED:
+                if (block + 1) * KEYS > kv_len:
+                    s = masks.hide_from(s, kv_len - block * KEYS)
+            e, reference, shrink = softmax.follow_maximum(s, reference, scales)
+            sums = softmax.thread_sums(e)
+            careful = barriers.any_thread(softmax.wild(reference, sums, dtype), GROUP)
+            o = _await_values(pending)
+            barriers.arrive(barriers.STAGE_FREE + ring[0], THREADS)
+            ring = pipeline.advance(ring, STAGES)
+            p = _narrow(e, dtype)
+            if block == last:  # this step's P @ V was the last of the tile before
+                if Q_IN_REGISTERS:
+                    barriers.arrive(barriers.QUERY_FREE + q_ring[0], THREADS)
+                if at[2] >= 0:
+                    _finish(o, total, o_desc, at, o_smem, GROUP)
+                o, total, at = _clear_output(o), sums, (batch, head, row)
+            else:
+                o, total = _scale_output(o, shrink), softmax.scale_rows(total, shrink) + sums
+            block -= 1
+            careful |= (block < 0) | (redos_left == 0)
+            if CAUSAL:
+                careful |= (block + 1) * KEYS > row + 1
+            if MASKED:
+                mask = next_mask
+                careful |= barriers.any_thread(masks.alters(mask), GROUP)
+
+            redo = gl.to_tensor(False)
+            while not careful:
+                if MASKED:
+                    next_mask = masks.read(mask_row, block - 1, KEYS)
+                s, pending = _products(q, p, o, stage, ring, True, GROUP, TURNS)
+                e = gl.exp2(s * scales[0] - reference[:, None])
+                sums = softmax.thread_sums(e)
+                # The vote also keeps ptxas from hoisting the next wait above the exponentials.
+                redo = barriers.any_thread(softmax.overflowed(sums, dtype), GROUP)
+                o = _await_values(pending)
+                barriers.arrive(barriers.STAGE_FREE + ring[0], THREADS, not redo)
+                p = _narrow(e, dtype)
+                careful = redo | (block == 0)
+                if MASKED:
+                    careful |= barriers.any_thread(masks.alters(next_mask), GROUP)
+                    mask = gl.where(redo, mask, next_mask)
+                if not redo:
+                    ring = pipeline.advance(ring, STAGES)
+                    total += sums
+                    block -= 1
+            if redo:
+                p = _clear(p)  # the stage's values have been applied already
+                redos_left -= 1
+        if not Q_IN_REGISTERS:
+            barriers.arrive(barriers.QUERY_FREE + q_ring[0], THREADS)
+        q_ring = pipeline.advance(q_ring, Q_STAGES)
+        tile += gl.num_programs(0)
+
+    if at[2] >= 0:
+        mbarrier.wait(v_full.index(ring[0]), ring[1])
+        _finish(_await_values(_apply_values(p, o, v_smem, ring[0])), total, o_desc, at, o_smem, GROUP)
+    if RESTS:
+        pipeline.rest(tile, (ring, q_ring), full, sizes, KEYS, GROUPS, TURNS)
+    if TURNS and GROUP == 0:
+        barriers.wait(barriers.TURN, 256)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _pieces(main: gl.tensor, tail: gl.tensor) -> gl.tuple:
+    if tail is None:
+        return (main,)
+    else:
+        return main, tail
+
+
+@gluon.jit
+def hopper_attention(
+    q_main: gl.tensor,
+    q_tail: gl.tensor,
+    k_main: gl.tensor,
+    k_tail: gl.tensor,
+    v_main: gl.tensor,
+    v_tail: gl.tensor,
+    o_main: gl.tensor,
+    o_tail: gl.tensor,
+    mask: gl.tensor,
+    mask_strides: gl.tuple,
+    sizes: gl.tuple,
+    head_groups: gl.tuple,
+    scales: gl.tuple,
+    GROUPS: gl.constexpr,
+    STAGES: gl.constexpr,
+    Q_STAGES: gl.constexpr,
+    CAUSAL: gl.constexpr,
+    Q_IN_REGISTERS: gl.constexpr,
+    TURNS: gl.constexpr,
+) -> None:
+    q_desc, k_desc = _pieces(q_main, q_tail), _pieces(k_main, k_tail)
+    v_desc, o_desc = _pieces(v_main, v_tail), _pieces(o_main, o_tail)
+    buffers = (
+        pipeline.allocate(q_desc, Q_STAGES * GROUPS),
+        pipeline.allocate(k_desc, STAGES),
+        pipeline.allocate(v_desc, STAGES),
+        pipeline.allocate(o_desc, GROUPS),
+    )
+    full = (
+        pipeline.arrival_barriers(Q_STAGES, len(q_desc) * GROUPS),
+        pipeline.arrival_barriers(STAGES, len(k_desc)),
+        pipeline.arrival_barriers(STAGES, len(v_desc)),
+    )
+    MASKED: gl.constexpr = mask is not None
+    masking = (mask, mask_strides, scales[2]) if MASKED else scales[2]
+    shared = (o_desc, buffers, full, sizes, (scales[0], scales[1]), masking)
+    loads = (q_desc, k_desc, v_desc)
+    if GROUPS == 2:
+        gl.warp_specialize(
+            [
+                (_consume, (shared, 0, GROUPS, MASKED, CAUSAL, Q_IN_REGISTERS, TURNS)),
+                (_consume, (shared, 1, GROUPS, MASKED, CAUSAL, Q_IN_REGISTERS, TURNS)),
+                (pipeline.produce, (loads, buffers, full, sizes, head_groups, GROUPS, CAUSAL)),
+            ],
+            [4, 1],
+            [232, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consume, (shared, 0, GROUPS, MASKED, CAUSAL, Q_IN_REGISTERS, TURNS)),
+                (_consume, (shared, 1, GROUPS, MASKED, CAUSAL, Q_IN_REGISTERS, TURNS)),
+                (_consume, (shared, 2, GROUPS, MASKED, CAUSAL, Q_IN_REGISTERS, TURNS)),
+                (pipeline.produce, (loads, buffers, full, sizes, head_groups, GROUPS, CAUSAL)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )

@@ -1,0 +1,56 @@
+"""The softmax of one warpgroup's 64 rows, a block of keys at a time, in the accumulator's register layout.
+
+A row's exponentials are `exp2(score * scale - reference)`. Any reference gives the same softmax as long as nothing
+overflows and the largest term does not underflow, so it need not follow the running maximum.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+NO_KEY_YET = gl.constexpr(-(2.0**126))
+"""The first reference. It is finite, so that a row of -inf gives zeros and not NaN."""
+
+
+@gluon.jit
+def scale_rows(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
+    return x * gl.convert_layout(factor, gl.SliceLayout(1, x.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def thread_sums(e: gl.tensor) -> gl.tensor:
+    """Each of four threads' share of a row's sum. They are only added up at the end of the tile."""
+    return gl.sum(gl.sum(e.reshape([e.shape[0], e.shape[1] // 8, 4, 2]), 3), 1)
+
+
+@gluon.jit
+def follow_maximum(s: gl.tensor, reference: gl.tensor, scales: gl.tuple) -> gl.tuple:
+    """Raise the reference to this block's maximum. Returns the exponentials, it, and a factor for earlier terms."""
+    scale, exact_scale = scales
+    # Past 2**24 the product's rounding error could overflow the exponential. Neighbouring fp32 scores are then a
+    # factor of two apart in weight anyway, so such rows use the next power of two, whose products are exact.
+    top = gl.max(s, 1)
+    raised = gl.maximum(reference, top * gl.where(gl.abs(top * scale) > 2.0**24, exact_scale, scale))
+    row_scale = gl.where(gl.abs(raised) > 2.0**24, exact_scale, scale)
+    return gl.exp2(s * row_scale[:, None] - raised[:, None]), raised, gl.exp2(reference - raised)
+
+
+@gluon.jit
+def _thread_maximum(x: gl.tensor) -> gl.tensor:
+    """The larger of each thread's two rows."""
+    return gl.max(x.reshape([4, 2, 8, 4]), 1)
+
+
+@gluon.jit
+def overflowed(sums: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """For each thread, whether its exponentials are too large. In bf16 this leaves room for values up to 2**60."""
+    return _thread_maximum(sums) > (65504.0 if dtype == gl.float16 else 2.0**50)
+
+
+@gluon.jit
+def wild(reference: gl.tensor, sums: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """For each thread, whether its rows' scores are so large that lazy steps would soon overflow.
+
+    No sum is negative. They are read so that the vote on this flag has to wait for the exponentials.
+    """
+    size = gl.maximum(scale_rows(gl.full_like(sums, 1.0), gl.abs(reference)), -sums)
+    return _thread_maximum(size) > (36.0 if dtype == gl.float16 else 110.0)

@@ -1,0 +1,58 @@
+"""PyTorch's own attention, with the few faults of its fused kernels steered around."""
+
+from __future__ import annotations
+
+import torch
+
+from torch_tunedops.ops.attention import shapes
+
+pytorch_sdpa = torch._C._nn.scaled_dot_product_attention
+"""The builtin itself, whatever has been patched over its name in `torch.nn.functional`."""
+
+
+def attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> torch.Tensor:
+    """Differentiable, and laid out as PyTorch chooses."""
+    if is_causal and scale is not None and scale <= 0:  # Fused kernels scale their -inf too.
+        query, scale = (-query, -scale) if scale else (query * 0, 1.0)
+    if attn_mask is not None and attn_mask.dim() < 2:
+        attn_mask = attn_mask.reshape(1, attn_mask.numel())
+    if dropout_p == 1:  # Fused kernels divide by the share that is kept.
+        return attention(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa) * 0
+    try:
+        return pytorch_sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    except RuntimeError as error:
+        if attn_mask is None or not is_causal or "is_causal" not in str(error):
+            raise
+    # Some of PyTorch's kernels apply both, as ours do, and some refuse.
+    past = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device).tril()
+    both = attn_mask & past if attn_mask.dtype == torch.bool else attn_mask.where(past, -torch.inf)
+    return pytorch_sdpa(query, key, value, both, dropout_p, scale=scale, enable_gqa=enable_gqa)
+
+
+def attention_in_our_layout(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> torch.Tensor:
+    """A compiled graph was built for one layout, whichever kernel runs."""
+    result = attention(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa)
+    found = result.stride()
+    if found == query.stride() and found[-1] == 1 and result.shape == query.shape:
+        return result
+    strides = shapes.output_strides(query, result.shape)
+    if all(a == b or size == 1 for a, b, size in zip(found, strides, result.shape, strict=True)):
+        return result.as_strided(result.shape, strides)
+    return result.new_empty_strided(result.shape, strides).copy_(result)

@@ -1,0 +1,1 @@
+"""The forward kernel for every GPU with matrix units, in plain Triton."""

@@ -1,0 +1,151 @@
+"""An attention call as the kernels see it: sizes and strides, with no tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from torch_tunedops.tuning.contract import Unsupported
+
+MAX_HEAD_DIM = 256
+LOG2_E = 1.4426950408889634
+QUERY, KEY, VALUE, OUT, MASK = range(5)
+"""The order in which a bound launch takes its tensors."""
+
+
+class Strides(NamedTuple):
+    """In elements. Zero along a dim that is broadcast or has one entry."""
+
+    outer: int
+    batch: int
+    head: int
+    row: int
+    column: int
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Scores have the shape (outer, batch, heads, q_len, kv_len).
+
+    `outer` is 1 unless the call has five or more dims and its leading ones cannot be merged.
+    """
+
+    dtype: torch.dtype
+    outer: int
+    batch: int
+    heads: int
+    q_len: int
+    kv_len: int
+    qk_dim: int
+    v_dim: int
+    key_group: int
+    """Query heads for each key head."""
+    value_group: int
+    query: Strides
+    key: Strides
+    value: Strides
+    out: Strides
+    aligned: bool
+    """Every row of the query, key, value and output is contiguous, and starts and ends on a multiple of 16 bytes."""
+    scale: float
+    causal: bool = False
+    mask_dtype: torch.dtype | None = None
+    mask: Strides = Strides(0, 0, 0, 0, 0)
+    mask_aligned: bool = False
+    """The mask varies by row, and its rows are contiguous and start on a multiple of 16 bytes."""
+
+    @property
+    def mask_kind(self) -> str:
+        """A "key" mask is the same for every query row."""
+        if self.mask_dtype is None:
+            return "none"
+        return "dense" if self.mask.row else "key"
+
+    @property
+    def slices(self) -> int:
+        """How many independent score matrices there are."""
+        return self.outer * self.batch * self.heads
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.slices * self.q_len * self.kv_len * (self.qk_dim + self.v_dim)
+
+
+def split_dim(dim: int) -> tuple[int, int]:
+    """Cover a head dim with a main and a tail block, each a power of two of at least 16 or, for the tail, 0.
+
+    72 becomes 64 + 16, where padding to 128 would waste 44% of the products.
+    """
+    padded = max(16, 1 << (dim - 1).bit_length())
+    main = padded // 2
+    tail = max(16, 1 << (dim - main - 1).bit_length())
+    return (main, tail) if tail < main else (padded, 0)
+
+
+def reduce_call(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    causal: bool,
+    scale: float | None,
+    shape: tuple[int, ...],
+    out_strides: tuple[int, ...],
+) -> Problem:
+    """Describe a valid call whose result has `shape` and `out_strides`. Raises `Unsupported`."""
+    rank = max(len(shape), 3)
+    *leading, heads, q_len, v_dim = (1,) * (rank - len(shape)) + shape
+    layouts = [(t.shape, t.stride()) for t in (query, key, value)] + [(shape, out_strides)]
+    layouts.append(((), ()) if mask is None else (mask.shape, mask.stride()))
+    steps = [
+        [0] * (rank - len(sizes)) + [stride if size > 1 else 0 for size, stride in zip(sizes, strides, strict=True)]
+        for sizes, strides in layouts
+    ]
+    dims = _merge([(size, [step[dim] for step in steps]) for dim, size in enumerate(leading) if size > 1])
+    if len(dims) > 2:
+        raise Unsupported("the dims before the heads cannot be viewed as two")
+    (outer, outer_steps), (batch, batch_steps) = [(1, [0] * len(steps))] * (2 - len(dims)) + dims
+    strides = [Strides(a, b, *step[-3:]) for a, b, step in zip(outer_steps, batch_steps, steps, strict=True)]
+
+    qk_dim = query.shape[-1]
+    aligned = qk_dim % 8 == 0 and v_dim % 8 == 0
+    aligned &= all(_aligned(t, s) for t, s in zip((query, key, value), strides, strict=False))
+    return Problem(
+        query.dtype,
+        outer,
+        batch,
+        heads,
+        q_len,
+        key.shape[-2],
+        qk_dim,
+        v_dim,
+        key_group=heads // (key.shape[-3] if key.dim() > 2 else 1),
+        value_group=heads // (value.shape[-3] if value.dim() > 2 else 1),
+        query=strides[QUERY],
+        key=strides[KEY],
+        value=strides[VALUE],
+        out=strides[OUT],
+        aligned=aligned,
+        scale=qk_dim**-0.5 if scale is None else scale,
+        causal=causal,
+        mask_dtype=None if mask is None else mask.dtype,
+        mask=strides[MASK],
+        mask_aligned=mask is not None and strides[MASK].row != 0 and _aligned(mask, strides[MASK]),
+    )
+
+
+def _merge(dims: list[tuple[int, list[int]]]) -> list[tuple[int, list[int]]]:
+    """Join neighbouring dims, each a size and every tensor's stride, wherever all the tensors allow it."""
+    merged: list[tuple[int, list[int]]] = []
+    for size, strides in dims:
+        if merged and all(outer == inner * size for outer, inner in zip(merged[-1][1], strides, strict=True)):
+            size *= merged.pop()[0]
+        merged.append((size, strides))
+    return merged
+
+
+def _aligned(tensor: torch.Tensor, strides: Strides) -> bool:
+    offsets = [tensor.data_ptr(), *(stride * tensor.element_size() for stride in strides[:-1])]
+    return strides.column == 1 and all(offset % 16 == 0 for offset in offsets)

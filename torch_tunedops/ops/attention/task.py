@@ -1,0 +1,142 @@
+"""An attention call as a job for the tuner: its key, and the kernels that can run it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+from dataclasses import dataclass
+from importlib import resources
+from types import ModuleType
+
+import torch
+
+from torch_tunedops.arch import Arch, detect
+from torch_tunedops.ops.attention import shapes
+from torch_tunedops.ops.attention.hopper import plan as hopper
+from torch_tunedops.ops.attention.portable import plan as portable
+from torch_tunedops.ops.attention.problem import MAX_HEAD_DIM, Problem, reduce_call
+from torch_tunedops.ops.attention.trial import AttentionTrial
+from torch_tunedops.tuning.contract import NATIVE, Config, Key, Runner, Unsupported, bucket
+from torch_tunedops.tuning.launch import Launch
+
+IMPLEMENTATIONS: dict[str, ModuleType] = {hopper.NAME: hopper, portable.NAME: portable}
+"""The fastest first. Each module has `OPTIONS`, `covers`, `fits`, `candidates` and `launch`."""
+
+_LONGEST = 2**30  # Kernels count rows, keys and tiles in 32 bits.
+
+
+def describe(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> AttentionTask:
+    shape = shapes.output_shape(query, key, value, attn_mask, enable_gqa)
+    arch = detect(query.device)
+    if not arch.has_matrix_units:
+        raise Unsupported(f"there are no kernels for {arch.name}")
+    if not 0 < query.shape[-1] <= MAX_HEAD_DIM or value.shape[-1] > MAX_HEAD_DIM:
+        raise Unsupported(f"the kernels take head dims of 1 to {MAX_HEAD_DIM}")
+    if max(math.prod(shape[:-1]), key.shape[-2]) > _LONGEST:
+        raise Unsupported("the call has more than 2**30 rows or keys")
+    if scale is not None and not abs(scale) < 2**126:
+        raise Unsupported("the scale is beyond the range of float32")
+    strides = shapes.output_strides(query, shape)
+    problem = reduce_call(query, key, value, attn_mask, is_causal, scale, shape, strides)
+    return AttentionTask(problem, arch, query.device, shape, strides)
+
+
+@dataclass(frozen=True)
+class AttentionTask:
+    problem: Problem
+    arch: Arch
+    device: torch.device
+    out_shape: tuple[int, ...]
+    out_strides: tuple[int, ...]
+
+    def key(self) -> Key:
+        p = self.problem
+        operands = (p.query, p.key, p.value)
+        return {
+            "dtype": _name(p.dtype),
+            "qk_dim": p.qk_dim,
+            "v_dim": p.v_dim,
+            "mask": p.mask_kind,
+            "mask_dtype": "none" if p.mask_dtype is None else _name(p.mask_dtype),
+            "mask_aligned": p.mask_aligned,
+            "causal": p.causal,
+            "grouped": max(p.key_group, p.value_group) > 1,
+            "aligned": p.aligned,
+            "layout": ",".join("SH" if 0 < strides.head < strides.row else "HS" for strides in operands),
+            "kernels": "+".join(name for name, module in IMPLEMENTATIONS.items() if module.covers(p, self.arch)),
+            "slices": bucket(p.slices),
+            "q_len": bucket(p.q_len),
+            "kv_len": bucket(p.kv_len),
+        }
+
+    def fingerprint(self) -> str:
+        return _fingerprint()
+
+    def accepts(self, config: Config) -> bool:
+        module, options = IMPLEMENTATIONS.get(config.implementation), config.as_dict()
+        if module is None or options.keys() != module.OPTIONS.keys():
+            return False
+        for name, legal in module.OPTIONS.items():
+            if type(options[name]) is not type(legal[0]) or options[name] not in legal:
+                return False
+        return bool(module.covers(self.problem, self.arch) and module.fits(self.problem, self.arch, options))
+
+    def defaults(self) -> list[Config]:
+        """With no measurement to go by, PyTorch's kernel is the one that is known not to be slower."""
+        return [NATIVE, *self._configs(exhaustive=False)]
+
+    def candidates(self, exhaustive: bool) -> list[Config]:
+        configs = self._configs(exhaustive)
+        if exhaustive or not configs or configs[0].implementation == portable.NAME:
+            return configs
+        # Beside a specialised kernel, the portable one only wins small calls, and with its first config.
+        specialised = [config for config in configs if config.implementation != portable.NAME]
+        return configs[: len(specialised) + 1]
+
+    def trial(self) -> AttentionTrial:
+        return AttentionTrial(self.problem, self.arch, self.device, self.launch)
+
+    def build(self, config: Config) -> Runner:
+        launch = self.launch(self.problem, config).bind(self.arch.target, self.device)
+        shape, strides = self.out_shape, self.out_strides
+
+        def run(
+            query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, *_: object
+        ) -> torch.Tensor:
+            out = query.new_empty_strided(shape, strides)
+            launch(query, key, value, out, mask)
+            return out
+
+        return run
+
+    def launch(self, problem: Problem, config: Config) -> Launch:
+        return IMPLEMENTATIONS[config.implementation].launch(problem, self.arch, config.as_dict())
+
+    def _configs(self, exhaustive: bool) -> list[Config]:
+        modules = IMPLEMENTATIONS.values()
+        proposed = (config for module in modules for config in module.candidates(self.problem, self.arch, exhaustive))
+        return [config for config in dict.fromkeys(proposed) if self.accepts(config)]
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@functools.cache
+def _fingerprint() -> str:
+    """Hash the kernels' folders, whatever line endings the checkout has."""
+    digest = hashlib.sha256()
+    for name in IMPLEMENTATIONS:
+        for file in sorted(resources.files(f"{__package__}.{name}").iterdir(), key=lambda file: file.name):
+            if file.name.endswith(".py"):
+                digest.update(file.read_text("utf-8").encode())
+    return digest.hexdigest()[:16]

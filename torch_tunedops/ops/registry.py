@@ -1,0 +1,80 @@
+"""What every op needs to register under `torch.ops.tuned`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet
+
+from torch_tunedops.tuning.dispatch import Dispatcher
+
+library = torch.library.Library("tuned", "FRAGMENT")
+
+_AUTOCAST_KEYS = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU", "xpu": "AutocastXPU", "mps": "AutocastMPS"}
+_dispatchers: dict[str, Dispatcher] = {}
+
+
+def define_opaque(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Define a private op that compilers cannot see into and that has no gradient. Returns the op."""
+    name = library.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
+    library.impl(name, run, "CompositeExplicitAutograd")
+    library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"tuned::{name}", fake, lib=library)
+    return getattr(torch.ops.tuned, name).default
+
+
+def define_public(schema: str, route: Callable[..., Any], dispatcher: Dispatcher) -> Any:
+    """Define an op that picks other ops. `route` takes the call's dispatch keys, then its arguments.
+
+    Under autocast its floating-point tensors are first cast to the ambient dtype. Returns the op.
+    """
+    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    op = getattr(torch.ops.tuned, name).default
+    library.impl(name, route, "CompositeImplicitAutograd", with_keyset=True)
+    library.impl(name, route, "FuncTorchBatchedDecomposition", with_keyset=True)
+    for device_type, key in _AUTOCAST_KEYS.items():
+        library.impl(name, _autocast_kernel(op, device_type, DispatchKeySet(getattr(DispatchKey, key))), key)
+    _dispatchers[dispatcher.op] = dispatcher
+    return op
+
+
+def _eager_keys() -> frozenset[int]:
+    """List the key sets of ordinary tensors that no mode, subclass or transform is watching."""
+    found = set()
+    for backend, autograd in [(DispatchKey.CPU, DispatchKey.AutogradCPU), (DispatchKey.CUDA, DispatchKey.AutogradCUDA)]:
+        for keys in (DispatchKeySet(backend), DispatchKeySet(backend).add(autograd)):
+            found.add(keys.raw_repr())
+    return frozenset(found)
+
+
+EAGER_KEYS = _eager_keys()
+"""With these keys a public op may call its private op's kernel directly, and save a second trip through Python."""
+
+
+def _autocast_kernel(op: Any, device_type: str, key: DispatchKeySet) -> Callable[..., Any]:
+    def cast(x: Any, dtype: torch.dtype) -> Any:
+        eligible = isinstance(x, torch.Tensor) and x.dtype not in (dtype, torch.float64) and x.is_floating_point()
+        if not eligible or x.device.type != device_type:
+            return x
+        if x.requires_grad or 0 not in x.stride():
+            return x.to(dtype)
+        # A plain cast would write out every copy along a broadcast dim.
+        return x[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in x.stride())].to(dtype).expand(x.shape)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        dtype = torch.get_autocast_dtype(device_type)
+        with torch._C._ExcludeDispatchKeyGuard(key):
+            return op(*(cast(x, dtype) for x in args), **kwargs)
+
+    return kernel
+
+
+report_fallback = define_opaque(
+    "_report_fallback(Tensor anchor, str op, str reason) -> ()",
+    lambda anchor, op, reason: _dispatchers[op].fallback(reason),
+    lambda anchor, op, reason: None,
+)
+"""Stands beside PyTorch's op in a compiled graph, so that traces and `native="never"` work there too."""
+torch.fx.node.has_side_effect(report_fallback)

@@ -1,0 +1,157 @@
+"""A kernel launch described ahead of its tensors: compiled for any target, then bound to a device.
+
+`JITFunction.run` inspects every argument on every call and compiles again when a length changes its divisibility.
+Here a kernel's types are stated once, so a call only fills in addresses, and no length is ever specialised on.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from torch_tunedops import _compat
+
+_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.bool: "u8"}
+_KEPT_DESCRIPTORS = 256
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """The address of the call's tensor number `tensor`. `aligned` promises a multiple of 16 bytes."""
+
+    tensor: int
+    dtype: torch.dtype
+    aligned: bool = False
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A TMA descriptor of the call's tensor number `tensor`, for a Gluon kernel."""
+
+    tensor: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    block: tuple[int, ...]
+    layout: Any
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A number, or a tuple of numbers of one type. `divisor` promises that each is a multiple of it."""
+
+    value: float | tuple[float, ...]
+    type: str = "i32"
+    divisor: int = 1
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`arguments` names every parameter of `kernel`; those that are none of the classes above are constants.
+
+    Pointers and descriptors come first in the kernel's parameter list.
+    """
+
+    kernel: Any
+    programs: int
+    arguments: Mapping[str, Any]
+    options: Mapping[str, Any]
+
+    def compile(self, target: GPUTarget) -> Any:
+        """Return the `CompiledKernel`. Needs no GPU, and may be called from several threads."""
+        signature: dict[str, Any] = {}
+        constants = {}
+        divisors: dict[tuple[int, ...], int] = {}
+        for index, name in enumerate(self.kernel.arg_names):
+            argument = self.arguments[name]
+            if isinstance(argument, Pointer):
+                signature[name] = "*" + _TYPES[argument.dtype]
+                divisors[index,] = 16 if argument.aligned else 1
+            elif isinstance(argument, Descriptor):
+                block = ",".join(map(str, argument.block))
+                signature[name] = f"tensordesc<{_TYPES[argument.dtype]}[{block}],{argument.layout!r}>"
+            elif isinstance(argument, Scalar) and isinstance(argument.value, tuple):
+                signature[name] = (argument.type,) * len(argument.value)
+                divisors.update({(index, item): argument.divisor for item in range(len(argument.value))})
+            elif isinstance(argument, Scalar):
+                signature[name] = argument.type
+                divisors[index,] = argument.divisor
+            else:
+                signature[name] = "constexpr"
+                constants[name] = argument
+        parts = (signature, constants, divisors, self.options)
+        return _compile(self.kernel, target, *(tuple(part.items()) for part in parts))
+
+    def bind(self, target: GPUTarget | None, device: torch.device) -> Callable[..., None]:
+        """Return a function that launches on the current stream of `device`, given the call's tensors.
+
+        With no target, the function runs Triton's interpreter.
+        """
+        arguments = [self.arguments[name] for name in self.kernel.arg_names]
+        operands = [a for a in arguments if isinstance(a, Pointer | Descriptor) or a is None]
+        rest = tuple(a.value if isinstance(a, Scalar) else a for a in arguments[len(operands) :])
+        if target is None:
+            return functools.partial(self._interpret, operands, rest)
+
+        compiled = self.compile(target)
+        ranks = [len(operand.shape) for operand in operands if isinstance(operand, Descriptor)]
+        with torch.cuda.device(device):
+            run, function = _load(compiled, device.index, tuple(ranks))
+        metadata = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
+        fillers = [_filler(operand, metadata) for operand in operands]
+        programs, packed, index = self.programs, compiled.packed_metadata, device.index
+        current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+        def launch(*tensors: Any) -> None:
+            if current_device() != index:
+                with torch.cuda.device(index):
+                    return launch(*tensors)
+            filled: list[Any] = []
+            for tensor, fill in fillers:
+                filled += fill if tensor is None else fill(tensors[tensor].data_ptr())
+            return run(programs, 1, 1, current_stream(index), function, packed, None, None, None, *filled, *rest)
+
+        return launch
+
+    def _interpret(self, operands: list[Any], rest: tuple[Any, ...], *tensors: Any) -> None:
+        pointers = [None if operand is None else tensors[operand.tensor] for operand in operands]
+        pointers = [p.view(torch.uint8) if p is not None and p.dtype == torch.bool else p for p in pointers]
+        with _compat.interpreter_lock():
+            self.kernel[self.programs,](*pointers, *rest)
+
+
+@functools.cache
+def _compile(kernel: Any, target: GPUTarget, signature: Any, constants: Any, divisors: Any, options: Any) -> Any:
+    attributes = {path: [["tt.divisibility", divisor]] for path, divisor in divisors if divisor > 1}
+    source = _compat.source_class(kernel)(kernel, dict(signature), dict(constants), attributes)
+    return triton.compile(source, target=target, options={"enable_fp_fusion": True, **dict(options)})
+
+
+_loaded: dict[tuple[Any, int], tuple[Any, Callable[..., None]]] = {}
+
+
+def _load(compiled: Any, device: int, ranks: tuple[int, ...]) -> tuple[Callable[..., None], int]:
+    """Load a kernel onto the current device. A `CompiledKernel` holds one device's handles, so each gets a copy."""
+    if (compiled, device) not in _loaded:
+        twin = type(compiled)(compiled.src, compiled.metadata_group, compiled.hash)
+        run = twin.run
+        _loaded.setdefault((compiled, device), (twin, _compat.encoded_launcher(twin, list(ranks)) if ranks else run))
+    twin, run = _loaded[compiled, device]
+    return run, twin.function
+
+
+def _filler(operand: Pointer | Descriptor | None, metadata: Any) -> tuple[int | None, Any]:
+    """Say which tensor an operand comes from, and how its address becomes launcher arguments."""
+    if operand is None:
+        return None, (None,)
+    if isinstance(operand, Pointer):
+        return operand.tensor, lambda address: (address,)
+    # A model's activations come back to the same few addresses, and a descriptor holds nothing else that varies.
+    encode = _compat.descriptor_encoder(operand.shape, operand.strides, next(metadata))
+    return operand.tensor, functools.lru_cache(_KEPT_DESCRIPTORS)(encode)
