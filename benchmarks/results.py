@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import triton
 
-import torch_tunedops as tt
+from torch_tunedops._version import __version__
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
@@ -23,7 +23,7 @@ def environment(device: str) -> Json:
     on_gpu = device == "cuda"
     return {
         "gpu": torch.cuda.get_device_name() if on_gpu else "CPU interpreter",
-        "torch_tunedops": tt.__version__,
+        "torch_tunedops": __version__,
         "torch": str(torch.__version__),
         "triton": triton.__version__,
         "cuda": torch.version.cuda if on_gpu else None,

@@ -12,6 +12,7 @@ import torch
 import triton
 
 import torch_tunedops as tt
+from torch_tunedops._version import __version__
 from torch_tunedops.cli import demo, main, models, walkthrough
 
 ROOT = Path(__file__).parents[2]
@@ -20,7 +21,7 @@ ROOT = Path(__file__).parents[2]
 def test_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
-    assert capsys.readouterr().out == f"tunedops {tt.__version__}\n"
+    assert capsys.readouterr().out == f"tunedops {__version__}\n"
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_pytorchs_calls_are_shown_as_pytorchs(capsys):
     shown = capsys.readouterr().out
     assert "PyTorch's own kernel" in shown
     assert "ours:" not in shown
-    assert "Our kernels ran 0 of 22 attention calls" in shown
+    assert "Our kernels ran 0 of 14 attention calls" in shown
 
 
 def test_speed_is_timed_both_patched_and_unpatched(device, monkeypatch, capsys):

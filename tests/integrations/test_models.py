@@ -10,8 +10,8 @@ import torch_tunedops as tt
 from torch_tunedops.cli import models
 from torch_tunedops.cli.accuracy import error_between
 
-# SDXL has 11 blocks and Wan 2, each with self- and cross-attention. FLUX has 3 with one joint attention.
-CALLS_PER_STEP = {"sdxl": 22, "flux": 3, "wan": 4}
+# SDXL has 7 blocks and Wan 2, each with self- and cross-attention. FLUX has 3 with one joint attention.
+CALLS_PER_STEP = {"sdxl": 14, "flux": 3, "wan": 4}
 
 
 def predict(denoiser):
