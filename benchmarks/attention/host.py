@@ -6,6 +6,7 @@ import functools
 import random
 import statistics
 import time
+from collections.abc import Callable
 
 import torch
 
@@ -17,7 +18,7 @@ from benchmarks.timing import synchronize
 
 
 def _contenders() -> dict[str, Contender]:
-    functions = {
+    functions: dict[str, Callable[..., torch.Tensor]] = {
         "torch.ops.tuned.flash_attn": torch.ops.tuned.flash_attn,
         "tt.scaled_dot_product_attention": tt.scaled_dot_product_attention,
     }
