@@ -1,0 +1,63 @@
+"""Each distinct kernel takes seconds to compile, so tests share a few dtypes and head dims. Lengths are free."""
+
+import functools
+
+import pytest
+import torch
+
+import torch_tunedops as tt
+from tests.ops.attention.kernels import Kernel
+from tests.ops.attention.oracle import random_call
+from torch_tunedops.arch import detect
+from torch_tunedops.ops.attention.op import dispatcher
+
+
+def _kernel(name, device):
+    arch = detect(torch.device(device))
+    if not (arch.has_wgmma if name == "hopper" else arch.has_matrix_units):
+        pytest.skip(f"the {name} kernel does not run on {arch.name}")
+    return Kernel(name)
+
+
+@pytest.fixture(scope="session", params=["portable", pytest.param("hopper", marks=pytest.mark.gpu)])
+def kernel(request, device):
+    return _kernel(request.param, device)
+
+
+@pytest.fixture(scope="session")
+def portable(device):
+    """For calls that only the portable kernel covers."""
+    return _kernel("portable", device)
+
+
+@pytest.fixture(scope="session")
+def hopper(device):
+    return _kernel("hopper", device)
+
+
+@pytest.fixture(params=[(torch.float16, 64), (torch.bfloat16, 128)], ids=["fp16-64", "bf16-128"])
+def make(request):
+    """`random_call`, for each of the two shared kinds."""
+    dtype, dim = request.param
+    return functools.partial(random_call, dtype=dtype, dim=dim)
+
+
+@pytest.fixture
+def cold(tmp_path):
+    """An op that has seen no call, with an empty cache. Yields the cache's folder."""
+    dispatcher.forget()
+    with tt.settings(cache_dir=tmp_path / "cache"):
+        yield tmp_path / "cache"
+    dispatcher.forget()
+
+
+@pytest.fixture
+def untuned():
+    with tt.settings(tune="off"):
+        yield
+
+
+@pytest.fixture
+def ours_only():
+    with tt.settings(tune="off", native="never"):
+        yield
