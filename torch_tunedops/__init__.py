@@ -2,7 +2,8 @@
 
 from torch_tunedops._settings import settings
 from torch_tunedops._trace import trace
+from torch_tunedops._version import __version__
 from torch_tunedops.integrations.sdpa import patch_sdpa
 from torch_tunedops.ops.attention.functional import scaled_dot_product_attention
 
-__all__ = ["patch_sdpa", "scaled_dot_product_attention", "settings", "trace"]
+__all__ = ["__version__", "patch_sdpa", "scaled_dot_product_attention", "settings", "trace"]

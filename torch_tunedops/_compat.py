@@ -14,6 +14,9 @@ import triton.language as tl
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
+COPIES_REGISTER_OPERANDS = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
+"""Whether each `wgmma` copies its register operand first, which doubles the room that a kept one takes."""
+
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:

@@ -62,6 +62,8 @@ class Launch:
     programs: int
     arguments: Mapping[str, Any]
     options: Mapping[str, Any]
+    verify: Callable[[Any], None] | None = None
+    """Raises if the compiled kernel is not safe to run."""
 
     def compile(self, target: GPUTarget) -> Any:
         """Return the `CompiledKernel`. Needs no GPU, and may be called from several threads."""
@@ -86,7 +88,7 @@ class Launch:
                 signature[name] = "constexpr"
                 constants[name] = argument
         parts = (signature, constants, divisors, self.options)
-        return _compile(self.kernel, target, *(tuple(part.items()) for part in parts))
+        return _compile(self.kernel, target, self.verify, *(tuple(part.items()) for part in parts))
 
     def bind(self, target: GPUTarget | None, device: torch.device) -> Callable[..., None]:
         """Return a function that launches on the current stream of `device`, given the call's tensors.
@@ -127,10 +129,15 @@ class Launch:
 
 
 @functools.cache
-def _compile(kernel: Any, target: GPUTarget, signature: Any, constants: Any, divisors: Any, options: Any) -> Any:
+def _compile(
+    kernel: Any, target: GPUTarget, verify: Any, signature: Any, constants: Any, divisors: Any, options: Any
+) -> Any:
     attributes = {path: [["tt.divisibility", divisor]] for path, divisor in divisors if divisor > 1}
     source = _compat.source_class(kernel)(kernel, dict(signature), dict(constants), attributes)
-    return triton.compile(source, target=target, options={"enable_fp_fusion": True, **dict(options)})
+    compiled = triton.compile(source, target=target, options={"enable_fp_fusion": True, **dict(options)})
+    if verify is not None:
+        verify(compiled)
+    return compiled
 
 
 _loaded: dict[tuple[Any, int], tuple[Any, Callable[..., None]]] = {}

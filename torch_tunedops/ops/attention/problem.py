@@ -50,10 +50,10 @@ class Problem:
     aligned: bool
     """Every row of the query, key, value and output is contiguous, and starts and ends on a multiple of 16 bytes."""
     scale: float
-    causal: bool = False
-    mask_dtype: torch.dtype | None = None
-    mask: Strides = Strides(0, 0, 0, 0, 0)
-    mask_aligned: bool = False
+    causal: bool
+    mask_dtype: torch.dtype | None
+    mask: Strides
+    mask_aligned: bool
     """The mask varies by row, and its rows are contiguous and start on a multiple of 16 bytes."""
 
     @property

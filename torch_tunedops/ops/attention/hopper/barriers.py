@@ -4,15 +4,25 @@ Triton wraps each `mbarrier.arrive` in two barriers across the warpgroup, and a 
 shared memory. These do either job in one instruction.
 """
 
+import re
+from typing import Any
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 # Triton numbers its own barriers from 0: one for each warpgroup, and one for the whole block.
-FIRST_OWN = 4
 VOTE = gl.constexpr(4)  # one for each of up to 3 warpgroups
 TURN = gl.constexpr(7)  # likewise
 QUERY_FREE = gl.constexpr(10)  # one for each of up to 2 query buffers
 STAGE_FREE = gl.constexpr(12)  # one for each of up to 4 stages
+
+
+def check_numbering(compiled: Any) -> None:
+    """Refuse a kernel in which Triton has taken one of our barriers, since it would hang."""
+    # Our own waits name their barrier in a register.
+    theirs = re.findall(r"\b(?:bar|barrier)(?:\.cta)?\.(?:sync|arrive)(?:\.aligned)?\s+(\d+)", compiled.asm["ptx"])
+    if max(map(int, theirs), default=0) >= VOTE.value:
+        raise RuntimeError("this Triton release uses named barriers that the Hopper kernel needs")
 
 
 @gluon.jit

@@ -51,7 +51,7 @@ def _queries(q_smem: gl.tuple, slot: gl.tensor, KEYS: gl.constexpr, IN_REGISTERS
 
 @gluon.jit
 def _apply_values(p: gl.tensor, o: gl.tuple, v_smem: gl.tuple, slot: gl.tensor) -> gl.tuple:
-    pending = ()
+    pending: gl.tuple = ()
     for i in gl.static_range(len(o)):
         operand = _operand(p, v_smem[i].dtype, o[i].shape[1])
         pending = pending + (warpgroup_mma(operand, pipeline.matrix(v_smem[i], slot), o[i], is_async=True),)

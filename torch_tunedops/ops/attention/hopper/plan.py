@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from torch_tunedops._compat import COPIES_REGISTER_OPERANDS
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops.attention.hopper.schedule import ROWS, schedule
 from torch_tunedops.ops.attention.problem import KEY, LOG2_E, MASK, OUT, QUERY, VALUE, Problem, Strides, split_dim
@@ -34,6 +35,8 @@ def covers(problem: Problem, arch: Arch) -> bool:
 
 def fits(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> bool:
     qk_width, v_width = sum(split_dim(problem.qk_dim)), sum(split_dim(problem.v_dim))
+    if options["q_in_registers"] and COPIES_REGISTER_OPERANDS:
+        return False
     registers = v_width // 2 + options["keys"] * 3 // 4 + options["q_in_registers"] * qk_width // 4
     return registers <= _TILE_REGISTERS[options["warpgroups"]] and _shared(problem, options, 1) <= arch.shared_memory
 
@@ -51,13 +54,13 @@ def candidates(problem: Problem, arch: Arch, exhaustive: bool) -> list[Config]:
     """
     space = [dict(zip(OPTIONS, values, strict=True)) for values in itertools.product(*OPTIONS.values())]
     space = [options for options in space if fits(problem, arch, options)]
-    widest = max(options["keys"] for options in space)
+    widest = max((options["keys"] for options in space), default=0)
     space = [options for options in space if options["keys"] == widest]
     space.sort(
         key=lambda o: (o["take_turns"], o["warpgroups"], o["q_in_registers"], -abs(o["stages"] - 3)), reverse=True
     )
     if not exhaustive:
-        kinds: dict[tuple[int, bool], dict[str, Any]] = {}
+        kinds: dict[tuple[int, int], dict[str, Any]] = {}
         for options in space:
             kinds.setdefault((options["warpgroups"], options["q_in_registers"]), options)
         space = list(kinds.values())
@@ -68,6 +71,7 @@ def launch(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> Launch:
     # Gluon is imported only where it is used, so that a Triton without it still has the portable kernel.
     from triton.experimental.gluon.language import NVMMASharedLayout
 
+    from torch_tunedops.ops.attention.hopper import barriers
     from torch_tunedops.ops.attention.hopper.kernel import hopper_attention
 
     p, groups, keys = problem, options["warpgroups"], options["keys"]
@@ -99,4 +103,5 @@ def launch(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> Launch:
         "Q_IN_REGISTERS": options["q_in_registers"],
         "TURNS": groups if options["take_turns"] else 0,
     }
-    return Launch(hopper_attention, tiles.programs, arguments, {"num_warps": 4, "maxnreg": 168 if groups == 2 else 128})
+    compiler_options = {"num_warps": 4, "maxnreg": 168 if groups == 2 else 128}
+    return Launch(hopper_attention, tiles.programs, arguments, compiler_options, barriers.check_numbering)

@@ -57,7 +57,7 @@ def _attend(
     k_offsets, v_offsets = offsets * k_row, offsets * v_row
     for first in tl.range(start, end, KEYS, num_stages=1 if EDGE else None):
         keys = tl.multiple_of(first, KEYS) + offsets
-        valid = keys < kv_len if EDGE else None
+        valid: tl.tensor = keys < kv_len if EDGE else None
         k_rows, v_rows = k + first * k_row + k_offsets, v + first * v_row + v_offsets
 
         s = tl.zeros([q_main.shape[0], KEYS], tl.float32)
