@@ -38,6 +38,15 @@ def attention(
     return pytorch_sdpa(query, key, value, both, dropout_p, scale=scale, enable_gqa=enable_gqa)
 
 
+def zeros(shape: tuple[int, ...], query: torch.Tensor, *others: torch.Tensor | None) -> torch.Tensor:
+    """The result of an empty call, with zero gradients. PyTorch's CPU kernel ends the process if there are no heads."""
+    out = query.new_zeros(shape)
+    for tensor in (query, *others):
+        if tensor is not None:
+            out = out + tensor.unsqueeze(-1)[..., :0].sum()
+    return out
+
+
 def attention_in_our_layout(
     query: torch.Tensor,
     key: torch.Tensor,

@@ -96,13 +96,15 @@ def _route(
         return (_infer if eager else _opaque_infer)(query, key, value, attn_mask, is_causal, scale, enable_gqa)
 
     # PyTorch misses some bad shapes, and names no argument for others.
-    shapes.output_shape(query, key, value, attn_mask, enable_gqa)
+    shape = shapes.output_shape(query, key, value, attn_mask, enable_gqa)
     if not 0 <= dropout_p <= 1:
         raise RuntimeError(f"dropout_p must be between 0 and 1, but is {dropout_p}")
     if eager or torch._C._are_functorch_transforms_active():
         dispatcher.fallback(reason)
     else:
         registry.report_fallback(query, NAME, reason)
+    if any(size == 0 for size in (*shape, key.shape[-2])):
+        return native.zeros(shape, query, key, value, attn_mask)
     return native.attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
