@@ -13,8 +13,8 @@ from torch_tunedops.ops.attention.functional import scaled_dot_product_attention
 from torch_tunedops.ops.attention.native import pytorch_sdpa
 
 _lock = threading.Lock()
-_handles: set[Patch] = set()
-_displaced: list[Callable[..., torch.Tensor]] = []
+_layers: list[tuple[Callable[..., torch.Tensor], set[Patch]]] = []
+"""Each function that we displaced, oldest first, and the handles that keep it displaced."""
 
 
 class Patch:
@@ -23,12 +23,11 @@ class Patch:
     def remove(self) -> None:
         """Let go of the patch. The function is restored once every handle has. Calling this again does nothing."""
         with _lock:
-            if self not in _handles:
-                return
-            _handles.remove(self)
+            for _, handles in _layers:
+                handles.discard(self)
             # A library that patched on top of us keeps its function.
-            if not _handles and F.scaled_dot_product_attention is scaled_dot_product_attention:
-                F.scaled_dot_product_attention = _displaced.pop()
+            while _layers and not _layers[-1][1] and F.scaled_dot_product_attention is scaled_dot_product_attention:
+                F.scaled_dot_product_attention = _layers.pop()[0]
 
     def __enter__(self) -> Patch:
         return self
@@ -45,10 +44,10 @@ def patch_sdpa() -> Patch:
     handle = Patch()
     with _lock:
         _teach_pytorch()
-        if F.scaled_dot_product_attention is not scaled_dot_product_attention:
-            _displaced.append(F.scaled_dot_product_attention)
+        if not _layers or F.scaled_dot_product_attention is not scaled_dot_product_attention:
+            _layers.append((F.scaled_dot_product_attention, set()))
             F.scaled_dot_product_attention = scaled_dot_product_attention
-        _handles.add(handle)
+        _layers[-1][1].add(handle)
     return handle
 
 

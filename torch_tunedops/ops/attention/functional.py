@@ -38,7 +38,7 @@ def scaled_dot_product_attention(
         return scaled_dot_product_attention(
             query, key, value, None, dropout_p, True, scale=scale, enable_gqa=enable_gqa
         )
-    elif not torch.compiler.is_dynamo_compiling():
+    elif not torch.compiler.is_dynamo_compiling() and not isinstance(query, torch.fx.Proxy):
         dispatcher.fallback("an argument is a tensor subclass or a nested tensor")
     return pytorch_sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
