@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import triton
 
 from tests.ops.attention.oracle import Call, assert_right, holes, noise, random_call, same_bits
 from torch_tunedops.ops.attention.hopper.schedule import schedule
@@ -25,6 +26,12 @@ def test_every_config_that_a_search_can_pick(kernel, make, share):
     """Cut into shares, so that parallel test processes compile different kernels."""
     call = make(777, 1100, lead=(2, 20))
     for config in kernel.configs(call, exhaustive=True)[share::SHARES]:
+        try:
+            kernel.run(call, config)
+        except triton.OutOfResources:
+            # The portable kernel leaves shared memory to the compiler, and a search drops what does not load.
+            assert kernel.name == "portable" and config != kernel.configs(call)[0]
+            continue
         for factor in (1, 8, 60):
             scaled = call._replace(q=call.q * factor)
             assert_right(kernel.run(scaled, config), scaled, floor=0.125, label=f"{config}, scores x{factor}:")

@@ -67,6 +67,7 @@ def test_scales_of_zero_and_below(portable, kind, scale):
     portable.check(random_call(40, 150, mask=mask, causal=kind == "causal", scale=scale))
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 @pytest.mark.parametrize(("name", "row"), [("q", 5), ("k", 5), ("k", 269), ("v", 5), ("v", 269)])
 def test_nan_reaches_what_depends_on_it_and_nothing_else(kernel, make, name, row):
     call = make(40, 270, lead=(1, 2))
