@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
@@ -64,7 +65,12 @@ def descriptor_encoder(shape: tuple[int, ...], strides: tuple[int, ...], metadat
     def encode(address: int) -> list[Any]:
         base = SimpleNamespace(data_ptr=address.__int__)
         descriptor = SimpleNamespace(base=base, shape=shape, strides=strides, padding="zero", round_f32_to_tf32=False)
-        return list(make_tensordesc_arg(descriptor, metadata, *unused))
+        try:
+            return list(make_tensordesc_arg(descriptor, metadata, *unused))
+        except RuntimeError:
+            # The driver wants a current context, which a new thread gets from its first call of the CUDA runtime.
+            torch.cuda.current_stream().query()
+            return list(make_tensordesc_arg(descriptor, metadata, *unused))
 
     return encode
 
@@ -84,6 +90,16 @@ def encoded_launcher(compiled: Any, ranks: list[int]) -> Callable[..., None]:
             types.append(kind)
     source = SimpleNamespace(constants={}, signature=dict(enumerate(types)))
     return triton.runtime.driver.active.launcher_cls(source, compiled.metadata._replace(tensordesc_meta=None))
+
+
+def interpreted_int64(value: Any) -> Any:
+    """Wrap an int, or a tuple of them. The interpreter would take any that fits for an int32."""
+    import numpy
+    from triton.runtime.interpreter import TensorHandle
+
+    if isinstance(value, tuple):
+        return tuple(map(interpreted_int64, value))
+    return tl.tensor(TensorHandle(numpy.array([value], numpy.int64), tl.int64), tl.int64)
 
 
 _interpreter = threading.Lock()

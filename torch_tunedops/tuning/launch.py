@@ -95,12 +95,11 @@ class Launch:
 
         With no target, the function runs Triton's interpreter.
         """
+        if target is None:
+            return self._interpret
         arguments = [self.arguments[name] for name in self.kernel.arg_names]
         operands = [a for a in arguments if isinstance(a, Pointer | Descriptor) or a is None]
         rest = tuple(a.value if isinstance(a, Scalar) else a for a in arguments[len(operands) :])
-        if target is None:
-            return functools.partial(self._interpret, operands, rest)
-
         compiled = self.compile(target)
         ranks = [len(operand.shape) for operand in operands if isinstance(operand, Descriptor)]
         with torch.cuda.device(device):
@@ -121,11 +120,17 @@ class Launch:
 
         return launch
 
-    def _interpret(self, operands: list[Any], rest: tuple[Any, ...], *tensors: Any) -> None:
-        pointers = [None if operand is None else tensors[operand.tensor] for operand in operands]
-        pointers = [p.view(torch.uint8) if p is not None and p.dtype == torch.bool else p for p in pointers]
+    def _interpret(self, *tensors: Any) -> None:
+        def value(argument: Any) -> Any:
+            if isinstance(argument, Pointer):
+                tensor = tensors[argument.tensor]
+                return tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
+            if isinstance(argument, Scalar):
+                return _compat.interpreted_int64(argument.value) if argument.type == "i64" else argument.value
+            return argument
+
         with _compat.interpreter_lock():
-            self.kernel[self.programs,](*pointers, *rest)
+            self.kernel[self.programs,](*(value(self.arguments[name]) for name in self.kernel.arg_names))
 
 
 @functools.cache
