@@ -17,6 +17,8 @@ class FakeOp:
         self.defaults = [A]
         self.fingerprint = "source"
         self.half_written = set()
+        self.refinements = []
+        self.resources = {}
         # What to do first in a step, by (step, config) or by step alone: an exception type to raise, or a function.
         self.hooks = {}
         self.steps = []
@@ -90,7 +92,10 @@ class FakeTask:
 
     def candidates(self, exhaustive):
         self.op.step("candidates", exhaustive)
-        return [config for config in self.op.microseconds if config != NATIVE]
+        return [c for c in self.op.microseconds if c != NATIVE and (exhaustive or c not in self.op.refinements)]
+
+    def refinements(self):
+        return self.op.refinements
 
     def trial(self):
         self.op.step("trial")
@@ -114,6 +119,7 @@ class FakeTrial:
 
     def compile(self, config):
         self.op.step("compile", config)
+        return self.op.resources.get(config)
 
     def check(self, config):
         self.op.step("check", config)

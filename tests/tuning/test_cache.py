@@ -28,7 +28,9 @@ SAMPLE_IDENTITY = cache.Identity(
     triton="3.6.0",
     fingerprint="0123456789abcdef",
 )
-SAMPLE_ENTRY = cache.Entry(Config.of("kernel", block=64, order="rows", persistent=True), "quick", 100.0, 125.5, False)
+SAMPLE_ENTRY = cache.Entry(
+    Config.of("kernel", block=64, order="rows", persistent=True), "quick", 100.0, 125.5, False, 110.0
+)
 
 
 def failing(code):

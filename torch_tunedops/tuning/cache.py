@@ -62,6 +62,8 @@ class Entry:
     microseconds: float
     native_microseconds: float | None
     native_wins: bool
+    untuned_microseconds: float | None = None
+    """The time of the config that would have run without a search."""
 
     def satisfies(self, tune: str) -> bool:
         return tune != "max" or self.tune == "max"
@@ -154,6 +156,7 @@ def _encode(identity: Identity, entry: Entry) -> bytes:
         "microseconds": entry.microseconds,
         "native_microseconds": entry.native_microseconds,
         "native_wins": entry.native_wins,
+        "untuned_microseconds": entry.untuned_microseconds,
     }
     return (json.dumps(document, indent=2) + "\n").encode()
 
@@ -166,17 +169,20 @@ def _decode(data: bytes, identity: Identity) -> Entry:
         raise ValueError("written for another format or identity")
     implementation, options = document["implementation"], document["config"]
     ours, theirs = document["microseconds"], document["native_microseconds"]
+    untuned = document["untuned_microseconds"]
     valid = {
         "implementation": isinstance(implementation, str) and implementation != NATIVE.implementation,
         "config": isinstance(options, dict) and all(isinstance(value, int | str) for value in options.values()),
         "tune": document["tune"] in ("quick", "max"),
         "microseconds": _is_time(ours),
         "native_microseconds": theirs is None or _is_time(theirs),
+        "untuned_microseconds": untuned is None or _is_time(untuned),
         "native_wins": isinstance(document["native_wins"], bool),
     }
     if not all(valid.values()):
         raise ValueError(f"bad {', '.join(name for name, good in valid.items() if not good)}")
-    return Entry(Config.of(implementation, **options), document["tune"], ours, theirs, document["native_wins"])
+    config = Config.of(implementation, **options)
+    return Entry(config, document["tune"], ours, theirs, document["native_wins"], untuned)
 
 
 def _is_time(value: Any) -> bool:

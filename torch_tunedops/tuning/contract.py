@@ -43,10 +43,18 @@ class WrongAnswer(Exception):
     """A candidate's result is too far from the reference."""
 
 
+@dataclass(frozen=True)
+class Resources:
+    """What a compiled kernel needs, in bytes: shared memory for a block, and spilled registers for a thread."""
+
+    shared: int
+    spilled: int
+
+
 class Trial(Protocol):
     """A stand-in for a call, on inputs of its own, so that a search touches nothing of the caller's."""
 
-    def compile(self, config: Config) -> None:
+    def compile(self, config: Config) -> Resources | None:
         """Compile `config`, or raise. Does no device work, and may be called from several threads at once."""
 
     def check(self, config: Config) -> None:
@@ -75,7 +83,10 @@ class Task(Protocol):
         """List what to run, best first, when neither the cache nor a table has an answer. May hold `NATIVE`."""
 
     def candidates(self, exhaustive: bool) -> Sequence[Config]:
-        """List our configs that are worth timing, the most promising first."""
+        """List our configs, the most promising first: all of them, or the few that a quick search sweeps."""
+
+    def refinements(self) -> Sequence[Config]:
+        """List the further configs that a quick search may try, if they are one option away from a leader."""
 
     def trial(self) -> Trial:
         """Allocate a search's inputs. Raises `torch.OutOfMemoryError` if there is no room for them."""

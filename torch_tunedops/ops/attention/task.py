@@ -102,6 +102,10 @@ class AttentionTask:
         specialised = [config for config in configs if config.implementation != portable.NAME]
         return configs[: len(specialised) + 1]
 
+    def refinements(self) -> list[Config]:
+        """A Hopper kernel takes longer to compile than a further key may take to search, so it has none."""
+        return [] if hopper.covers(self.problem, self.arch) else self._configs(exhaustive=True)
+
     def trial(self) -> AttentionTrial:
         return AttentionTrial(self.problem, self.arch, self.device, self.launch)
 

@@ -16,8 +16,9 @@ from torch_tunedops.arch import Arch
 from torch_tunedops.ops.attention import native, reference
 from torch_tunedops.ops.attention.problem import Problem, Strides
 from torch_tunedops.ops.attention.shapes import dense_strides
-from torch_tunedops.tuning.contract import NATIVE, Config, WrongAnswer
+from torch_tunedops.tuning.contract import NATIVE, Config, Resources, WrongAnswer
 from torch_tunedops.tuning.launch import Launch
+from torch_tunedops.tuning.resources import resources
 
 _MOST_FLOPS = 4e12  # About 6 ms on an H100, and still many waves of tiles.
 _MOST_ELEMENTS = 2**27
@@ -88,9 +89,9 @@ class AttentionTrial:
         self._matrices, self._rows = sorted(matrices), sorted(rows)
         self._exact, self._tolerance = self._expected()
 
-    def compile(self, config: Config) -> None:
-        if self._arch.target is not None:
-            self._launch(self._problem, config).compile(self._arch.target)
+    def compile(self, config: Config) -> Resources | None:
+        target = self._arch.target
+        return None if target is None else resources(self._launch(self._problem, config).compile(target))
 
     def check(self, config: Config) -> None:
         out = self._tensors[3].fill_(math.nan)
