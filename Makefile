@@ -18,7 +18,7 @@ RUN = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 INSTALLED =
 endif
 
-.PHONY: demo test bench lint setup
+.PHONY: demo test bench memcheck lint setup
 
 demo: setup
 	$(RUN) -m torch_tunedops demo $(ARGS)
@@ -28,6 +28,11 @@ test: setup
 
 bench: setup
 	$(RUN) -m benchmarks.attention $(ARGS)
+
+# Without its cache, the allocator gives each tensor a block of its own, whose end the sanitizer can see.
+memcheck: setup
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
+		env $(RUN) -m pytest tests/ops/attention/test_ragged.py $(ARGS)
 
 lint: setup
 	$(RUN) -m ruff check .

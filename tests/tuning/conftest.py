@@ -6,7 +6,7 @@ import pytest
 from tests.tuning.fake_op import FakeOp, FakeStopwatch
 from torch_tunedops._settings import settings
 from torch_tunedops.arch import detection, tables
-from torch_tunedops.tuning import timing
+from torch_tunedops.tuning import exclusion, timing
 
 
 @pytest.fixture
@@ -20,6 +20,7 @@ def op(monkeypatch, tmp_path, cache_dir):
     monkeypatch.setattr(detection, "_INTERPRETING", False)
     monkeypatch.setattr(timing, "stopwatch", FakeStopwatch)
     monkeypatch.setattr(tables, "DATA", tmp_path)
+    monkeypatch.setattr(exclusion, "lock_folder", lambda: tmp_path)
     op = FakeOp()
     op.dispatcher.forget()
     with settings(cache_dir=cache_dir, tune="quick", native="race"):

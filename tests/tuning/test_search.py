@@ -1,6 +1,7 @@
 import dataclasses
 import gc
 import itertools
+import json
 import math
 import random
 import threading
@@ -12,8 +13,8 @@ import torch
 from tests.tuning.fake_op import A, B, C, FakeStopwatch
 from torch_tunedops._settings import settings
 from torch_tunedops.arch import detection
-from torch_tunedops.tuning import search, timing, verdict
-from torch_tunedops.tuning.contract import NATIVE, Config
+from torch_tunedops.tuning import contest, search, timing, verdict
+from torch_tunedops.tuning.contract import NATIVE, Config, Resources
 
 
 @pytest.fixture
@@ -111,7 +112,7 @@ def test_a_trial_may_call_a_tuned_op(op):
 
 
 def test_candidates_compile_side_by_side(op, monkeypatch):
-    monkeypatch.setattr(search, "usable_cpus", lambda: 3)
+    monkeypatch.setattr(contest, "usable_cpus", lambda: 3)
     op.hooks["compile"] = threading.Barrier(3, timeout=30).wait
     assert op.choice() == (B, "search")
 
@@ -120,8 +121,8 @@ def test_candidates_compile_side_by_side(op, monkeypatch):
     ("failure", "compiled"), [(None, [A]), (("compile", A), [A, B]), (("check", A), [A, B])], ids=str
 )
 def test_past_its_budget_quick_compiles_only_until_something_works(op, monkeypatch, failure, compiled):
-    monkeypatch.setattr(search, "usable_cpus", lambda: 1)
-    monkeypatch.setitem(search.EFFORTS, "quick", dataclasses.replace(search.EFFORTS["quick"], compiling=0))
+    monkeypatch.setattr(contest, "usable_cpus", lambda: 1)
+    monkeypatch.setitem(search.EFFORTS, "quick", dataclasses.replace(search.EFFORTS["quick"], exploring=0))
     op.hooks[failure] = RuntimeError
     with settings(native="never"):
         assert op.choice() == (compiled[-1], "search")
@@ -153,7 +154,7 @@ def test_a_drifting_clock_neither_makes_nor_hides_a_winner(op, monkeypatch, drif
             return self.run() * DRIFTS[drift](next(ticks))
 
     seeds = itertools.count()
-    monkeypatch.setattr(search, "random", SimpleNamespace(Random=lambda: random.Random(next(seeds))))
+    monkeypatch.setattr(contest, "random", SimpleNamespace(Random=lambda: random.Random(next(seeds))))
     monkeypatch.setattr(timing, "stopwatch", Drifting)
     op.microseconds = {A: 100, B: challenger, C: 100, NATIVE: 150}
     for version in range(25):
@@ -174,6 +175,76 @@ def test_random_noise_rarely_decides(noise, challenger, least, most):
     assert least <= replaced <= most
 
 
-def test_a_small_gain_shows_through_a_drift_between_rounds():
-    rounds = [1.0, 1.07, 1.14, 1.2]
-    assert verdict.winner({A: rounds, B: [0.97 * t for t in rounds]}, A) == B
+@pytest.mark.parametrize(("ratio", "expected"), [(0.97, A), (0.9, B)])
+def test_the_incumbent_stays_unless_the_ranges_are_disjoint(ratio, expected):
+    rounds = [1.0, 1.02, 1.04, 1.06]
+    assert verdict.winner({A: rounds, B: [ratio * t for t in rounds]}, A) == expected
+
+
+def test_what_overflows_shared_memory_is_never_run(op, monkeypatch):
+    arch = dataclasses.replace(detection.detect(torch.device("cpu")), shared_memory=1000)
+    monkeypatch.setattr(contest, "detect", lambda device: arch)
+    op.resources = {A: Resources(1000, 0), B: Resources(1001, 0), C: Resources(10, 0)}
+    assert op.choice() == (C, "search")
+    assert B not in op.seen("check") + op.seen("time")
+
+
+@pytest.mark.parametrize(
+    ("spills", "timed"),
+    [((0, 4000, 200), {A, C}), ((4000, 0, 0), {A, B, C}), ((900, 1000, 5000), {A, B})],
+    ids=["one spills", "the incumbent spills", "all spill"],
+)
+def test_heavy_spills_are_pruned_before_timing(op, spills, timed):
+    op.resources = {config: Resources(0, spilled) for config, spilled in zip((A, B, C), spills, strict=True)}
+    op()
+    assert set(op.seen("time")) - {NATIVE} == timed
+
+
+def test_a_pruned_config_gets_its_turn_when_the_others_are_wrong(op):
+    op.resources, op.half_written = {B: Resources(0, 4000)}, {A, C}
+    assert op.choice() == (B, "search")
+
+
+@pytest.fixture
+def bowl(op):
+    """A space of 216 configs whose best is three moves from the only one that is swept."""
+    points = itertools.product(range(6), repeat=3)
+    op.microseconds = {
+        Config.of("kernel", x=x, y=y, z=z): 50 + 5 * ((x - 4) ** 2 + (y - 3) ** 2 + (z - 5) ** 2) for x, y, z in points
+    }
+    first, *op.refinements = op.microseconds
+    op.defaults, op.microseconds[NATIVE] = [first], 1000
+    return Config.of("kernel", x=4, y=3, z=5)
+
+
+def test_quick_refines_around_the_leaders_and_leaves_most_of_the_space_alone(op, bowl):
+    assert op.choice() == (bowl, "search")
+    assert len(op.seen("compile")) == len(set(op.seen("compile"))) < 216 / 2
+
+
+def test_max_times_the_whole_space(op, bowl):
+    with settings(tune="max"):
+        assert op.choice() == (bowl, "search")
+    assert set(op.seen("time")) == set(op.microseconds)
+
+
+def test_refinements_are_tried_when_the_sweep_finds_nothing(op):
+    op.refinements, op.half_written = [C], {A, B}
+    assert op.choice() == (C, "search")
+
+
+@pytest.mark.parametrize("slow_step", ["compile", "time"])
+def test_quick_keeps_to_its_budget(op, bowl, monkeypatch, slow_step):
+    clock = SimpleNamespace(now=0.0)
+    for module in (search, contest):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(contest, "usable_cpus", lambda: 1)
+    op.hooks[slow_step] = lambda: setattr(clock, "now", clock.now + (3 if slow_step == "compile" else 0.2))
+    assert op().source == "search"
+    assert search.EFFORTS["quick"].exploring <= clock.now <= 14
+
+
+def test_an_entry_keeps_the_time_of_the_untuned_config(op, cache_dir):
+    op()
+    (entry,) = (json.loads(path.read_text()) for path in cache_dir.rglob("*.json"))
+    assert (entry["microseconds"], entry["untuned_microseconds"], entry["native_microseconds"]) == (50, 100, 80)

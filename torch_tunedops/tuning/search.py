@@ -1,45 +1,42 @@
-"""One search: compile, check, time coarsely, then re-time the leaders at steady power."""
+"""One search: sweep coarsely, refine around the leaders, then re-time the finalists at steady power."""
 
 from __future__ import annotations
 
 import contextlib
-import os
-import random
 import time
-import traceback
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from math import ceil, inf
-from pathlib import Path
+from math import inf
 from statistics import median
-
-import torch
 
 from torch_tunedops.arch import detect
 from torch_tunedops.tuning import timing, verdict
 from torch_tunedops.tuning.cache import Entry
-from torch_tunedops.tuning.contract import NATIVE, Config, Task, Trial
-from torch_tunedops.tuning.progress import Progress, logger, summarise
+from torch_tunedops.tuning.contest import Contest, dismiss
+from torch_tunedops.tuning.contract import NATIVE, Config, Task
+from torch_tunedops.tuning.exclusion import exclusive
+from torch_tunedops.tuning.progress import Progress, logger
 
 
 @dataclass(frozen=True)
 class Effort:
-    """How much a search may spend. Times are in seconds."""
+    """How much a search may spend. Times are in seconds, and leave out any wait for another search."""
 
-    compiling: float  # No compile starts later than this, once one has succeeded.
+    exploring: float  # Once a config works, no further one is compiled or swept later than this.
     coarse: float  # For each candidate.
     challengers: int
     rounds: int  # Even, since each random order is followed by its mirror image.
     turn: float  # The longest that one finalist runs in one round.
     running: float  # For everything but compiling. Turns shrink to fit.
+    waiting: float  # For another search to leave the GPU.
 
 
 EFFORTS = {
-    "quick": Effort(compiling=8.0, coarse=0.012, challengers=2, rounds=4, turn=0.12, running=1.9),
-    "max": Effort(compiling=inf, coarse=0.05, challengers=4, rounds=6, turn=0.4, running=inf),
+    "quick": Effort(exploring=8.0, coarse=0.012, challengers=2, rounds=4, turn=0.12, running=1.9, waiting=45.0),
+    "max": Effort(exploring=inf, coarse=0.04, challengers=3, rounds=6, turn=0.2, running=inf, waiting=600.0),
 }
 _HOPELESS = 2.0  # A contender that is this many times slower than our fastest is not timed again.
+_LEADERS = 2
 
 
 @dataclass(frozen=True)
@@ -56,158 +53,99 @@ def search(op: str, task: Task, incumbent: Config | None, tune: str) -> Outcome:
     entry = None
     with Progress(op, ", ".join(f"{name}={value}" for name, value in task.key().items())) as progress:
         try:
-            proposed = [*([] if incumbent is None else [incumbent]), *task.candidates(tune == "max")]
-            configs = [config for config in dict.fromkeys(proposed) if config != NATIVE and task.accepts(config)]
+            configs = _usable(task, [*([] if incumbent is None else [incumbent]), *task.candidates(tune == "max")])
             if configs:
                 with timing.on_device(task.device):
                     entry = _Search(task, tune, progress, rejected).run(configs)
             progress.outcome = "no candidate works" if entry is None else str(entry)
         except Exception as error:
-            progress.outcome = f"gave up ({_dismiss(error)})"
+            progress.outcome = f"gave up ({dismiss(error)})"
     return Outcome(entry, rejected)
 
 
-def usable_cpus() -> int:
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # A container's quota does not show in the affinity mask.
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        count = min(count, ceil(int(quota) / int(period)))
-    return count
+def _usable(task: Task, configs: Iterable[Config]) -> list[Config]:
+    return [config for config in dict.fromkeys(configs) if config != NATIVE and task.accepts(config)]
 
 
-def _dismiss(error: Exception) -> str:
-    """Summarise `error` and empty its frames, which would keep the trial's tensors if it is part of a cycle."""
-    traceback.clear_frames(error.__traceback__)
-    return summarise(error)
+def _adjacent(a: Config, b: Config) -> bool:
+    ours, theirs = a.as_dict(), b.as_dict()
+    differences = sum(ours.get(name) != theirs.get(name) for name in ours.keys() | theirs.keys())
+    return a.implementation == b.implementation and differences == 1
 
 
 class _Search:
-    """Owns the trial, and so its tensors. Nothing that outlives the search may refer to it."""
-
     def __init__(self, task: Task, tune: str, progress: Progress, rejected: dict[Config, str]) -> None:
-        self._device = task.device
-        self._tune = tune
-        self._effort = EFFORTS[tune]
-        self._progress = progress
-        self._rejected = rejected
-        self._deadline = time.monotonic() + self._effort.running
-        self._trial: Trial = task.trial()
+        self._task, self._tune, self._effort, self._rejected = task, tune, EFFORTS[tune], rejected
+        self._stop_exploring = time.monotonic() + self._effort.exploring
+        self._stop_running = time.monotonic() + self._effort.running
+        self._coarse: dict[Config, float] = {}
+        self._contest = Contest(task, progress, rejected)
 
     def run(self, configs: list[Config]) -> Entry | None:
         """Search `configs`. The first of them that works is the incumbent."""
-        if detect(self._device).is_interpreter:
-            return self._interpreted(configs[:2])
-        watches, coarse = self._sweep([*self._survivors(configs), NATIVE])
-        ours = [config for config in coarse if config != NATIVE]
-        if not ours:
-            return None
-        cutoff = _HOPELESS * min(coarse[config] for config in ours)
-        incumbent, *others = (config for config in ours if coarse[config] <= cutoff)
-        finalists = [incumbent, *sorted(others, key=coarse.__getitem__)[: self._effort.challengers]]
-        if coarse.get(NATIVE, inf) <= cutoff:
-            finalists.append(NATIVE)
-        times = self._final({config: watches[config] for config in finalists})
-        if NATIVE in times:
-            return self._entry(times, median(times[NATIVE]))
-        return self._entry(times, None if NATIVE in finalists else coarse.get(NATIVE))
+        if detect(self._task.device).is_interpreter:
+            # The interpreter's speed says nothing of a GPU's, so this only goes through the motions.
+            return self._entry(self._contest.once(self._contest.check(self._contest.compile(configs[:2]))), configs[0])
+        tried = set(configs)
+        self._explore(configs)
+        pool = [config for config in _usable(self._task, self._task.refinements()) if config not in tried]
+        while pool and not self._out_of_time():
+            leaders = sorted(self._coarse, key=self._coarse.__getitem__)[:_LEADERS]
+            wave = dict.fromkeys(config for leader in leaders for config in pool if _adjacent(leader, config))
+            if leaders and not wave:
+                break
+            self._explore(list(wave or pool))
+            pool = [config for config in pool if wave and config not in wave]
+        return self._entry(self._final(), configs[0]) if self._coarse else None
 
-    def _interpreted(self, configs: list[Config]) -> Entry | None:
-        """The interpreter's speed says nothing of a GPU's, so this only goes through the motions."""
-        times = {}
-        for config in self._survivors(configs):
-            with self._rejecting(config):
-                times[config] = [timing.HostStopwatch(self._trial.runner(config)).sample(0.0, 0.0)]
-        return self._entry(times, None)
+    def _out_of_time(self) -> bool:
+        return bool(self._coarse) and time.monotonic() >= self._stop_exploring
 
-    def _entry(self, times: dict[Config, list[float]], native: float | None) -> Entry | None:
+    def _explore(self, configs: Sequence[Config]) -> None:
+        """Add to the coarse times. If nothing works, go on to the configs that were passed over."""
+        while configs:
+            began = time.monotonic()
+            compiled = self._contest.compile(configs, self._stop_exploring)
+            self._stop_running += time.monotonic() - began
+            # The incumbent is timed whatever it spills, since it is what a winner has to beat.
+            lean = [c for i, c in enumerate(compiled) if not self._contest.spills_badly(c) or not (i or self._coarse)]
+            for config in set(compiled) - set(lean):
+                logger.debug("pruned %s: %s", config, self._contest.compiled[config])
+            with self._alone():
+                # What is compiled has been paid for, so it gets a sweep's time even past the budget.
+                stop = max(self._stop_exploring, time.monotonic() + self._effort.running / 2)
+                self._coarse |= self._contest.sweep(self._contest.check(lean), self._effort.coarse, stop)
+            configs = [] if self._coarse else [config for config in configs if config not in self._rejected]
+
+    def _final(self) -> dict[Config, list[float]]:
+        effort, ours = self._effort, list(self._coarse)
+        cutoff = _HOPELESS * min(self._coarse.values())
+        incumbent, *others = (config for config in ours if self._coarse[config] <= cutoff)
+        finalists = [incumbent, *sorted(others, key=self._coarse.__getitem__)[: effort.challengers]]
+        with self._alone():
+            native = self._contest.sweep([NATIVE], effort.coarse).get(NATIVE, inf)
+            if native <= cutoff:
+                finalists.append(NATIVE)
+            elif native < inf:
+                self._coarse[NATIVE] = native
+            fitting = (self._stop_running - time.monotonic()) / (effort.rounds * len(finalists))
+            return self._contest.final(finalists, effort.rounds, min(effort.turn, max(fitting, effort.turn / 3)))
+
+    def _entry(self, times: dict[Config, list[float]], untuned: Config) -> Entry | None:
         incumbent = next((config for config in times if config != NATIVE), None)
         if incumbent is None:
             return None
         best = verdict.winner(times, incumbent)
-        seconds = median(times[best])
-        if native is None:
-            return Entry(best, self._tune, round(seconds * 1e6, 3), None, False)
-        return Entry(best, self._tune, round(seconds * 1e6, 3), round(native * 1e6, 3), native < seconds)
-
-    def _survivors(self, configs: list[Config]) -> list[Config]:
-        """Return the configs that compile in time and give the right answer, in their order."""
-        survivors: list[Config] = []
-        while configs and not survivors:
-            compiled = self._compile(configs)
-            for done, config in enumerate(compiled):
-                self._progress.show("checking", done, len(compiled))
-                with self._rejecting(config):
-                    self._trial.check(config)
-                    survivors.append(config)
-            configs = [config for config in configs if config not in self._rejected]
-        return survivors
-
-    def _compile(self, configs: Sequence[Config]) -> list[Config]:
-        started = time.monotonic()
-        compiled: set[Config] = set()
-
-        def compile_one(config: Config) -> None:
-            if not compiled or time.monotonic() - started < self._effort.compiling:
-                try:
-                    self._trial.compile(config)
-                    compiled.add(config)
-                except Exception as error:
-                    self._reject(config, error)
-
-        # Running compiles are awaited, not abandoned: they would keep the trial's tensors, and disturb the timing.
-        pool = ThreadPoolExecutor(min(len(configs), usable_cpus()), thread_name_prefix="tunedops-compile")
-        try:
-            pending = {pool.submit(compile_one, config) for config in configs}
-            while pending:
-                self._progress.show("compiling", len(configs) - len(pending), len(configs))
-                finished, pending = wait(pending, timeout=0.25)
-                for future in finished:
-                    future.result()
-        finally:
-            pool.shutdown(cancel_futures=True)
-        self._deadline += time.monotonic() - started
-        return [config for config in configs if config in compiled]
-
-    def _sweep(self, configs: list[Config]) -> tuple[dict[Config, timing.Stopwatch], dict[Config, float]]:
-        watches, seconds = {}, {}
-        for done, config in enumerate(configs):
-            self._progress.show("timing", done, len(configs))
-            with self._rejecting(config):
-                watches[config] = watch = timing.stopwatch(self._trial.runner(config), self._device)
-                # The better of two, so that one hiccup does not put a contender out.
-                seconds[config] = min(watch.sample(self._effort.coarse / 8, self._effort.coarse / 2) for _ in range(2))
-        return watches, seconds
-
-    def _final(self, watches: dict[Config, timing.Stopwatch]) -> dict[Config, list[float]]:
-        """Time each finalist once a round. Half of a turn lets the clocks settle to this kernel's power draw."""
-        effort = self._effort
-        turns = effort.rounds * len(watches)
-        turn = min(effort.turn, max((self._deadline - time.monotonic()) / turns, effort.turn / 3))
-        shuffler = random.Random()
-        schedule: list[Config] = []
-        for _ in range(effort.rounds // 2):
-            order = shuffler.sample(list(watches), len(watches))
-            schedule += order + order[::-1]  # A steady drift then favours each side of a pair equally often.
-        times: dict[Config, list[float]] = {config: [] for config in watches}
-        for done, config in enumerate(schedule):
-            self._progress.show("final", done, turns)
-            with self._rejecting(config):
-                times[config].append(watches[config].sample(turn / 2, turn / 2))
-        return {config: rounds for config, rounds in times.items() if len(rounds) == effort.rounds}
+        seconds = self._coarse | {config: median(samples) for config, samples in times.items()}
+        micros = {config: round(1e6 * value, 3) for config, value in seconds.items()}
+        native_wins = seconds.get(NATIVE, inf) < seconds[best]
+        return Entry(best, self._tune, micros[best], micros.get(NATIVE), native_wins, micros.get(untuned))
 
     @contextlib.contextmanager
-    def _rejecting(self, config: Config) -> Iterator[None]:
-        try:
+    def _alone(self) -> Iterator[None]:
+        asked = time.monotonic()
+        with exclusive(self._task.device, self._effort.waiting):
+            waited = time.monotonic() - asked
+            self._stop_exploring += waited
+            self._stop_running += waited
             yield
-        except Exception as error:
-            # Lack of memory says nothing about a config, and a winner among the rest would be saved for good.
-            if isinstance(error, torch.OutOfMemoryError) and config != NATIVE:
-                raise
-            self._reject(config, error)
-
-    def _reject(self, config: Config, error: Exception) -> None:
-        reason = _dismiss(error)
-        logger.debug("rejected %s: %s", config, reason)
-        if config != NATIVE:
-            self._rejected[config] = reason

@@ -27,7 +27,10 @@ class Stopwatch(Protocol):
 
 def stopwatch(run: Callable[[], object], device: torch.device) -> Stopwatch:
     """Prepare to time `run`. `device` must be the current one."""
-    return GpuStopwatch(run) if device.type == "cuda" else HostStopwatch(run)
+    if device.type == "cuda":
+        return GpuStopwatch(run)
+    wait = torch.get_device_module(device).synchronize
+    return HostStopwatch(lambda: (run(), wait()))
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -15,15 +15,15 @@ _CLEAR_GAIN = math.log(1.25)  # More than a drifting clock explains.
 def winner(times: Mapping[Config, Sequence[float]], incumbent: Config) -> Config:
     """Pick our best config, given each contender's time in each round.
 
-    Times are compared within a round, where the clock is most alike. A challenger must win every round, and by more
-    than the noise on average. `NATIVE` only helps to estimate that noise.
+    A challenger's slowest round must be faster than the incumbent's fastest. A few rounds can fall that way by chance,
+    so its mean gain must also exceed the noise. `NATIVE` only helps to estimate that noise.
     """
     logs = {config: [math.log(seconds) for seconds in rounds] for config, rounds in times.items()}
     needed = max(_SMALLEST_GAIN, _noise(list(logs.values())))
     best, best_gain = incumbent, 0.0
     for config, rounds in logs.items():
         gains = [theirs - ours for theirs, ours in zip(logs[incumbent], rounds, strict=True)]
-        beats = min(gains) > _CLEAR_GAIN or (min(gains) > 0 and fmean(gains) > needed)
+        beats = max(rounds) < min(logs[incumbent]) and (min(gains) > _CLEAR_GAIN or fmean(gains) > needed)
         if config != NATIVE and beats and fmean(gains) > best_gain:
             best, best_gain = config, fmean(gains)
     return best

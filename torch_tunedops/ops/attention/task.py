@@ -62,6 +62,7 @@ class AttentionTask:
         p = self.problem
         operands = (p.query, p.key, p.value)
         return {
+            "kind": "default" if p.qk_dim == p.v_dim else "unequal_dims",
             "dtype": _name(p.dtype),
             "qk_dim": p.qk_dim,
             "v_dim": p.v_dim,
@@ -96,11 +97,11 @@ class AttentionTask:
 
     def candidates(self, exhaustive: bool) -> list[Config]:
         configs = self._configs(exhaustive)
-        if exhaustive or not configs or configs[0].implementation == portable.NAME:
-            return configs
-        # Beside a specialised kernel, the portable one only wins small calls, and with its first config.
         specialised = [config for config in configs if config.implementation != portable.NAME]
-        return configs[: len(specialised) + 1]
+        if not specialised:
+            return configs
+        # Beside a specialised kernel, the portable one only wins small calls, and with one of its first configs.
+        return configs[: len(specialised) + (3 if exhaustive else 1)]
 
     def refinements(self) -> list[Config]:
         """A Hopper kernel takes longer to compile than a further key may take to search, so it has none."""

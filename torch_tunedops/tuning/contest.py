@@ -1,0 +1,142 @@
+"""The steps that every search is made of: compile in threads, prune, check, and time."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from math import ceil, inf
+from pathlib import Path
+
+import torch
+
+from torch_tunedops.arch import detect
+from torch_tunedops.tuning import timing
+from torch_tunedops.tuning.contract import NATIVE, Config, Resources, Task, Trial
+from torch_tunedops.tuning.progress import Progress, logger, summarise
+
+HARMLESS_SPILL = 256
+"""Bytes for each thread. So few are often outside the main loop."""
+
+
+def usable_cpus() -> int:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # A container's quota does not show in the affinity mask.
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        count = min(count, ceil(int(quota) / int(period)))
+    return count
+
+
+def dismiss(error: Exception) -> str:
+    """Summarise `error` and empty its frames, which would keep the trial's tensors if it is part of a cycle."""
+    traceback.clear_frames(error.__traceback__)
+    return summarise(error)
+
+
+class Contest:
+    """Owns a task's trial, and so its tensors. Nothing that outlives the search may refer to it.
+
+    A config that fails at any step drops out, and `rejected` is told why.
+    """
+
+    def __init__(self, task: Task, progress: Progress, rejected: dict[Config, str]) -> None:
+        self.compiled: dict[Config, Resources | None] = {}
+        self._device = task.device
+        self._shared_memory = detect(task.device).shared_memory or inf
+        self._progress = progress
+        self._rejected = rejected
+        self._watches: dict[Config, timing.Stopwatch] = {}
+        self._trial: Trial = task.trial()
+
+    def compile(self, configs: Sequence[Config], last_start: float = inf) -> list[Config]:
+        """Return the configs that compile and fit, in their order.
+
+        Once one has succeeded, none starts after the monotonic time `last_start`.
+        """
+
+        def compile_one(config: Config) -> None:
+            if not (self.compiled.keys() - self._rejected.keys()) or time.monotonic() < last_start:
+                with self._rejecting(config):
+                    needs = self._trial.compile(config)
+                    if needs is not None and needs.shared > self._shared_memory:
+                        raise ValueError(f"needs {needs.shared} bytes of shared memory, over {self._shared_memory}")
+                    self.compiled[config] = needs
+
+        # Running compiles are awaited, not abandoned: they would keep the trial's tensors, and disturb the timing.
+        pool = ThreadPoolExecutor(max(min(len(configs), usable_cpus()), 1), thread_name_prefix="tunedops-compile")
+        try:
+            pending = {pool.submit(compile_one, config) for config in configs if config not in self.compiled}
+            while pending:
+                self._progress.show("compiling", len(configs) - len(pending), len(configs))
+                finished, pending = wait(pending, timeout=0.25)
+                for future in finished:
+                    future.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return [config for config in configs if config in self.compiled and config not in self._rejected]
+
+    def spills_badly(self, config: Config) -> bool:
+        """Say whether a compiled config spills far more than the best of those still in the running."""
+        spills = {c: needs.spilled if needs else 0 for c, needs in self.compiled.items() if c not in self._rejected}
+        return spills[config] > max(HARMLESS_SPILL, 2 * min(spills.values()))
+
+    def check(self, configs: Sequence[Config]) -> list[Config]:
+        """Return the configs that give the right answer."""
+        for done, config in enumerate(configs):
+            self._progress.show("checking", done, len(configs))
+            with self._rejecting(config):
+                self._trial.check(config)
+        return [config for config in configs if config not in self._rejected]
+
+    def once(self, configs: Sequence[Config]) -> dict[Config, list[float]]:
+        """Time one run of each on the host."""
+        times = {}
+        for config in configs:
+            with self._rejecting(config):
+                times[config] = [timing.HostStopwatch(self._trial.runner(config)).sample(0.0, 0.0)]
+        return times
+
+    def sweep(self, configs: Sequence[Config], seconds: float, last_start: float = inf) -> dict[Config, float]:
+        """Time each for about `seconds`, which is enough to tell the leaders from the rest."""
+        times: dict[Config, float] = {}
+        for done, config in enumerate(configs):
+            if times and time.monotonic() >= last_start:
+                break
+            self._progress.show("timing", done, len(configs))
+            with self._rejecting(config):
+                self._watches[config] = watch = timing.stopwatch(self._trial.runner(config), self._device)
+                # The better of two, so that one hiccup does not put a contender out.
+                times[config] = min(watch.sample(seconds / 8, seconds / 2) for _ in range(2))
+        return times
+
+    def final(self, configs: Sequence[Config], rounds: int, turn: float) -> dict[Config, list[float]]:
+        """Time swept configs once a round, for `turn` seconds of which half let the clocks settle. `rounds` is even."""
+        shuffler = random.Random()
+        schedule: list[Config] = []
+        for _ in range(rounds // 2):
+            order = shuffler.sample(list(configs), len(configs))
+            schedule += order + order[::-1]  # A steady drift then favours each side of a pair equally often.
+        times: dict[Config, list[float]] = {config: [] for config in configs}
+        for done, config in enumerate(schedule):
+            self._progress.show("final", done, len(schedule))
+            with self._rejecting(config):
+                times[config].append(self._watches[config].sample(turn / 2, turn / 2))
+        return {config: samples for config, samples in times.items() if len(samples) == rounds}
+
+    @contextlib.contextmanager
+    def _rejecting(self, config: Config) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            # Lack of memory says nothing about a config, and a winner among the rest would be saved for good.
+            if isinstance(error, torch.OutOfMemoryError) and config != NATIVE:
+                raise
+            reason = dismiss(error)
+            logger.debug("rejected %s: %s", config, reason)
+            if config != NATIVE:
+                self._rejected[config] = reason
