@@ -20,7 +20,7 @@ def nothing_set(monkeypatch):
 
 def test_defaults():
     folder = platformdirs.user_cache_path("torch_tunedops", appauthor=False)
-    assert dataclasses.astuple(current()) == (folder, "quick", "race", "exact")
+    assert dataclasses.astuple(current()) == (folder, "quick", "race", "exact", None)
 
 
 def test_current_is_one_frozen_object_until_something_changes():
@@ -92,6 +92,8 @@ def test_a_replaced_environ_is_honoured(monkeypatch):
         ({"tune": False}, "tune must be one of"),
         ({"cache_dir": 3}, "cache_dir must be"),
         ({"cache_dir": ""}, "cache_dir must be"),
+        ({"cache_dir": None}, "cache_dir must be"),
+        ({"misses_file": True}, "misses_file must be a file's path"),
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(values, message):
@@ -123,6 +125,14 @@ def test_a_relative_cache_dir_stays_put(monkeypatch, tmp_path):
     settings(cache_dir="winners")
     monkeypatch.chdir(tmp_path.parent)
     assert current().cache_dir == tmp_path / "winners"
+
+
+def test_a_misses_file_is_set_by_variable_and_switched_off_by_none(monkeypatch):
+    assert current().misses_file is None
+    monkeypatch.setenv("TUNEDOPS_MISSES_FILE", "/A/misses.json")
+    assert current().misses_file == Path("/A/misses.json")
+    with settings(misses_file=None):
+        assert current().misses_file is None
 
 
 def test_no_home_means_no_cache_dir(monkeypatch):

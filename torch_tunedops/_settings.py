@@ -15,7 +15,8 @@ _CHOICES = {
     "native": ("race", "never", "always"),
     "attention_precision": ("exact", "int8", "fp8"),
 }
-_VARIABLES = {name: f"TUNEDOPS_{name.upper()}" for name in ("cache_dir", *_CHOICES)}
+_PATHS = {"cache_dir": "folder", "misses_file": "file"}
+_VARIABLES = {name: f"TUNEDOPS_{name.upper()}" for name in ("cache_dir", *_CHOICES, "misses_file")}
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Settings:
     tune: str
     native: str
     attention_precision: str
+    misses_file: Path | None
 
 
 # Both are replaced and never mutated, so that readers need no lock.
@@ -33,7 +35,7 @@ _explicit: dict[str, Any] = {}
 _memo: tuple[object, Any] = (None, None)
 
 _encode = getattr(os.environ, "encodekey", str)
-_CACHE_DIR, _TUNE, _NATIVE, _PRECISION = map(_encode, _VARIABLES.values())
+_CACHE_DIR, _TUNE, _NATIVE, _PRECISION, _MISSES = map(_encode, _VARIABLES.values())
 
 
 def current() -> Settings:
@@ -44,7 +46,7 @@ def current() -> Settings:
         raw = os.environ._data  # type: ignore[attr-defined]
     except AttributeError:  # Someone has swapped `os.environ` for a plain mapping.
         return _resolve()
-    inputs = (_explicit, raw.get(_CACHE_DIR), raw.get(_TUNE), raw.get(_NATIVE), raw.get(_PRECISION))
+    inputs = (_explicit, raw.get(_CACHE_DIR), raw.get(_TUNE), raw.get(_NATIVE), raw.get(_PRECISION), raw.get(_MISSES))
     seen, resolved = _memo
     if inputs != seen:
         resolved = _resolve()
@@ -67,7 +69,7 @@ class _Restore:
         _explicit = {name: value for name, value in _explicit.items() if name not in self._names} | self._before
 
 
-def settings(**values: str | os.PathLike[str]) -> _Restore:
+def settings(**values: str | os.PathLike[str] | None) -> _Restore:
     """Change settings for the whole process, at once. In a `with` statement, the change ends with the block.
 
     Args:
@@ -75,6 +77,7 @@ def settings(**values: str | os.PathLike[str]) -> _Restore:
         tune: "quick" (a search of seconds on first call), "max" (the whole space) or "off" (cache and tables only).
         native: "race" (PyTorch's kernel is a candidate), "never" (ours or an error) or "always" (the off switch).
         attention_precision: "exact", "int8" or "fp8".
+        misses_file: where `tune="off"` records the calls that have no winner, for `tunedops tune`. None: nowhere.
 
     Raises:
         ValueError: for an unknown name or value. Nothing changes then.
@@ -99,12 +102,14 @@ def _resolve() -> Settings:
     return Settings(**values)
 
 
-def _parse(name: str, value: object, label: str) -> str | Path:
-    if name == "cache_dir":
+def _parse(name: str, value: object, label: str) -> str | Path | None:
+    if name == "misses_file" and value is None:
+        return None
+    if name in _PATHS:
         text = os.fspath(value) if isinstance(value, os.PathLike) else value
         if not isinstance(text, str) or not text.strip() or "\0" in text:
-            raise ValueError(f"{label} must be a folder's path, as a str or a Path; got {value!r}")
-        # Absolute, so that the cache stays where it is when the program changes directory.
+            raise ValueError(f"{label} must be a {_PATHS[name]}'s path, as a str or a Path; got {value!r}")
+        # Absolute, so that it stays where it is when the program changes directory.
         return Path(os.path.abspath(os.path.expanduser(text)))
     if isinstance(value, str) and value.strip().lower() in _CHOICES[name]:
         return value.strip().lower()
@@ -112,8 +117,10 @@ def _parse(name: str, value: object, label: str) -> str | Path:
 
 
 def _default(name: str) -> str | Path | None:
-    if name != "cache_dir":
+    if name in _CHOICES:
         return _CHOICES[name][0]
+    if name == "misses_file":
+        return None
     try:
         folder = platformdirs.user_cache_path("torch_tunedops", appauthor=False)
     except (OSError, RuntimeError, KeyError):

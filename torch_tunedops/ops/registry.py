@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 
+from torch_tunedops.tuning.calls import RecordedCall
+from torch_tunedops.tuning.contract import Task, Unsupported
 from torch_tunedops.tuning.dispatch import Dispatcher
 
 library = torch.library.Library("tuned", "FRAGMENT")
@@ -37,7 +39,20 @@ def define_public(schema: str, route: Callable[..., Any], dispatcher: Dispatcher
     for device_type, key in _AUTOCAST_KEYS.items():
         library.impl(name, _autocast_kernel(op, device_type, DispatchKeySet(getattr(DispatchKey, key))), key)
     _dispatchers[dispatcher.op] = dispatcher
+    dispatcher.tunable_offline = True
     return op
+
+
+def dispatcher_for(op: str) -> Dispatcher:
+    """Return a built-in op's dispatcher. Raises `Unsupported` for any other name."""
+    if op not in _dispatchers:
+        raise Unsupported(f"this release has no op named {op!r}")
+    return _dispatchers[op]
+
+
+def task_for(call: RecordedCall, device: torch.device) -> Task:
+    """Describe `call` as its op would on `device`, allocating nothing. Raises `Unsupported` if PyTorch serves it."""
+    return dispatcher_for(call.op).describe(*call.outlines(device))
 
 
 def _eager_keys() -> frozenset[int]:

@@ -6,12 +6,10 @@ The lock only saves duplicate work. Nothing is promised of it on NFS, so nothing
 from __future__ import annotations
 
 import contextlib
+import errno
 import hashlib
 import json
-import math
-import os
 import re
-import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +20,9 @@ import torch
 import triton
 
 from torch_tunedops.arch import detect
+from torch_tunedops.tuning import documents
 from torch_tunedops.tuning.contract import NATIVE, Config, Task, Value
+from torch_tunedops.tuning.documents import BadDocument, field, text_field
 from torch_tunedops.tuning.progress import logger, summarise, warn_once
 
 FORMAT = 1
@@ -82,7 +82,17 @@ class LockTimeout(Exception):
 
 def entry_path(root: Path, identity: Identity) -> Path:
     digest = hashlib.sha256(json.dumps(identity.as_json(), sort_keys=True).encode()).hexdigest()
-    return root / f"v{FORMAT}" / re.sub(r"\W", "_", identity.op) / f"{digest[:32]}.json"
+    # An op's name may come from an imported file, so nothing of it that has a meaning in a path is kept.
+    folder = re.sub(r"[^A-Za-z0-9]", "_", identity.op)[:100]
+    return root / f"v{FORMAT}" / folder / f"{digest[:32]}.json"
+
+
+def make_folder(path: Path) -> None:
+    """Create the folders of an entry's `path`. The cache itself may be a link, but no folder in it may."""
+    for folder in (path.parent.parent, path.parent):
+        if folder.is_symlink():
+            raise OSError(errno.ELOOP, "a folder in the cache is a symbolic link", str(folder))
+    path.parent.mkdir(parents=True, exist_ok=True)
 
 
 def read(root: Path | None, identity: Identity) -> Entry | None:
@@ -91,12 +101,13 @@ def read(root: Path | None, identity: Identity) -> Entry | None:
         return None
     path = entry_path(root, identity)
     try:
-        if not path.is_file():  # Opening a pipe would block.
-            return None
-        with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        return _decode(data, identity)
-    except (OSError, ValueError, KeyError, TypeError, RecursionError, OverflowError) as error:
+        document = documents.parse(documents.read(path, MAX_BYTES))
+        documents.check_format(document, FORMAT)
+        field(document, "identity", "the one that names the file", lambda x: x == identity.as_json())
+        return _entry(document)
+    except FileNotFoundError:
+        return None
+    except (OSError, BadDocument) as error:
         logger.debug("ignoring %s: %s", path, summarise(error))
         return None
 
@@ -108,23 +119,29 @@ def write(root: Path | None, identity: Identity, entry: Entry) -> None:
         warn_once(("unwritable", root), f"there is no home folder to save winners in, {advice}")
         return
     path = entry_path(root, identity)
-    # Not `tempfile`: its files are private to one user, and a cache may be shared.
-    temporary = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        temporary.write_bytes(_encode(identity, entry))
-        os.replace(temporary, path)
+        make_folder(path)
+        documents.replace(path, encode(identity, entry))
     except OSError as error:
         warn_once(("unwritable", root), f"cannot save winners in {root} ({summarise(error)}), {advice}")
-    finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
 
 
 @contextlib.contextmanager
 def locked(root: Path | None, identity: Identity, timeout: float) -> Iterator[None]:
-    """Hold the key's lock, or go without where the file system has none. Raises `LockTimeout`."""
-    lock = None if root is None else _acquire(entry_path(root, identity).with_suffix(".lock"), timeout)
+    """Hold the key's lock, or go without where there can be none. Raises `LockTimeout`."""
+    with contextlib.ExitStack() as stack:
+        if root is not None:
+            path = entry_path(root, identity).with_suffix(".lock")
+            with contextlib.suppress(OSError):  # `write` gives the warning.
+                make_folder(path)
+                stack.enter_context(holding(path, timeout))
+        yield
+
+
+@contextlib.contextmanager
+def holding(path: Path, timeout: float) -> Iterator[None]:
+    """Hold the lock file `path`, or go without where the file system has no locks. Raises `LockTimeout`."""
+    lock = _acquire(path, timeout)
     try:
         yield
     finally:
@@ -135,7 +152,9 @@ def locked(root: Path | None, identity: Identity, timeout: float) -> Iterator[No
 
 def _acquire(path: Path, timeout: float) -> filelock.BaseFileLock | None:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        # Some releases of filelock follow a link, and empty the file that it leads to.
+        if path.is_symlink() or (path.exists() and not path.is_file()):
+            raise OSError("not a regular file")
         lock = filelock.FileLock(path)  # A fresh object each time: filelock rejects one inherited over a fork.
         lock.acquire(timeout=timeout)
     except filelock.Timeout:
@@ -146,8 +165,8 @@ def _acquire(path: Path, timeout: float) -> filelock.BaseFileLock | None:
     return lock
 
 
-def _encode(identity: Identity, entry: Entry) -> bytes:
-    document = {
+def as_json(identity: Identity, entry: Entry) -> dict[str, Any]:
+    return {
         "format": FORMAT,
         "identity": identity.as_json(),
         "implementation": entry.config.implementation,
@@ -158,32 +177,46 @@ def _encode(identity: Identity, entry: Entry) -> bytes:
         "native_wins": entry.native_wins,
         "untuned_microseconds": entry.untuned_microseconds,
     }
-    return (json.dumps(document, indent=2) + "\n").encode()
 
 
-def _decode(data: bytes, identity: Identity) -> Entry:
-    if len(data) > MAX_BYTES:
-        raise ValueError(f"larger than {MAX_BYTES} bytes")
-    document = json.loads(data)
-    if document["format"] != FORMAT or document["identity"] != identity.as_json():
-        raise ValueError("written for another format or identity")
-    implementation, options = document["implementation"], document["config"]
-    ours, theirs = document["microseconds"], document["native_microseconds"]
-    untuned = document["untuned_microseconds"]
-    valid = {
-        "implementation": isinstance(implementation, str) and implementation != NATIVE.implementation,
-        "config": isinstance(options, dict) and all(isinstance(value, int | str) for value in options.values()),
-        "tune": document["tune"] in ("quick", "max"),
-        "microseconds": _is_time(ours),
-        "native_microseconds": theirs is None or _is_time(theirs),
-        "untuned_microseconds": untuned is None or _is_time(untuned),
-        "native_wins": isinstance(document["native_wins"], bool),
-    }
-    if not all(valid.values()):
-        raise ValueError(f"bad {', '.join(name for name, good in valid.items() if not good)}")
-    config = Config.of(implementation, **options)
-    return Entry(config, document["tune"], ours, theirs, document["native_wins"], untuned)
+def encode(identity: Identity, entry: Entry) -> bytes:
+    return (json.dumps(as_json(identity, entry), indent=2) + "\n").encode()
+
+
+def from_json(document: Any) -> tuple[Identity, Entry]:
+    """Check an entry's form. Whether its config may be launched is for its op to say. Raises `BadDocument`."""
+    documents.check_format(document, FORMAT)
+    fields = field(document, "identity", "an object", lambda x: isinstance(x, dict))
+    with documents.inside("identity"):
+        identity = Identity(
+            key=_values(fields, "key"),
+            processors=field(fields, "processors", "a whole number", lambda x: type(x) is int and x >= 0),
+            **{name: text_field(fields, name) for name in ("op", "gpu", "arch", "torch", "triton", "fingerprint")},
+        )
+    return identity, _entry(document)
+
+
+def _entry(document: Any) -> Entry:
+    implementation = text_field(document, "implementation")
+    if implementation == NATIVE.implementation:
+        raise BadDocument("'implementation' must name one of our kernels")
+    return Entry(
+        Config(implementation, _values(document, "config")),
+        field(document, "tune", "'quick' or 'max'", lambda x: x in ("quick", "max")),
+        field(document, "microseconds", "a time", _is_time),
+        field(document, "native_microseconds", "a time or null", lambda x: x is None or _is_time(x)),
+        field(document, "native_wins", "true or false", lambda x: isinstance(x, bool)),
+        field(document, "untuned_microseconds", "a time or null", lambda x: x is None or _is_time(x)),
+    )
+
+
+def _values(document: Any, name: str) -> tuple[tuple[str, Value], ...]:
+    values = field(document, name, "an object", lambda x: isinstance(x, dict))
+    with documents.inside(name):
+        for option in values:
+            field(values, option, "a whole number, text, true or false", lambda x: isinstance(x, int | str))
+    return tuple(sorted(values.items()))
 
 
 def _is_time(value: Any) -> bool:
-    return type(value) in (int, float) and math.isfinite(value) and value >= 0
+    return type(value) in (int, float) and 0 <= value < 1e15  # NaN fails too.

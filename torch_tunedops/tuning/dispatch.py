@@ -11,7 +11,8 @@ import torch
 
 from torch_tunedops._settings import Settings, current
 from torch_tunedops._trace import open_traces, record
-from torch_tunedops.tuning import timing
+from torch_tunedops.tuning import misses, timing
+from torch_tunedops.tuning.cache import Entry, Identity
 from torch_tunedops.tuning.choices import Chooser, Knowledge, inside_search, make_room
 from torch_tunedops.tuning.contract import NATIVE, Config, Runner, Task, Unsupported
 from torch_tunedops.tuning.progress import forget_warnings, logger, summarise, warn_once
@@ -34,6 +35,16 @@ class _Plan:
 _Plans = dict[Hashable, _Plan]
 
 
+@dataclass(frozen=True)
+class Tuned:
+    """What `Dispatcher.tune` found. `entry` is None if no search gave a winner; `rejected` may then say why."""
+
+    identity: Identity
+    entry: Entry | None
+    searched: bool
+    rejected: dict[Config, str]
+
+
 class Dispatcher:
     """Runs one op.
 
@@ -42,11 +53,15 @@ class Dispatcher:
         describe: takes the op's arguments and returns their `Task`. Raises `Unsupported` for a call that PyTorch
             must serve, and anything else for bad arguments.
         native: PyTorch's own implementation, which takes the same arguments.
+
+    Attributes:
+        tunable_offline: whether another process can find this op by its name. Only then are its misses recorded.
     """
 
     def __init__(self, op: str, describe: Callable[..., Task], native: Runner) -> None:
         self.op = op
-        self._describe = describe
+        self.describe = describe
+        self.tunable_offline = False
         self._native = native
         self._forced: Config | None = None
         self._chooser = Chooser(op, self._drop_plans)
@@ -77,6 +92,13 @@ class Dispatcher:
         if open_traces:
             record(self.op, NATIVE.implementation, (), "fallback", reason)
 
+    def tune(self, task: Task) -> Tuned:
+        """Find the winner for `task` as a first call would under the current settings, but run no call."""
+        settings = current()
+        known = self._chooser.recall(task, settings)
+        searched = self._chooser.tune(known, task, settings)
+        return Tuned(known.identity, known.entry, searched, dict(known.broken))
+
     @contextmanager
     def force(self, config: Config) -> Iterator[None]:
         """Run `config` in every thread for the length of the block, whatever the settings, and hide no failure."""
@@ -93,6 +115,7 @@ class Dispatcher:
         self._chooser = Chooser(self.op, self._drop_plans)
         self._plans = {}
         self._active = (None, {})
+        misses.forget()
         forget_warnings()
 
     def _activate(self, settings: Settings) -> _Plans:
@@ -113,7 +136,7 @@ class Dispatcher:
     def _first_call(self, settings: Settings, args: tuple[Any, ...]) -> tuple[Any, _Plan | None]:
         """Return the call's result, and the plan for later calls if there is one to keep."""
         try:
-            task = self._describe(*args)
+            task = self.describe(*args)
         except Unsupported as unsupported:
             plan = self._fallback_plan(settings, str(unsupported))
         else:
@@ -128,6 +151,8 @@ class Dispatcher:
 
     def _tuned_call(self, settings: Settings, task: Task, args: tuple[Any, ...]) -> tuple[Any, _Plan | None]:
         known = self._chooser.recall(task, settings)
+        if settings.misses_file and settings.tune == "off" and known.entry is None and self.tunable_offline:
+            misses.record(settings.misses_file, known.identity, args)
         # Such a call cannot search, and what fails in it may work elsewhere. So it leaves nothing behind.
         provisional = inside_search() or timing.capturing(task.device)
         searched = not provisional and self._chooser.tune(known, task, settings)
