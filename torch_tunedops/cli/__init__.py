@@ -3,16 +3,39 @@
 from __future__ import annotations
 
 import argparse
+import os
+import sys
 from collections.abc import Sequence
 
 from torch_tunedops._version import __version__
-from torch_tunedops.cli import demo
+from torch_tunedops.cli import cache, demo, info, tune
+from torch_tunedops.cli.common import CommandError, configured, printable
+from torch_tunedops.tuning.documents import BadDocument
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="tunedops", description="Autotuned Triton kernels for PyTorch.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    demo.register(commands)
+    for command in (demo, info, tune, cache):
+        command.register(commands)
     args = parser.parse_args(argv)
-    return args.run(args)
+    try:
+        with configured(args):
+            status = args.run(args)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # As after `| head`. Python flushes once more at exit, which must not fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return _fail("interrupted", status=130)
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except (CommandError, BadDocument) as error:
+        return _fail(str(error))
+
+
+def _fail(message: str, status: int = 1) -> int:
+    print(f"tunedops: {printable(message)}", file=sys.stderr)
+    return status

@@ -1,0 +1,1 @@
+"""How the cache scales with its number of entries. Needs no GPU."""

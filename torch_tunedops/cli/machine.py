@@ -1,0 +1,71 @@
+"""This machine's devices, and whether a cache entry can serve them."""
+
+from __future__ import annotations
+
+import torch
+import triton
+
+from torch_tunedops.arch import detect, interpreting
+from torch_tunedops.ops import registry, workloads
+from torch_tunedops.tuning.cache import Identity
+from torch_tunedops.tuning.contract import Unsupported
+
+
+def devices() -> list[torch.device]:
+    """List the visible accelerators, or else the CPU."""
+    accelerator = None if interpreting() else torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return [torch.device("cpu")]
+    return [torch.device(accelerator.type, index) for index in range(torch.accelerator.device_count())]
+
+
+class Machine:
+    def __init__(self) -> None:
+        archs = {detect(device): device for device in devices()}
+        self._gpus = {(arch.gpu, arch.name, arch.processors): device for arch, device in archs.items()}
+        self._fingerprints: dict[tuple[str, torch.device], str | None] = {}
+
+    def differences(self, identity: Identity) -> list[str]:
+        """Name what keeps an entry from serving here: any of "gpu", "torch", "triton" and "code"."""
+        same = {
+            "gpu": self._device(identity) is not None,
+            "torch": identity.torch == str(torch.__version__),
+            "triton": identity.triton == str(triton.__version__),
+            "code": self.fingerprint(identity) in (None, identity.fingerprint),
+        }
+        return [name for name, equal in same.items() if not equal]
+
+    def fingerprint(self, identity: Identity) -> str | None:
+        """Identify the installed code of the entry's op. None for another GPU, or a kernel of the user's own."""
+        device = self._device(identity)
+        if device is None:
+            return None
+        if (identity.op, device) not in self._fingerprints:
+            self._fingerprints[identity.op, device] = _fingerprint(identity.op, device)
+        return self._fingerprints[identity.op, device]
+
+    def status(self, identity: Identity) -> str:
+        wording = {
+            "gpu": f"other GPU ({identity.gpu}, {identity.processors} processors)",
+            "torch": f"other torch ({identity.torch})",
+            "triton": f"other Triton ({identity.triton})",
+            "code": "outdated (other kernel code)",
+        }
+        if differences := self.differences(identity):
+            return ", ".join(wording[name] for name in differences)
+        return "usable" if self.fingerprint(identity) else "usable if its source is unchanged"
+
+    def _device(self, identity: Identity) -> torch.device | None:
+        return self._gpus.get((identity.gpu, identity.arch, identity.processors))
+
+
+def _fingerprint(op: str, device: torch.device) -> str | None:
+    """An op states its fingerprint through a task, so this describes one of its shipped calls."""
+    for name in workloads.names():
+        for call in workloads.load(name):
+            if call.op == op:
+                try:
+                    return registry.task_for(call, device).fingerprint()
+                except Unsupported:
+                    continue
+    return None
