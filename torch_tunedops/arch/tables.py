@@ -1,20 +1,18 @@
-"""The table shipped for each architecture, in `data/<name>.json`."""
+"""The table shipped for each architecture, in `data/<name>.json`. Only a read that succeeds is remembered."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
 from pathlib import Path
 
-from torch_tunedops.arch.detection import Arch
-from torch_tunedops.arch.table_format import Row, Table, parse
+from torch_tunedops.arch.table_format import Table, parse
 
 DATA = Path(__file__).parent / "data"
 
 
-def lookup(arch: Arch, op: str, key: Mapping[str, object]) -> list[Row]:
-    table = load(arch.name)
-    return [row for row in (table.ops.get(op, ()) if table else ()) if row.matches(key)]
+def shipped() -> tuple[str, ...]:
+    """Name the architectures that have a file."""
+    return _names(DATA)
 
 
 def load(name: str) -> Table | None:
@@ -25,6 +23,11 @@ def load(name: str) -> Table | None:
         ValueError: if it is malformed. Likewise.
     """
     return _read(DATA / f"{name}.json")
+
+
+@functools.cache
+def _names(folder: Path) -> tuple[str, ...]:
+    return tuple(sorted(path.stem for path in folder.glob("*.json")))
 
 
 @functools.cache

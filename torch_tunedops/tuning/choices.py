@@ -118,16 +118,23 @@ class Chooser:
             if entry.native_wins:
                 yield NATIVE, "cache"
             yield entry.config, "cache"
-        try:
-            rows = lookup(detect(task.device), self._op, task.key())
-        except (OSError, ValueError) as error:
-            warn_once("table", f"ignoring the shipped table ({summarise(error)})")
-            rows = []
-        for row in rows:
-            native = row.implementation == NATIVE.implementation
-            yield NATIVE if native else Config(row.implementation, row.options), "table"
+        yield from self._table_rows(task)
         for config in task.defaults():
             yield config, "default"
+
+    def _table_rows(self, task: Task) -> Iterator[tuple[Config, str]]:
+        arch = detect(task.device)
+        try:
+            rows = lookup(arch, self._op, task.key())
+        except (OSError, ValueError) as error:
+            warn_once(("table", arch.name), f"ignoring the shipped table ({summarise(error)})")
+            return
+        donor = arch.donor if rows else None
+        if donor is not None:
+            warn_once(("donor", arch.name), f"{arch.name} has no table of its own, so it borrows that of {donor}")
+        for row in rows:
+            native = row.implementation == NATIVE.implementation
+            yield NATIVE if native else Config(row.implementation, row.options), "donor" if donor else "table"
 
     def _tune_once(self, known: Knowledge, task: Task, settings: Settings) -> bool:
         root, tune = settings.cache_dir, settings.tune

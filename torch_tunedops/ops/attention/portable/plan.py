@@ -16,6 +16,10 @@ from torch_tunedops.tuning.launch import Launch, Pointer, Scalar
 
 NAME = "portable"
 OPTIONS = {"rows": (16, 32, 64, 128), "keys": (16, 32, 64, 128), "num_warps": (1, 2, 4, 8), "num_stages": (1, 2, 3, 4)}
+COMPILER_OPTIONS = {"waves_per_eu": (1, 2, 3, 4), "matrix_instr_nonkdim": (16, 32)}
+"""AMD's. A config may hold those that apply to its GPU, and leaves the others to the compiler."""
+
+_Shape = tuple[int, int, int, int]  # Values of `OPTIONS`, in its order.
 
 
 def covers(problem: Problem, arch: Arch) -> bool:
@@ -24,29 +28,76 @@ def covers(problem: Problem, arch: Arch) -> bool:
 
 def fits(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> bool:
     """A loose test: the compiler has the last word on shared memory, and a kernel that asks too much does not load."""
-    accumulators = options["rows"] * (options["keys"] + sum(split_dim(problem.v_dim)))
-    blocks = 2 * options["keys"] * (problem.qk_dim + problem.v_dim) * max(options["num_stages"] - 1, 1)
-    return bool(accumulators <= 200 * 32 * options["num_warps"] and blocks <= arch.shared_memory)
+    for name in options.keys() - OPTIONS.keys():
+        if name not in _offered(arch) or type(options[name]) is not int or options[name] not in COMPILER_OPTIONS[name]:
+            return False
+    rows, keys, warps, stages = (options[name] for name in OPTIONS)
+    qk_width, v_width = sum(split_dim(problem.qk_dim)), sum(split_dim(problem.v_dim))
 
+    accumulators = rows * (keys + v_width) / (arch.wave_size * warps)
+    # Every RDNA wave holds whole key and value blocks in registers. Wider ones spill, and can take a minute to compile.
+    if accumulators > 200 or (_is_rdna(arch) and (accumulators > 80 or keys * max(qk_width, v_width) > 4096)):
+        return False
 
-def _config(rows: int, keys: int, warps: int, stages: int) -> Config:
-    return Config.of(NAME, rows=rows, keys=keys, num_warps=warps, num_stages=stages)
+    query = 2 * rows * qk_width
+    blocks = 2 * keys * (max(qk_width, v_width) if stages == 1 else (qk_width + v_width) * (stages - 1))
+    # On AMD the query only passes through, on its way to registers.
+    return bool((max(query, blocks) if arch.vendor == "amd" else query + blocks) <= arch.shared_memory)
 
 
 def candidates(problem: Problem, arch: Arch, exhaustive: bool) -> list[Config]:
     """The last of the short list needs the least of a GPU."""
+    shapes = _short_list(problem, arch)
+    extras: list[dict[str, int]] = [{}]
+    if exhaustive and not arch.is_interpreter:
+        shapes += _long_list(problem, arch)
+        for name, values in _offered(arch).items():
+            extras += [extra | {name: value} for extra in extras for value in values]
+    tilings = [dict(zip(OPTIONS, shape, strict=True)) for shape in dict.fromkeys(shapes)]
+    return [Config.of(NAME, **tiling, **extra) for extra in extras for tiling in tilings]
+
+
+def _offered(arch: Arch) -> dict[str, tuple[int, ...]]:
+    """The `COMPILER_OPTIONS` that apply, each with the values that a search tries beside the compiler's own."""
+    if arch.vendor != "amd":
+        return {}
+    return {"waves_per_eu": (2, 3)} | ({"matrix_instr_nonkdim": (16,)} if arch.has_mfma else {})
+
+
+def _is_rdna(arch: Arch) -> bool:
+    return arch.vendor == "amd" and not arch.has_mfma
+
+
+def _short_list(problem: Problem, arch: Arch) -> list[_Shape]:
+    short, wide = problem.q_len <= 32, max(problem.qk_dim, problem.v_dim) > 128
     if arch.is_interpreter:
-        return [_config(128, 128, 8, 2), _config(64, 128, 8, 2), _config(32, 32, 4, 1)]
-    if problem.q_len <= 32:
+        return [(128, 128, 8, 2), (64, 128, 8, 2), (32, 32, 4, 1)]
+    if _is_rdna(arch):
+        tall = [(128, 32, 8, 1), (64, 32, 4, 2), (64, 16, 8, 1)]
+        return [*([(16, 32, 4, 1), (32, 16, 8, 1)] if short or wide else tall), (16, 16, 8, 1)]
+    if short:
         shapes = [(16, 16, 1, 2), (16, 64, 4, 3), (32, 32, 2, 2)]
-    elif max(problem.qk_dim, problem.v_dim) <= 128:
-        shapes = [(64, 64, 4, 3), (128, 64, 8, 3), (128, 32, 4, 2)]
-    else:
+    elif arch.has_mfma:
+        shapes = [(64, 32, 4, 1), (64, 16, 4, 1)] if wide else [(128, 64, 4, 1), (128, 32, 4, 2), (64, 64, 4, 1)]
+    elif wide:
         shapes = [(128, 64, 8, 2), (64, 32, 4, 2), (64, 32, 8, 2)]
-    shapes.append((32, 32, 4, 1))
-    if exhaustive:
-        shapes += [(r, k, w, s) for r in (64, 128) for k in (32, 64, 128) for w in (4, 8) for s in (1, 2, 3, 4)]
-    return [_config(*shape) for shape in shapes]
+    else:
+        shapes = [(64, 64, 4, 3), (128, 64, 8, 3), (128, 32, 4, 2)]
+    return [*shapes, (32, 32, 4, 1)]
+
+
+def _long_list(problem: Problem, arch: Arch) -> list[_Shape]:
+    wide = max(problem.qk_dim, problem.v_dim) > 128
+    if problem.q_len <= 32:
+        tiles = [(rows, keys, 4) for rows in (16, 32) for keys in (16, 32, 64, 128)]
+    elif wide or _is_rdna(arch):
+        tiles = [(64, keys, warps) for keys in (16, 32, 64) for warps in (4, 8)]
+        tiles += [(128, keys, 8) for keys in (16, 32, 64)]
+    else:
+        tiles = [(rows, keys, warps) for rows, warps in ((64, 4), (128, 4), (128, 8)) for keys in (32, 64, 128)]
+    # Further stages cost registers on AMD, and shared memory that wide heads do not leave.
+    depths = (1, 2) if arch.vendor == "amd" or wide else (2, 3)
+    return [(*tile, stages) for tile in tiles for stages in depths]
 
 
 def launch(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> Launch:
@@ -86,6 +137,5 @@ def launch(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> Launch:
     if p.mask_dtype is None:
         arguments["mask"] = None
     programs = p.slices * -(-p.q_len // options["rows"])
-    return Launch(
-        portable_attention, programs, arguments, {name: options[name] for name in ("num_warps", "num_stages")}
-    )
+    compiler_options = {name: value for name, value in options.items() if name not in ("rows", "keys")}
+    return Launch(portable_attention, programs, arguments, compiler_options)
