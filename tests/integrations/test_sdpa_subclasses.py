@@ -1,5 +1,9 @@
 """The patch with tensors that bring their own attention: `CausalBias`, nested tensors and other subclasses."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -47,6 +51,16 @@ def test_causal_bias_compiled(variant, function):
     call, written_out = biased(variant, 40, 72)
     compiled = torch.compile(lambda *args: function(*args, scale=0.2), backend="aot_eager", fullgraph=True)
     assert_right(compiled(*call[:4]), written_out)
+
+
+def test_the_builtin_stays_overridable_in_a_process_that_patches_first():
+    """If it did not, a compiled call would read a `CausalBias` as an ordinary mask."""
+    code = (
+        "import torch, torch_tunedops as tt; tt.patch_sdpa(); "
+        "listed = torch.overrides.get_overridable_functions()[torch.nn.functional]; "
+        "assert torch._C._nn.scaled_dot_product_attention in listed"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
 
 
 def test_a_bias_that_means_is_causal_runs_on_our_kernels():

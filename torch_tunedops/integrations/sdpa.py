@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from torch_tunedops.ops.attention.functional import scaled_dot_product_attention
+from torch_tunedops.ops.attention.functional import renaming, scaled_dot_product_attention
 from torch_tunedops.ops.attention.native import pytorch_sdpa
 
-_lock = threading.Lock()
 _layers: list[tuple[Callable[..., torch.Tensor], set[Patch]]] = []
 """Each function that we displaced, oldest first, and the handles that keep it displaced."""
 
@@ -22,7 +20,7 @@ class Patch:
 
     def remove(self) -> None:
         """Let go of the patch. The function is restored once every handle has. Calling this again does nothing."""
-        with _lock:
+        with renaming:
             for _, handles in _layers:
                 handles.discard(self)
             # A library that patched on top of us keeps its function.
@@ -42,22 +40,26 @@ def patch_sdpa() -> Patch:
     Returns a handle: call its `remove()`, or use it in a `with` block. Patching twice is safe.
     """
     handle = Patch()
-    with _lock:
+    with renaming:
         _teach_pytorch()
         if not _layers or F.scaled_dot_product_attention is not scaled_dot_product_attention:
             _layers.append((F.scaled_dot_product_attention, set()))
-            F.scaled_dot_product_attention = scaled_dot_product_attention
+            F.scaled_dot_product_attention = scaled_dot_product_attention  # type: ignore[assignment]
         _layers[-1][1].add(handle)
     return handle
 
 
 def _teach_pytorch() -> None:
-    """Mend the two places where PyTorch knows its function by identity. Neither changes what unpatched code does."""
+    """Mend the places where PyTorch knows its function by identity. None of this changes what unpatched code does."""
     from torch.nn.attention.bias import CausalBias
 
     original = CausalBias.__dict__["__torch_function__"].__func__
     if original.__module__ == __name__:
         return
+
+    # These lists are made once, from what `F` holds then. Dynamo ignores subclasses in a function that is not on them.
+    torch.overrides.get_overridable_functions()
+    torch.overrides.get_testing_overrides()
 
     # CausalBias looks for whatever `F` holds at the time. Given the builtin, as it is by code that imported the name
     # before the patch, it would be read as an ordinary mask of uninitialised memory.

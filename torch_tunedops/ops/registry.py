@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
+from torch.autograd import forward_ad
 
 from torch_tunedops.tuning.calls import RecordedCall
 from torch_tunedops.tuning.contract import Task, Unsupported
@@ -18,13 +19,31 @@ _AUTOCAST_KEYS = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU", "xpu": "Autocast
 _dispatchers: dict[str, Dispatcher] = {}
 
 
-def define_opaque(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Define a private op that compilers cannot see into and that has no gradient. Returns the op."""
+def define_opaque(
+    schema: str, run: Callable[..., Any], fake: Callable[..., Any], differentiable: Callable[..., Any] | None = None
+) -> Any:
+    """Define a private op that compilers cannot see into. Returns the op.
+
+    An exported graph may be given inputs that need gradients. `differentiable` then runs in the op's place.
+    """
     name = library.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
     library.impl(name, run, "CompositeExplicitAutograd")
-    library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"tuned::{name}", fake, lib=library)
-    return getattr(torch.ops.tuned, name).default
+    op = getattr(torch.ops.tuned, name).default
+    if differentiable is None:
+        library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        return op
+
+    def autograd(keys: DispatchKeySet, *args: Any) -> Any:
+        if forward_ad._current_level >= 0 or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
+            return differentiable(*args)
+        if keys.raw_repr() in EAGER_KEYS:
+            return run(*args)
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*args)
+
+    library.impl(name, autograd, "Autograd", with_keyset=True)
+    return op
 
 
 def define_public(schema: str, route: Callable[..., Any], dispatcher: Dispatcher) -> Any:
@@ -66,6 +85,20 @@ def _eager_keys() -> frozenset[int]:
 
 EAGER_KEYS = _eager_keys()
 """With these keys a public op may call its private op's kernel directly, and save a second trip through Python."""
+
+
+_WATCHERS = ~DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView).raw_repr()
+"""Every key but the two that a thread always includes."""
+
+
+def unwatched() -> bool:
+    """Say whether no mode, transform, tracer, profiler or autocast would notice a call that skips the dispatcher."""
+    return not (
+        torch._C._dispatch_tls_local_include_set().raw_repr() & _WATCHERS
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_any_autocast_enabled()
+        or torch.autograd.profiler._is_profiler_enabled
+    )
 
 
 def _autocast_kernel(op: Any, device_type: str, key: DispatchKeySet) -> Callable[..., Any]:

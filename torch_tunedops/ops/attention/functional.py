@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import sys
+import threading
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensor
 
-from torch_tunedops.ops.attention.native import pytorch_sdpa
-from torch_tunedops.ops.attention.op import dispatcher, flash_attn
+from torch_tunedops.ops import registry
+from torch_tunedops.ops.attention.native import enabled_backends, pytorch_sdpa
+from torch_tunedops.ops.attention.op import attend, dispatcher, flash_attn
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+_NUMBERS = (float, int)
+
+renaming = threading.RLock()
+"""Held by whoever changes what `F.scaled_dot_product_attention` names."""
 
 
 def scaled_dot_product_attention(
@@ -25,27 +33,71 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> torch.Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, with the same arguments, on the tuned kernels."""
-    if (
-        type(query) in _ORDINARY
-        and type(key) in _ORDINARY
-        and type(value) in _ORDINARY
-        and (attn_mask is None or type(attn_mask) in _ORDINARY)
-        and not (query.is_nested or key.is_nested or value.is_nested)
-    ):
-        if torch.compiler.is_dynamo_compiling() or not _leaving_pytorch(query):
-            return flash_attn(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-    elif not is_causal and _is_plain_causal(attn_mask):
-        return scaled_dot_product_attention(
-            query, key, value, None, dropout_p, True, scale=scale, enable_gqa=enable_gqa
-        )
-    elif not torch.compiler.is_dynamo_compiling() and not isinstance(query, torch.fx.Proxy):
+    tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
+    compiling = torch.compiler.is_dynamo_compiling()
+    if not compiling and _skips_dispatcher(tensors, dropout_p, is_causal, scale, enable_gqa):
+        return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+    args: tuple[Any, ...] = (query, key, value, attn_mask, dropout_p, is_causal)
+    kwargs: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
+    if not all(type(tensor) in _ORDINARY and not tensor.is_nested for tensor in tensors):
+        if not is_causal and _is_plain_causal(attn_mask):
+            return scaled_dot_product_attention(
+                query, key, value, None, dropout_p, True, scale=scale, enable_gqa=enable_gqa
+            )
+        return pytorch_sdpa(*args, **kwargs) if compiling else _for_subclasses(args, kwargs)
+    if not compiling:
+        if torch._C._is_torch_function_mode_enabled():
+            return torch.overrides.handle_torch_function(scaled_dot_product_attention, tensors, *args, **kwargs)
+        # The runtimes of TorchScript and ONNX do not have our ops.
+        if torch._C._is_tracing() or (type(query) is FakeTensor and torch.onnx.is_in_onnx_export()):
+            return pytorch_sdpa(*args, **kwargs)
+        if enabled_backends() == ("math",):
+            dispatcher.fallback("sdpa_kernel allows only the math backend")
+            return pytorch_sdpa(*args, **kwargs)
+        if not (isinstance(is_causal, bool) and isinstance(dropout_p, _NUMBERS) and not isinstance(scale, str)):
+            return _for_odd_scalars(args, kwargs)
+    return flash_attn(*args, **kwargs)
+
+
+def _skips_dispatcher(tensors: tuple[Any, ...], dropout_p: Any, is_causal: Any, scale: Any, enable_gqa: Any) -> bool:
+    """Say whether the dispatcher would only hand the call back. A trip through it costs as much as a launch."""
+    for tensor in tensors:
+        if (
+            type(tensor) is not torch.Tensor
+            or not (tensor.is_cuda or tensor.is_cpu)
+            or tensor.is_nested
+            or tensor.is_neg()
+        ):
+            return False
+    return (
+        type(is_causal) is type(enable_gqa) is bool
+        and type(dropout_p) in _NUMBERS
+        and (scale is None or type(scale) is float)
+        and torch._C._get_flash_sdp_enabled()
+        and registry.unwatched()
+    )
+
+
+def _for_subclasses(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+    """A subclass may know SDPA as the builtin, or as whatever `F` holds. For this call the two are the same."""
+    if not isinstance(args[0], torch.fx.Proxy):
         dispatcher.fallback("an argument is a tensor subclass or a nested tensor")
-    return pytorch_sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    if not torch.overrides.has_torch_function(args[:4]):
+        return pytorch_sdpa(*args, **kwargs)
+    with renaming:
+        current, F.scaled_dot_product_attention = F.scaled_dot_product_attention, pytorch_sdpa
+        try:
+            return pytorch_sdpa(*args, **kwargs)
+        finally:
+            F.scaled_dot_product_attention = current
 
 
-def _leaving_pytorch(query: torch.Tensor) -> bool:
-    """Whether the call is being recorded for TorchScript or ONNX, whose runtimes do not have our ops."""
-    return torch._C._is_tracing() or (type(query) is FakeTensor and torch.onnx.is_in_onnx_export())
+def _for_odd_scalars(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+    """Let PyTorch's parser judge them, since it is stricter than an op's and raises `TypeError`."""
+    result = pytorch_sdpa(*args, **kwargs)
+    dispatcher.fallback("dropout_p or is_causal is not a plain Python value")
+    return result
 
 
 def _is_plain_causal(mask: object) -> bool:

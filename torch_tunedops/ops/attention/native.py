@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from torch_tunedops.ops.attention import shapes
+BACKENDS = ("cudnn", "flash", "mem_efficient", "math")
 
 pytorch_sdpa = torch._C._nn.scaled_dot_product_attention
 """The builtin itself, whatever has been patched over its name in `torch.nn.functional`."""
@@ -47,7 +47,7 @@ def zeros(shape: tuple[int, ...], query: torch.Tensor, *others: torch.Tensor | N
     return out
 
 
-def attention_in_our_layout(
+def infer(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -56,12 +56,12 @@ def attention_in_our_layout(
     scale: float | None,
     enable_gqa: bool,
 ) -> torch.Tensor:
-    """A compiled graph was built for one layout, whichever kernel runs."""
-    result = attention(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa)
-    found = result.stride()
-    if found == query.stride() and found[-1] == 1 and result.shape == query.shape:
-        return result
-    strides = shapes.output_strides(query, result.shape)
-    if all(a == b or size == 1 for a, b, size in zip(found, strides, result.shape, strict=True)):
-        return result.as_strided(result.shape, strides)
-    return result.new_empty_strided(result.shape, strides).copy_(result)
+    """`attention` with our kernels' arguments."""
+    if is_causal or attn_mask is not None:
+        return attention(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa)
+    return pytorch_sdpa(query, key, value, scale=scale, enable_gqa=enable_gqa)
+
+
+def enabled_backends() -> tuple[str, ...]:
+    """Name the kernels that `torch.nn.attention.sdpa_kernel` and its like have left PyTorch."""
+    return tuple(name for name in BACKENDS if getattr(torch.backends.cuda, f"{name}_sdp_enabled")())

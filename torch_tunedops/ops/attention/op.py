@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch.autograd import forward_ad
 
@@ -12,9 +15,10 @@ from torch_tunedops.ops.attention.task import describe
 from torch_tunedops.tuning.dispatch import Dispatcher
 
 NAME = "flash_attn"
-dispatcher = Dispatcher(NAME, describe, native.attention_in_our_layout)
+dispatcher = Dispatcher(NAME, describe, native.infer)
 
 _HALVES = (torch.float16, torch.bfloat16)
+_NEEDS_GRADIENTS = "the call needs gradients"
 
 
 def _allocate(
@@ -30,7 +34,7 @@ def _allocate(
     return query.new_empty_strided(shape, shapes.output_strides(query, shape))
 
 
-def _infer(
+def _dispatch(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -57,12 +61,71 @@ def _infer(
     return dispatcher(signature, query, key, value, attn_mask, is_causal, scale, enable_gqa)
 
 
+def _infer(query: torch.Tensor, *others: Any) -> torch.Tensor:
+    return shapes.in_output_layout(_dispatch(query, *others), query)
+
+
+def _infer_with_gradients(query: torch.Tensor, *others: Any) -> torch.Tensor:
+    dispatcher.fallback(_NEEDS_GRADIENTS)
+    return shapes.in_output_layout(native.infer(query, *others), query)
+
+
 _opaque_infer = registry.define_opaque(
     "_flash_attn_infer(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, bool is_causal, float? scale,"
     " bool enable_gqa) -> Tensor",
     _infer,
     _allocate,
+    _infer_with_gradients,
 )
+
+
+def attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    infer: Callable[..., torch.Tensor] = _dispatch,
+) -> torch.Tensor:
+    """The op's body. As it stands it is for ordinary tensors, and leaves any result of PyTorch's in its own layout.
+
+    Compilers trace through it, so it decides by nothing that can change between runs of one graph.
+    """
+    if torch.is_grad_enabled() and (
+        query.requires_grad
+        or key.requires_grad
+        or value.requires_grad
+        or (attn_mask is not None and attn_mask.requires_grad)
+    ):
+        reason = _NEEDS_GRADIENTS
+    elif dropout_p != 0:
+        reason = "the call has dropout"
+    elif query.dtype not in _HALVES:
+        reason = f"the kernels take float16 and bfloat16, not {query.dtype}"
+    elif forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        reason = "the call is under forward-mode AD or a torch.func transform"
+    else:
+        return infer(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+
+    if not 0 <= dropout_p <= 1:
+        raise RuntimeError(f"dropout_p must be between 0 and 1, but is {dropout_p}")
+    traced = infer is _opaque_infer and not torch._C._are_functorch_transforms_active()
+    # PyTorch misses some bad shapes, and names no argument for others. Checking costs more than its whole call.
+    if infer is _opaque_infer or attn_mask is not None or not shapes.is_commonplace(query, key, value):
+        shape = shapes.output_shape(query, key, value, attn_mask, enable_gqa)
+        empty = shapes.is_empty(shape, key)
+    else:
+        empty = False
+    if not traced:
+        dispatcher.fallback(reason)
+    elif not torch.compiler.is_exporting():  # An exported graph of PyTorch's ops should not need this package.
+        registry.report_fallback(query, NAME, reason)
+    if empty:
+        return native.zeros(shape, query, key, value, attn_mask)
+    return native.attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
 def _route(
@@ -77,35 +140,8 @@ def _route(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    """Compilers trace through this, so it decides by nothing that can change between runs of one graph."""
-    eager = keys.raw_repr() in registry.EAGER_KEYS
-    if torch.is_grad_enabled() and (
-        query.requires_grad
-        or key.requires_grad
-        or value.requires_grad
-        or (attn_mask is not None and attn_mask.requires_grad)
-    ):
-        reason = "the call needs gradients"
-    elif dropout_p != 0:
-        reason = "the call has dropout"
-    elif query.dtype not in _HALVES:
-        reason = f"the kernels take float16 and bfloat16, not {query.dtype}"
-    elif forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
-        reason = "the call is under forward-mode AD or a torch.func transform"
-    else:
-        return (_infer if eager else _opaque_infer)(query, key, value, attn_mask, is_causal, scale, enable_gqa)
-
-    # PyTorch misses some bad shapes, and names no argument for others.
-    shape = shapes.output_shape(query, key, value, attn_mask, enable_gqa)
-    if not 0 <= dropout_p <= 1:
-        raise RuntimeError(f"dropout_p must be between 0 and 1, but is {dropout_p}")
-    if eager or torch._C._are_functorch_transforms_active():
-        dispatcher.fallback(reason)
-    else:
-        registry.report_fallback(query, NAME, reason)
-    if any(size == 0 for size in (*shape, key.shape[-2])):
-        return native.zeros(shape, query, key, value, attn_mask)
-    return native.attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    infer = _infer if keys.raw_repr() in registry.EAGER_KEYS else _opaque_infer
+    return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, infer)
 
 
 flash_attn = registry.define_public(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from torch_tunedops._compat import FUSED_SDPA_RANKS
 from torch_tunedops.tuning.contract import Unsupported
 
 MAX_HEAD_DIM = 256
@@ -49,6 +50,8 @@ class Problem:
     out: Strides
     aligned: bool
     """Every row of the query, key, value and output is contiguous, and starts and ends on a multiple of 16 bytes."""
+    fusable: bool
+    """PyTorch's fused kernels take calls of this form. Its other kernel keeps the whole score matrix."""
     scale: float
     causal: bool
     mask_dtype: torch.dtype | None
@@ -112,6 +115,8 @@ def reduce_call(
     qk_dim = query.shape[-1]
     aligned = qk_dim % 8 == 0 and v_dim % 8 == 0
     aligned &= all(_aligned(t, s) for t, s in zip((query, key, value), strides, strict=False))
+    fusable = query.dim() == key.dim() == value.dim() in FUSED_SDPA_RANKS and query.shape[:-3] == key.shape[:-3]
+    fusable &= key.shape[:-1] == value.shape[:-1] and query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
     return Problem(
         query.dtype,
         outer,
@@ -128,6 +133,7 @@ def reduce_call(
         value=strides[VALUE],
         out=strides[OUT],
         aligned=aligned,
+        fusable=fusable,
         scale=qk_dim**-0.5 if scale is None else scale,
         causal=causal,
         mask_dtype=None if mask is None else mask.dtype,

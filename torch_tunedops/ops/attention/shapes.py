@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import torch
+
+from torch_tunedops._compat import FUSED_SDPA_RANKS
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -24,9 +27,9 @@ def output_shape(
             raise RuntimeError(f"{name} must be on the device of query, {query.device}, but is on {tensor.device}")
     if query.dtype not in _DTYPES:
         raise RuntimeError(f"query must be float16, bfloat16, float32 or float64, but is {query.dtype}")
-    if key.shape[-1] != query.shape[-1]:
+    if _known(key.shape[-1] != query.shape[-1]):
         raise RuntimeError(f"key must have the head dim of query, {query.shape[-1]}, but has {key.shape[-1]}")
-    if value.shape[-2] != key.shape[-2]:
+    if _known(value.shape[-2] != key.shape[-2]):
         raise RuntimeError(f"value must have the length of key, {key.shape[-2]}, but has {value.shape[-2]}")
 
     scores = _broadcast(query.shape[:-2], _leading("key", key, query, enable_gqa), "key")
@@ -36,15 +39,55 @@ def output_shape(
     return (*leading, query.shape[-2], value.shape[-1])
 
 
+def is_commonplace(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
+    """A quick test for the usual valid, non-empty call, on real sizes."""
+    q, k = query.shape, key.shape
+    return (
+        len(q) == len(k) == 4
+        and k == value.shape
+        and (q[0], q[1], q[3]) == (k[0], k[1], k[3])
+        and q[0] * q[1] * q[2] * q[3] * k[2] > 0
+        and query.dtype == key.dtype == value.dtype in _DTYPES
+        and query.device == key.device == value.device
+    )
+
+
 def output_strides(query: torch.Tensor, shape: Sequence[int]) -> tuple[int, ...]:
-    """Lay the result out densely, with its dims in the query's order, as PyTorch's fused kernels do."""
+    """Lay the result out as PyTorch does: densely, and in the query's order wherever it has a fused kernel."""
     order = list(range(len(shape)))
-    added = len(shape) - query.dim()
-    # A dim that is broadcast or has one entry has no place in memory, and keeps its place in the shape.
-    placed = [dim for dim in range(query.dim() - 1) if query.shape[dim] != 1 and query.stride(dim) != 0]
-    for place, dim in zip(placed, sorted(placed, key=lambda dim: -query.stride(dim)), strict=True):
-        order[added + place] = added + dim
+    if query.dim() == len(shape) in FUSED_SDPA_RANKS:
+        # A dim that is broadcast or has one entry has no place in memory, and keeps its place in the shape.
+        placed = [d for d in order[:-1] if not (_known(query.shape[d] == 1) or _known(query.stride(d) == 0))]
+        for i, j in itertools.combinations(placed, 2):
+            if _known(query.stride(order[i]) < query.stride(order[j])):
+                order[i], order[j] = order[j], order[i]
     return dense_strides(shape, order)
+
+
+def in_output_layout(result: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+    """Give PyTorch's result the layout that a compiled graph was built for."""
+    found = result.stride()
+    if len(found) == 4 and found == query.stride() and found[3] == 1 and result.shape == query.shape:
+        return result
+    strides = output_strides(query, result.shape)
+    if found == strides:
+        return result
+    if all(a == b or size == 1 for a, b, size in zip(found, strides, result.shape, strict=True)):
+        return result.as_strided(result.shape, strides)
+    return result.new_empty_strided(result.shape, strides).copy_(result)
+
+
+def is_empty(shape: Sequence[int], key: torch.Tensor) -> bool:
+    return any(_known(size == 0) for size in (*shape, key.shape[-2]))
+
+
+def _known(condition: bool | torch.SymBool) -> bool:
+    """A condition on a size that depends on data cannot be tested while tracing, and counts as false."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # Slow to import, and loaded by now.
+
+    return guard_or_false(condition)
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
@@ -58,7 +101,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]
 
 def _leading(name: str, tensor: torch.Tensor, query: torch.Tensor, enable_gqa: bool) -> tuple[int, ...]:
     """Return the dims before the last two, with grouped heads counted as the query's."""
-    if not enable_gqa or tensor.shape[-3] == query.shape[-3]:
+    if not enable_gqa or _known(tensor.shape[-3] == query.shape[-3]):
         return tuple(tensor.shape[:-2])
     heads = query.shape[-3]
     if tensor.shape[-3] == 0 or heads % tensor.shape[-3] != 0:
@@ -71,12 +114,12 @@ def _broadcast(ours: Sequence[int], theirs: Sequence[int], name: str) -> tuple[i
     padded = [(1,) * (rank - len(sizes)) + tuple(sizes) for sizes in (ours, theirs)]
     result = []
     for dim, (a, b) in enumerate(zip(*padded, strict=True)):
-        if a != 1 and b != 1 and a != b:
+        if _known(a != b) and _known(a != 1) and _known(b != 1):
             hint = "; to share heads, pass enable_gqa=True" if dim == rank - 1 and 0 < b < a and a % b == 0 else ""
             raise RuntimeError(
                 f"the leading dims of {name}, {tuple(theirs)}, do not broadcast with {tuple(ours)}{hint}"
             )
-        result.append(b if a == 1 else a)
+        result.append(b if _known(a == 1) else a)
     return tuple(result)
 
 
@@ -86,5 +129,5 @@ def _check_mask(mask: torch.Tensor, query: torch.Tensor, scores: tuple[int, ...]
     if mask.device != query.device:
         raise RuntimeError(f"attn_mask must be on the device of query, {query.device}, but is on {mask.device}")
     pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
-    if mask.dim() > len(scores) or any(size != 1 and size != wanted for size, wanted in pairs):
+    if mask.dim() > len(scores) or any(_known(size != wanted) and _known(size != 1) for size, wanted in pairs):
         raise RuntimeError(f"attn_mask of shape {tuple(mask.shape)} does not broadcast to the scores, {scores}")

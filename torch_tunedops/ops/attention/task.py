@@ -8,11 +8,12 @@ import math
 from dataclasses import dataclass
 from importlib import resources
 from types import ModuleType
+from typing import Any
 
 import torch
 
 from torch_tunedops.arch import Arch, detect
-from torch_tunedops.ops.attention import shapes
+from torch_tunedops.ops.attention import native, shapes
 from torch_tunedops.ops.attention.hopper import plan as hopper
 from torch_tunedops.ops.attention.portable import plan as portable
 from torch_tunedops.ops.attention.problem import MAX_HEAD_DIM, Problem, reduce_call
@@ -26,7 +27,13 @@ IMPLEMENTATIONS: dict[str, ModuleType] = {hopper.NAME: hopper, portable.NAME: po
 _LONGEST = 2**30  # Kernels count rows, keys and tiles in 32 bits.
 
 
-def describe(
+def describe(query: torch.Tensor, *arguments: Any) -> AttentionTask:
+    return describe_for(detect(query.device), query.device, query, *arguments)
+
+
+def describe_for(
+    arch: Arch,
+    device: torch.device,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -35,8 +42,8 @@ def describe(
     scale: float | None,
     enable_gqa: bool,
 ) -> AttentionTask:
+    """Describe the call as if its tensors, which may be meta tensors, were on `device`."""
     shape = shapes.output_shape(query, key, value, attn_mask, enable_gqa)
-    arch = detect(query.device)
     if not arch.has_matrix_units:
         raise Unsupported(f"there are no kernels for {arch.name}")
     if not 0 < query.shape[-1] <= MAX_HEAD_DIM or value.shape[-1] > MAX_HEAD_DIM:
@@ -47,7 +54,7 @@ def describe(
         raise Unsupported("the scale is beyond the range of float32")
     strides = shapes.output_strides(query, shape)
     problem = reduce_call(query, key, value, attn_mask, is_causal, scale, shape, strides)
-    return AttentionTask(problem, arch, query.device, shape, strides)
+    return AttentionTask(problem, arch, device, shape, strides)
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,7 @@ class AttentionTask:
 
     def key(self) -> Key:
         p = self.problem
-        operands = (p.query, p.key, p.value)
+        operands, backends = (p.query, p.key, p.value), native.enabled_backends()
         return {
             "kind": "default" if p.qk_dim == p.v_dim else "unequal_dims",
             "dtype": _name(p.dtype),
@@ -74,6 +81,7 @@ class AttentionTask:
             "aligned": p.aligned,
             "layout": ",".join("SH" if 0 < strides.head < strides.row else "HS" for strides in operands),
             "kernels": "+".join(name for name, module in IMPLEMENTATIONS.items() if module.covers(p, self.arch)),
+            "native": "unfused" if not p.fusable else "any" if backends == native.BACKENDS else "+".join(backends),
             "slices": bucket(p.slices),
             "q_len": bucket(p.q_len),
             "kv_len": bucket(p.kv_len),
@@ -138,10 +146,9 @@ def _name(dtype: torch.dtype) -> str:
 
 @functools.cache
 def _fingerprint() -> str:
-    """Hash the kernels' folders, whatever line endings the checkout has."""
-    digest = hashlib.sha256()
+    """Hash the source that goes into the kernels, whatever line endings the checkout has."""
+    here = resources.files(__package__)
+    files = [resources.files("torch_tunedops") / "_compat.py", here / "problem.py"]
     for name in IMPLEMENTATIONS:
-        for file in sorted(resources.files(f"{__package__}.{name}").iterdir(), key=lambda file: file.name):
-            if file.name.endswith(".py"):
-                digest.update(file.read_text("utf-8").encode())
-    return digest.hexdigest()[:16]
+        files += sorted((file for file in (here / name).iterdir() if file.name.endswith(".py")), key=str)
+    return hashlib.sha256("".join(file.read_text("utf-8") for file in files).encode()).hexdigest()[:16]

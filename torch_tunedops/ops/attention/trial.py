@@ -16,7 +16,7 @@ from torch_tunedops.arch import Arch
 from torch_tunedops.ops.attention import native, reference
 from torch_tunedops.ops.attention.problem import Problem, Strides
 from torch_tunedops.ops.attention.shapes import dense_strides
-from torch_tunedops.tuning.contract import NATIVE, Config, Resources, WrongAnswer
+from torch_tunedops.tuning.contract import NATIVE, Config, Resources, Unsupported, WrongAnswer
 from torch_tunedops.tuning.launch import Launch
 from torch_tunedops.tuning.resources import resources
 
@@ -104,9 +104,11 @@ class AttentionTrial:
             launch = self._launch(self._problem, config).bind(self._arch.target, self._device)
             return lambda: launch(query, key, value, out, mask)
         p = self._problem
+        if not p.fusable:
+            raise Unsupported("PyTorch would write out the scores")
         arguments = (query, key, value, mask, p.causal, None, max(p.key_group, p.value_group) > 1)
-        self._compare(native.attention_in_our_layout(*arguments))
-        return lambda: native.attention_in_our_layout(*arguments)
+        self._compare(native.infer(*arguments))
+        return lambda: native.infer(*arguments)
 
     def _noise(self, heads: int, rows: int, dim: int, like: Strides) -> torch.Tensor:
         p = self._problem

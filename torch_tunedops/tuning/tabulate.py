@@ -1,0 +1,100 @@
+"""Measure a table's rows. A config earns a row only by doing well on every kind of call that the row serves."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from statistics import geometric_mean, median
+from typing import Any
+
+import torch
+
+from torch_tunedops.arch import Row, detect
+from torch_tunedops.tuning import timing
+from torch_tunedops.tuning.contest import Contest
+from torch_tunedops.tuning.contract import NATIVE, Config, Task
+from torch_tunedops.tuning.exclusion import exclusive
+from torch_tunedops.tuning.progress import Progress
+from torch_tunedops.tuning.search import EFFORTS, Effort
+
+_TOLERATED_LOSS = 1.02  # PyTorch's kernel comes first where it is this much faster than ours on any call.
+
+Times = dict[Config, list[float]]
+"""Each config's seconds on each of a region's calls."""
+
+
+@dataclass(frozen=True)
+class Region:
+    """The keys that one entry serves, and calls that span them."""
+
+    kind: str
+    when: Mapping[str, Any]
+    tasks: Sequence[Task]
+
+
+def measure(op: str, region: Region, tune: str) -> list[Row]:
+    """Return the region's rows: PyTorch's if it has to come first, our best, and our second best.
+
+    The second stands in where another Triton release cannot run the first. Raises `RuntimeError` if no config is
+    right on every call.
+    """
+    tasks, effort = region.tasks, EFFORTS[tune]
+    proposed = dict.fromkeys(config for task in tasks for config in task.candidates(tune == "max"))
+    configs = [config for config in proposed if all(task.accepts(config) for task in tasks)]
+    rejected: dict[Config, str] = {}  # Shared, so that a config that fails on one call is out on all.
+    device = tasks[0].device
+    with Progress(op, f"{region.kind}, {region.when}") as progress, timing.on_device(device):
+        contests = [Contest(task, progress, rejected) for task in tasks]
+        with ThreadPoolExecutor(len(contests)) as pool:
+            list(pool.map(lambda contest: contest.compile(configs), contests))
+        with exclusive(device, effort.waiting):
+            for contest in contests:
+                configs = contest.check([config for config in configs if config not in rejected])
+            times = _race(contests, configs, effort, device)
+        ranked = _rank(times)
+        if not ranked:
+            causes = "; ".join(f"{config}: {reason}" for config, reason in rejected.items())
+            raise RuntimeError(f"no config of {op} serves all of {region.kind}, {region.when}. {causes}")
+        progress.outcome = str(ranked[0])
+
+    native = times.get(NATIVE)
+    loses = native and any(a > _TOLERATED_LOSS * b for a, b in zip(times[ranked[0]], native, strict=True))
+    return [_row(region, config, times) for config in [*([NATIVE] if loses else []), *ranked[:2]]]
+
+
+def _race(contests: Sequence[Contest], configs: list[Config], effort: Effort, device: torch.device) -> Times:
+    if detect(device).is_interpreter:
+        return _by_config([contest.once(configs[:2]) for contest in contests])
+    swept = [contest.sweep([*configs, NATIVE], effort.coarse) for contest in contests]
+    coarse = _by_config([{config: [seconds] for config, seconds in times.items()} for times in swept])
+    finalists = [*_rank(coarse)[: effort.challengers + 1], *([NATIVE] if NATIVE in coarse else [])]
+    return _by_config([contest.final(finalists, effort.rounds // 4 * 2, effort.turn) for contest in contests])
+
+
+def _by_config(calls: Sequence[Mapping[Config, Sequence[float]]]) -> Times:
+    """Keep the configs that were timed on every call."""
+    timed = [config for config in calls[0] if all(config in call for call in calls)]
+    return {config: [median(call[config]) for call in calls] for config in timed}
+
+
+def _rank(times: Times) -> list[Config]:
+    """Order our configs by how far they trail each call's best: on average, and equally on their worst call."""
+    ours = {config: seconds for config, seconds in times.items() if config != NATIVE}
+    best = [min(column) for column in zip(*ours.values(), strict=True)]
+
+    def regret(config: Config) -> float:
+        ratios = [seconds / least for seconds, least in zip(ours[config], best, strict=True)]
+        return geometric_mean(ratios) * max(ratios)
+
+    return sorted(ours, key=regret)
+
+
+def _row(region: Region, config: Config, times: Times) -> Row:
+    note = f"{detect(region.tasks[0].device).gpu}, {len(region.tasks)} calls"
+    if config == NATIVE:
+        note += ": faster than ours on some"
+    elif NATIVE in times:
+        speeds = [theirs / ours for ours, theirs in zip(times[config], times[NATIVE], strict=True)]
+        note += f": {min(speeds):.2f}x to {max(speeds):.2f}x PyTorch's speed"
+    return Row(region.when, config.implementation, config.options, "measured", f"{note}.", region.kind)
