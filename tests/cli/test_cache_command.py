@@ -67,6 +67,7 @@ def test_list_shows_each_gain_and_whose_it_is(tunedops):
         ({}, [], "| usable |"),
         ({"op": "user.kernel"}, [], "usable if its source is unchanged"),
         ({"gpu": "Another"}, ["gpu"], "other GPU (Another"),
+        ({"gpu": ""}, ["gpu"], "other GPU"),
         ({"processors": 1}, ["gpu"], "1 processors"),
         ({"torch": f"{torch.__version__}.other"}, ["torch"], "other torch"),
         ({"triton": "0.1"}, ["triton"], "other Triton (0.1)"),
@@ -98,6 +99,13 @@ def test_list_survives_odd_values_and_prints_no_escape_code(tunedops, root):
         cache.write(root, replace(SAMPLE_IDENTITY, key=(("a", value),)), replace(SAMPLE_ENTRY, microseconds=0))
     out = tunedops("cache", "list").out
     assert len(out.splitlines()) == 4 and r"a=\x1b[2J\n\ud800" in out
+
+
+def test_list_works_on_an_ascii_terminal(tunedops, root, monkeypatch):
+    cache.write(root, replace(SAMPLE_IDENTITY, op="größe"), SAMPLE_ENTRY)
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    tunedops("cache", "list")
+    assert rb"gr\xf6\xdfe" in terminal.buffer.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -133,6 +141,7 @@ BAD_FILES = {
     "entry 3: 'microseconds' must be a time, not nan": last_entry("microseconds", value=float("nan")),
     "entry 3: config: 'num_warps' must be": last_entry("config", "num_warps", value=[8]),
     "entry 3: identity: 'op' must be a line of text": last_entry("identity", "op", value="a\0b"),
+    "no space around it, not ' sample '": last_entry("identity", "op", value=" sample "),
     "entry 3: identity: 'processors' must be": last_entry("identity", "processors", value="132"),
     "entry 3: too large: the limit is 64 KiB": last_entry("identity", "gpu", value="x" * 70_000),
 }
@@ -202,6 +211,7 @@ def test_clear_removes_only_our_files(tunedops, tmp_path, root):
     tunedops("cache", "import", WINNERS)
     (root / f"v1/sample/{hashed}.json").write_text("{ torn")
     (root / f"v1/sample/{hashed}.{hashed}.tmp").write_text("{ abandoned")
+    os.truncate(cache.entry_path(root, SAMPLE_IDENTITY), 60)
     assert "Removed 4 entries" in tunedops("cache", "clear").out
     assert snapshot(tmp_path) == before
 

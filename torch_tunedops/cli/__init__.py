@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
 
 from torch_tunedops._version import __version__
-from torch_tunedops.cli import cache, demo, info, tune
+from torch_tunedops.cli import cache, demo, info, make_table, tune
 from torch_tunedops.cli.common import CommandError, configured, printable
 from torch_tunedops.tuning.documents import BadDocument
 
@@ -17,9 +18,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="tunedops", description="Autotuned Triton kernels for PyTorch.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (demo, info, tune, cache):
+    for command in (demo, info, tune, cache, make_table):
         command.register(commands)
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Paths and kernels' names need not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with configured(args):
             status = args.run(args)

@@ -101,7 +101,7 @@ def _import(args: argparse.Namespace) -> int:
     )
     identities = dict.fromkeys(identity for identity, _ in winners)
     for status, count in Counter(machine.status(one) for one in identities if machine.differences(one)).items():
-        print(f"{counted(count, 'entry', 'entries')} will not serve here: {status}")
+        print(f"{counted(count, 'entry', 'entries')} will not serve here: {printable(status)}")
     return 0
 
 

@@ -190,8 +190,9 @@ def from_json(document: Any) -> tuple[Identity, Entry]:
     with documents.inside("identity"):
         identity = Identity(
             key=_values(fields, "key"),
+            gpu=field(fields, "gpu", "text", lambda x: isinstance(x, str)),  # Whatever the driver calls it.
             processors=field(fields, "processors", "a whole number", lambda x: type(x) is int and x >= 0),
-            **{name: text_field(fields, name) for name in ("op", "gpu", "arch", "torch", "triton", "fingerprint")},
+            **{name: text_field(fields, name) for name in ("op", "arch", "torch", "triton", "fingerprint")},
         )
     return identity, _entry(document)
 

@@ -73,7 +73,11 @@ def field(document: Any, name: str, expected: str, valid: Callable[[Any], object
 
 
 def text_field(document: Any, name: str) -> str:
-    return field(document, name, "a line of text", lambda x: isinstance(x, str) and x and x.isprintable())
+    return field(document, name, "a line of text with no space around it", _is_name)
+
+
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str) and value.isprintable() and value == value.strip() != ""
 
 
 def check_format(document: Any, supported: int) -> None:

@@ -13,6 +13,7 @@ from torch_tunedops.tuning.cache import Entry, Identity
 from torch_tunedops.tuning.documents import BadDocument
 
 _ENTRY = re.compile(r"[0-9a-f]{32}\.json")
+_OPENING = f'{{\n  "format": {cache.FORMAT},\n  "identity": {{'.encode()
 _DRAFT = re.compile(r"[0-9a-f]{32}\.[0-9a-f]{32}\.tmp")
 
 
@@ -71,11 +72,14 @@ def _children(folder: Path) -> list[Path]:
 
 
 def _is_ours(path: Path) -> bool:
-    """Other programs also name JSON files by a hash. A file that does not parse is ours if our lock is beside it."""
+    """Other programs also name JSON files by a hash. A damaged one is ours by its lock or by how it opens."""
     if path.with_suffix(".lock").exists():
         return True
     try:
-        document = documents.parse(documents.read(path, cache.MAX_BYTES))
+        data = documents.read(path, cache.MAX_BYTES)
+        if _OPENING.startswith(data[: len(_OPENING)]):
+            return True
+        document = documents.parse(data)
     except (OSError, BadDocument):
         return False
     return isinstance(document, dict) and {"identity", "native_wins"} <= document.keys()
