@@ -134,6 +134,16 @@ def _search(rows: list[Json]) -> str:
     return table(["Call, in order", "Key", "Cold process", "Second process", "Winner"], lines)
 
 
+def _efforts(rows: list[Json]) -> str:
+    lines = []
+    for row in rows:
+        quick, best = row["contenders"]["quick"], row["contenders"]["max"]
+        same = (quick["implementation"], quick["config"]) == (best["implementation"], best["config"])
+        times = [f"{quick['us']:.1f}", f"{best['us']:.1f}", f"{quick['us'] / best['us'] - 1:+.1%}"]
+        lines.append([row["name"], *times, _kernel(quick), "the same" if same else _kernel(best)])
+    return table(["Call", "quick, µs", "max, µs", "Gap", "quick's winner", "max's winner"], lines)
+
+
 _SECTIONS: dict[str, tuple[str, Callable[[list[Json]], str]]] = {
     "headline": ("The headline set", _speed),
     "wild": ("Scores scaled by 60", _speed),
@@ -142,4 +152,5 @@ _SECTIONS: dict[str, tuple[str, Callable[[list[Json]], str]]] = {
     "hunyuan": ("HunyuanVideo's masked call", _speed),
     "search": ("Search time", _search),
     "other": ("Other shapes", _speed),
+    "efforts": ("A quick search beside an exhaustive one", _efforts),
 }

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.attention import cases, host, memory, search, speed
+from benchmarks.attention import cases, efforts, host, memory, search, speed
 from benchmarks.attention.cases import Case
 from benchmarks.results import Json
 from benchmarks.timing import Effort
 
-NAMES = ("headline", "wild", "host", "memory", "hunyuan", "search", "other")
+NAMES = ("headline", "wild", "host", "memory", "hunyuan", "search", "other", "efforts")
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,10 @@ def start(name: str, options: Options) -> Section:
         case "other":
             shorter = Effort(effort.rounds, effort.settle_ms / 2, effort.measure_ms / 4)
             return _speed(cases.OTHER, ("sdpa", "ours", "default"), shorter, options)
+        case "efforts":
+            shorter = Effort(effort.rounds, effort.settle_ms / 2, effort.measure_ms / 2)
+            measure = functools.partial(efforts.measure, effort=shorter)
+            return Section(f"each search's own winner, as the {shorter}", _rows(cases.HEADLINE, measure, options))
         case "hunyuan":
             return _speed([cases.HUNYUAN], ("sdpa", "ours"), Effort(effort.rounds, single_calls=True), options)
         case "host":

@@ -58,6 +58,7 @@ def judge(results: Json) -> list[Verdict]:
         ("A further key on other kernels takes at most 3 s", searches(cases.OTHER_KERNELS), _search_time(3)),
         ("A second process finds the winners on disk", rows("search", list(cases.SEARCHES)), _from_disk),
         ("A warm call costs the host at most 1.5x SDPA's", rows("host", cases.HOST), _host_cost),
+        ("A quick search comes within 3% of an exhaustive one", rows("efforts", cases.HEADLINE), _quick_gap),
     ]
     return [Verdict(target, *_apply(check, found)) for target, found, check in checks]
 
@@ -126,6 +127,11 @@ def _search_time(limit: float) -> Callable[[list[Json]], Finding]:
 def _from_disk(rows: list[Json]) -> Finding:
     hits = sum(row["second_process"]["source"] == "cache" for row in rows)
     return hits == len(rows), f"{hits} of {len(rows)} keys"
+
+
+def _quick_gap(rows: list[Json]) -> Finding:
+    worst, where = max((row["contenders"]["quick"]["us"] / row["contenders"]["max"]["us"], row["name"]) for row in rows)
+    return worst <= 1.03, f"{worst - 1:+.1%} ({where})"
 
 
 def _host_cost(rows: list[Json]) -> Finding:

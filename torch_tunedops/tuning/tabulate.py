@@ -31,6 +31,8 @@ class Region:
     kind: str
     when: Mapping[str, Any]
     tasks: Sequence[Task]
+    native_when: Mapping[str, Any]
+    """Further conditions for a row that names PyTorch's kernel: those under which it was timed."""
 
 
 def measure(op: str, region: Region, tune: str) -> list[Row]:
@@ -97,4 +99,5 @@ def _row(region: Region, config: Config, times: Times) -> Row:
     elif NATIVE in times:
         speeds = [theirs / ours for ours, theirs in zip(times[config], times[NATIVE], strict=True)]
         note += f": {min(speeds):.2f}x to {max(speeds):.2f}x PyTorch's speed"
-    return Row(region.when, config.implementation, config.options, "measured", f"{note}.", region.kind)
+    when = {**region.when, **region.native_when} if config == NATIVE else region.when
+    return Row(when, config.implementation, config.options, "measured", f"{note}.", region.kind)

@@ -38,40 +38,41 @@ class Probe(NamedTuple):
         return describe_for(arch, device, query, key, value, mask, self.causal, None, False)
 
 
-def _at_most(**limits: int) -> dict[str, Any]:
-    return {field: {"max": limit} for field, limit in limits.items()}
+def _up_to(**limits: int) -> dict[str, Any]:
+    """Aligned calls with no dense mask, within these limits."""
+    return {"aligned": True, "mask": ["none", "key"]} | {field: {"max": limit} for field, limit in limits.items()}
 
 
 # Rows are tried in this order. Each entry has a call at its largest head dim, where a config is hardest to fit.
 ENTRIES: list[tuple[str, dict[str, Any], list[Probe]]] = [
     (
         "default",
-        {"aligned": False} | _at_most(qk_dim=128),
+        _up_to(qk_dim=128) | {"aligned": False},
         [Probe(2, 8, 2048, 2048, 36, FP16), Probe(2, 8, 1024, 1024, 126)],
     ),
     (
         "default",
-        {"mask": "dense"} | _at_most(qk_dim=128),
+        _up_to(qk_dim=128) | {"mask": "dense"},
         [Probe(1, 64, 512, 512, 64, mask="dense additive"), Probe(2, 24, 2048, 2048, 128, mask="dense bool")],
     ),
     (
         "default",
-        _at_most(qk_dim=128, q_len=32, kv_len=64),
+        _up_to(qk_dim=128, q_len=32, kv_len=64),
         [Probe(4096, 8, 16, 16, 64, FP16), Probe(1024, 8, 25, 25, 40, FP16), Probe(512, 12, 32, 64, 128)],
     ),
     (
         "default",
-        _at_most(qk_dim=128, q_len=64),
+        _up_to(qk_dim=128, q_len=64),
         [Probe(4, 32, 1, 4096, 128), Probe(2, 16, 64, 257, 64, FP16), Probe(64, 12, 50, 50, 64, FP16)],
     ),
     (
         "default",
-        _at_most(qk_dim=64, kv_len=128),
+        _up_to(qk_dim=64, kv_len=128),
         [Probe(2, 10, 4096, 77, 64, FP16), Probe(2, 20, 1024, 77, 64, FP16), Probe(2, 8, 4096, 77, 40, FP16)],
     ),
     (
         "default",
-        _at_most(qk_dim=64),
+        _up_to(qk_dim=64),
         [
             Probe(2, 8, 4096, 4096, 40, FP16),
             Probe(2, 20, 988, 988, 64, FP16),
@@ -81,7 +82,7 @@ ENTRIES: list[tuple[str, dict[str, Any], list[Probe]]] = [
     ),
     (
         "default",
-        _at_most(qk_dim=80),
+        _up_to(qk_dim=80),
         [
             Probe(2, 16, 4096, 4096, 72, FP16),
             Probe(2, 16, 4096, 300, 72, FP16, mask="key additive"),
@@ -90,7 +91,7 @@ ENTRIES: list[tuple[str, dict[str, Any], list[Probe]]] = [
     ),
     (
         "default",
-        _at_most(qk_dim=128),
+        _up_to(qk_dim=128),
         [
             Probe(1, 24, 4608, 4608, 128),
             Probe(1, 12, 32760, 512, 128),
@@ -98,15 +99,18 @@ ENTRIES: list[tuple[str, dict[str, Any], list[Probe]]] = [
             Probe(1, 32, 4096, 4096, 128, causal=True),
         ],
     ),
-    ("default", _at_most(qk_dim=192), [Probe(2, 8, 256, 256, 160, FP16), Probe(1, 16, 4096, 4096, 192)]),
-    ("default", {}, [Probe(1, 16, 4096, 4096, 256), Probe(2, 8, 512, 512, 256)]),
+    ("default", _up_to(qk_dim=192), [Probe(2, 8, 256, 256, 160, FP16), Probe(1, 16, 4096, 4096, 192)]),
+    ("default", _up_to(qk_dim=256), [Probe(1, 16, 4096, 4096, 256), Probe(2, 8, 512, 512, 256)]),
     (
         "unequal_dims",
-        _at_most(qk_dim=192, v_dim=128),
+        _up_to(qk_dim=192, v_dim=128),
         [Probe(1, 16, 4096, 4096, 192, v_dim=128), Probe(2, 16, 1024, 1024, 96, v_dim=64)],
     ),
 ]
 
 
 def regions(arch: Arch, device: torch.device) -> list[Region]:
-    return [Region(kind, when, [probe.task(arch, device) for probe in probes]) for kind, when, probes in ENTRIES]
+    return [
+        Region(kind, when, [probe.task(arch, device) for probe in probes], native_when={"native": "any"})
+        for kind, when, probes in ENTRIES
+    ]
