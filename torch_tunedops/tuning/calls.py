@@ -100,7 +100,7 @@ class _Hollow(torch.Tensor):
     def data_ptr(self) -> int:
         return int(self.storage_offset()) * self.element_size()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"hollow {Layout.of(self)}"
 
     @classmethod
