@@ -5,5 +5,6 @@ from torch_tunedops._trace import trace
 from torch_tunedops._version import __version__
 from torch_tunedops.integrations.sdpa import patch_sdpa
 from torch_tunedops.ops.attention.functional import scaled_dot_product_attention
+from torch_tunedops.tuning.autotune import max_autotune
 
-__all__ = ["__version__", "patch_sdpa", "scaled_dot_product_attention", "settings", "trace"]
+__all__ = ["__version__", "max_autotune", "patch_sdpa", "scaled_dot_product_attention", "settings", "trace"]

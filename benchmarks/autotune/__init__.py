@@ -1,0 +1,1 @@
+"""`max_autotune` beside `triton.autotune`, over the same space."""
