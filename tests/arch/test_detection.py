@@ -4,6 +4,7 @@ import pytest
 import torch
 from triton.backends.compiler import GPUTarget
 
+from tests.arch.gpus import gpu
 from torch_tunedops.arch import Arch, detect, detection, interpreting
 
 
@@ -48,31 +49,58 @@ def test_rocm_suffixes_are_stripped(driver, monkeypatch):
     assert detect(torch.device("cuda:0")) == Arch("gfx942", "MI300X", 304, 65536, GPUTarget("hip", "gfx942", 64))
 
 
+@pytest.mark.parametrize(("name", "kib"), [("gfx950", 160), ("gfx1101", 64), ("gfx1030", 64)])
+def test_a_size_that_rocm_does_not_report_comes_from_the_table(driver, monkeypatch, name, kib):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    driver.gpus.append(SimpleNamespace(name="Card", gcnArchName=name, warp_size=64, multi_processor_count=1))
+    assert detect(torch.device("cuda:0")).shared_memory == kib * 1024
+
+
+def test_a_driver_error_is_not_remembered(driver):
+    with pytest.raises(IndexError):
+        detect(torch.device("cuda:0"))
+    driver.gpus.append(nvidia(8, 0))
+    assert detect(torch.device("cuda:0")).name == "sm80"
+
+
 @pytest.mark.parametrize(
-    ("target", "matrix_units", "tma", "wgmma"),
+    ("product", "name", "kib"),
+    [("Ascend910B3", "ascend910b", 192), ("Ascend910B4-1", "ascend910b", 192), ("Ascend310P3", "ascend310p", 0)],
+)
+def test_ascend(monkeypatch, product, name, kib):
+    class Npu:
+        current_device = staticmethod(lambda: 0)
+        get_device_properties = staticmethod(lambda index: SimpleNamespace(name=product))
+
+    monkeypatch.setattr(torch, "npu", Npu, raising=False)
+    arch = detect(SimpleNamespace(type="npu", index=None))  # torch.device takes "npu" only with torch_npu loaded.
+    assert arch == Arch(name, product, 0, kib * 1024, GPUTarget("npu", product, 0))
+    assert (arch.vendor, arch.wave_size, arch.has_matrix_units, arch.donor) == ("ascend", 0, False, None)
+    assert f"no launch path on {product}" in arch.obstacle
+
+
+@pytest.mark.parametrize(
+    ("name", "features"),
     [
-        (75, False, False, False),
-        (80, True, False, False),
-        (90, True, True, True),
-        (100, True, True, False),
-        (120, True, True, False),
-        ("gfx90a", True, False, False),
-        ("gfx1201", True, False, False),
-        ("gfx940", False, False, False),
-        ("gfx1030", False, False, False),
-        ("gfx1250", False, False, False),
+        ("sm80", set()),
+        ("sm90", {"tma", "wgmma"}),
+        ("sm100", {"tma"}),
+        ("sm120", {"tma"}),
+        ("gfx90a", {"mfma"}),
+        ("gfx1201", set()),
     ],
 )
-def test_features(target, matrix_units, tma, wgmma):
-    name, backend = (f"sm{target}", "cuda") if isinstance(target, int) else (target, "hip")
-    arch = Arch(name, "Card", 1, 65536, GPUTarget(backend, target, 32))
-    assert (arch.has_matrix_units, arch.has_tma, arch.has_wgmma) == (matrix_units, tma, wgmma)
+def test_features(name, features):
+    arch = gpu(name)
+    assert (arch.has_matrix_units, arch.obstacle, arch.donor) == (True, None, None)
+    assert {feature for feature in ("tma", "wgmma", "mfma") if getattr(arch, f"has_{feature}")} == features
 
 
 @pytest.mark.parametrize("name", ["cpu", "mps", "meta"])
 def test_devices_without_kernels(driver, name):
     arch = detect(torch.device(name))
     assert (arch.has_matrix_units, arch.is_interpreter, arch.target) == (False, False, None)
+    assert arch.obstacle == f"there are no kernels for {name}"
 
 
 def test_the_interpreter_serves_cpu_and_cuda(monkeypatch):

@@ -1,10 +1,18 @@
 import json
+import re
 
 import pytest
 
-from torch_tunedops.arch import Arch, lookup, tables
+from torch_tunedops.arch import Arch, Facts, Row, Table, load, lookup, parse, serialise, tables
+from torch_tunedops.arch.table_format import KINDS
 
 ARCH = Arch("test", "Card", 1, 0, None)
+ROW = {"implementation": "k", "origin": "measured"}
+FACTS = {"vendor": "amd", "family": "cdna", "wave_size": 64, "shared_memory": 65536, "features": []}
+
+
+def with_rows(*rows, **fields):
+    return json.dumps({"format": 1, "ops": {"op": rows}, **fields})
 
 
 def table(*conditions):
@@ -12,7 +20,7 @@ def table(*conditions):
         {"when": when, "implementation": f"k{index}", "config": {"b": 2, "a": True}, "origin": "measured"}
         for index, when in enumerate(conditions)
     ]
-    return json.dumps({"format": 1, "ops": {"op": rows}})
+    return with_rows(*rows)
 
 
 @pytest.fixture
@@ -56,15 +64,79 @@ def test_no_file_means_no_rows(path):
     assert lookup(ARCH, "op", {}) == []
 
 
-@pytest.mark.parametrize("text", ["", "[]", '{"format": 2, "ops": {}}', table({"dim": {"minimum": 1}})])
-def test_a_failed_read_names_the_file_and_leaves_no_memo(path, text):
-    path.write_text(text)
+def test_a_row_serves_one_kind(path):
+    rows = [{"kind": kind, "implementation": kind, "origin": "measured"} for kind in KINDS]
+    path.write_text(with_rows(*rows, {"implementation": "unnamed", "origin": "measured"}))
+    for kind in KINDS[1:]:
+        assert [row.implementation for row in lookup(ARCH, "op", {"kind": kind})] == [kind]
+    for key in ({}, {"kind": "default"}):
+        assert [row.implementation for row in lookup(ARCH, "op", key)] == ["default", "unnamed"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_loads(path, encoding):
+    text = serialise(parse(table({"dim": 64})))
+    path.write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert load("test") == parse(text) == parse("\ufeff" + text)
+
+
+MALFORMED = {
+    "Expecting value": "",
+    "codec can't decode": b'{"format": "\xff"}',
+    "nested too deeply": "[" * 200_000,
+    "the table must be an object": "[]",
+    "format is 2, not 1": '{"format": 2, "entries": {}}',
+    'lacks "ops"': '{"format": 1}',
+    '"op" appears twice': '{"format": 1, "ops": {"op": [], "op": []}}',
+    "op must be a list": '{"format": 1, "ops": {"op": {}}}',
+    'row 2 of op lacks "origin"': with_rows(ROW, {"implementation": "k"}),
+    "not 'wen'": with_rows(ROW | {"wen": {}}),
+    "not 'minimum'": table({"dim": {"minimum": 1}}),
+    "must be an integer": table({"dim": {"min": "1"}}),
+    'not {"min": 2, "max": 1}': table({"dim": {"min": 2, "max": 1}}),
+    "or a range, not []": table({"dim": []}),
+    "or a range, not null": table({"dim": None}),
+    "a row serves one kind": table({"kind": ["dropout", "fp32"]}),
+    "not ['dropout', 'fp32']": with_rows(ROW | {"kind": ["dropout", "fp32"]}),
+    "measured, published, inherited, not 'guessed'": with_rows(ROW | {"origin": "guessed"}),
+    'is published, so it needs a "note"': with_rows(ROW | {"origin": "published"}),
+    'option "block" in row 1': with_rows(ROW | {"config": {"block": 1.5}}),
+    'facts lacks "family"': with_rows(facts={"vendor": "amd"}),
+    "not 'tensor_cores'": with_rows(facts=FACTS | {"features": ["tensor_cores"]}),
+    "wave_size must be an integer": with_rows(facts=FACTS | {"wave_size": True}),
+    "shared_memory is negative": with_rows(facts=FACTS | {"shared_memory": -1}),
+}
+
+
+@pytest.mark.parametrize("cause", MALFORMED)
+def test_a_failed_read_names_the_file_and_the_cause_and_leaves_no_memo(path, cause):
+    text = MALFORMED[cause]
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
     for _ in range(2):
-        with pytest.raises(ValueError, match=r"test\.json is not a valid table"):
+        with pytest.raises(ValueError, match=rf"test\.json is not a valid table: .*{re.escape(cause)}"):
             lookup(ARCH, "op", {})
     path.write_text(table({}))
     assert len(lookup(ARCH, "op", {})) == 1
 
 
-def test_shipped_tables_open():
-    assert all(tables._read(path) for path in tables.DATA.glob("*.json"))
+def test_an_unreadable_file_leaves_no_memo(path):
+    path.mkdir()
+    with pytest.raises(OSError, match=r"test\.json"):
+        lookup(ARCH, "op", {})
+    path.rmdir()
+    path.write_text(table({}))
+    assert len(lookup(ARCH, "op", {})) == 1
+
+
+def test_what_is_written_reads_back_the_same():
+    rows = (
+        Row({"dim": {"max": 64}, "dtype": ["a", "b"]}, "k", (("a", True), ("b", 2)), "published", 'A "note"\n', "fp32"),
+        Row({}, "native", (), "measured"),
+    )
+    written = Table(Facts("amd", "cdna", 64, 65536, ("matrix_units", "mfma")), {"op": rows, "other": ()})
+    assert parse(serialise(written)) == written
+
+
+def test_a_table_that_would_not_load_is_not_written():
+    with pytest.raises(ValueError, match='needs a "note"'):
+        serialise(Table(None, {"op": [Row({}, "k", (), "inherited")]}))

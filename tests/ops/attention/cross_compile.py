@@ -5,62 +5,88 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from torch_tunedops.arch import Arch
+from torch_tunedops.arch import Arch, load, shipped
+from torch_tunedops.arch.probe import MATRIX_INSTRUCTIONS
 from torch_tunedops.ops.attention import shapes
 from torch_tunedops.ops.attention.problem import reduce_call
 from torch_tunedops.ops.attention.task import AttentionTask
-
-ARCHES = {
-    "sm80": Arch("sm80", "A100", 108, 163 * 1024, GPUTarget("cuda", 80, 32)),
-    "sm89": Arch("sm89", "RTX 4090", 128, 99 * 1024, GPUTarget("cuda", 89, 32)),
-    "sm90": Arch("sm90", "H100", 132, 227 * 1024, GPUTarget("cuda", 90, 32)),
-    "gfx942": Arch("gfx942", "MI300X", 304, 64 * 1024, GPUTarget("hip", "gfx942", 64)),
-    "gfx1101": Arch("gfx1101", "RX 7800 XT", 60, 64 * 1024, GPUTarget("hip", "gfx1101", 32)),
-}
+from torch_tunedops.tuning.contract import Config
+from torch_tunedops.tuning.resources import resources
 
 
-def task_for(arch, dim, dtype=torch.bfloat16, mask=None, causal=False, v_dim=None, length=4096):
-    """Describe a call to `arch`. `mask` is such as "key-bool" or "dense-additive"."""
-    q, v = (torch.empty(2, length, 8, d, dtype=dtype, device="meta").transpose(1, 2) for d in (dim, v_dim or dim))
+def _arch(name, facts):
+    backend, target = ("cuda", int(name.removeprefix("sm"))) if facts.vendor == "nvidia" else ("hip", name)
+    # The number of processors shapes a grid, but no kernel. This is an H100's.
+    return Arch(name, name, 132, facts.shared_memory, GPUTarget(backend, target, facts.wave_size))
+
+
+ARCHES = {name: _arch(name, load(name).facts) for name in shipped() if "matrix_units" in load(name).facts.features}
+
+
+def task_for(arch, dim, dtype=torch.bfloat16, mask=None, causal=False, v_dim=None, length=4096, q_len=None, **changes):
+    """Describe a call to `arch`. `mask` is such as "key-bool", "dense-additive" or "dense-float32".
+
+    `changes` replace fields of the `Problem`.
+    """
+    q_len, v_dim = q_len or length, v_dim or dim
+    q, k, v = (
+        torch.empty(2, rows, 8, width, dtype=dtype, device="meta").transpose(1, 2)
+        for rows, width in ((q_len, dim), (length, dim), (length, v_dim))
+    )
     if mask is not None:
-        rows, mask_dtype = length if "dense" in mask else 1, torch.bool if "bool" in mask else dtype
-        mask = torch.empty(2, 1, rows, length, dtype=mask_dtype, device="meta")
-    strides = shapes.output_strides(q, v.shape)
-    problem = reduce_call(q, q, v, mask, causal, None, tuple(v.shape), strides)
-    return AttentionTask(problem, arch, q.device, tuple(v.shape), strides)
+        kind, values = mask.split("-")
+        mask_dtype = dtype if values == "additive" else getattr(torch, values)
+        mask = torch.empty(2, 1, q_len if kind == "dense" else 1, length, dtype=mask_dtype, device="meta")
+    shape = (2, 8, q_len, v_dim)
+    strides = shapes.output_strides(q, shape)
+    problem = replace(reduce_call(q, k, v, mask, causal, None, shape, strides), **changes)
+    return AttentionTask(problem, arch, q.device, shape, strides)
+
+
+def compile_for(task, config):
+    return task.launch(task.problem, config).compile(task.arch.target)
 
 
 def inspect(task, config):
-    compiled = task.launch(task.problem, config).compile(task.arch.target)
-    facts = {"config": str(config), "shared": compiled.metadata.shared, "limit": task.arch.shared_memory}
-    if task.arch.target.backend == "hip":
-        code = compiled.asm["amdgcn"]
-        spilled = 4 * int(re.search(r"\.vgpr_spill_count:\s*(\d+)", code)[1])
-        return facts | {"spilled_bytes": spilled, "matrix": bool(re.search("v_mfma|v_wmma", code))}
+    compiled = compile_for(task, config)
+    needs, code = resources(compiled), compiled.asm["amdgcn" if task.arch.vendor == "amd" else "ptx"]
+    return {
+        "config": str(config),
+        "shared": needs.shared,
+        "limit": task.arch.shared_memory,
+        "spilled_bytes": needs.spilled,
+        "matrix": bool(MATRIX_INSTRUCTIONS.search(code)),
+        "mfma_sizes": sorted(set(re.findall(r"v_mfma_f32_(\d+)x", code))),
+        "waves_per_eu": getattr(compiled.metadata, "waves_per_eu", None),
+    }
+
+
+def instruction_order(compiled):
+    """Spell a Hopper kernel's products as M, its exponentials as e and its waits as w."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
+        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name]
         code = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     letters = {"HGMMA": "M", "MUFU.EX2": "e", "WARPGROUP.DEPBAR": "w"}
-    return facts | {
-        "spilled_bytes": int(re.search(r"STACK:(\d+)", code)[1]),
-        "matrix": "MMA" in code,
-        "order": "".join(letters[name] for name in re.findall("|".join(map(re.escape, letters)), code)),
-    }
+    return "".join(letters[name] for name in re.findall("|".join(map(re.escape, letters)), code))
 
 
 def main(cases):
     found = []
     for case in cases:
         arch, implementation, index = ARCHES[case.pop("arch")], case.pop("implementation"), case.pop("index", 0)
+        options, order = case.pop("options", {}), case.pop("order", False)
         task = task_for(arch, **case | {"dtype": getattr(torch, case.get("dtype", "bfloat16"))})
-        found.append(inspect(task, [c for c in task.candidates(False) if c.implementation == implementation][index]))
+        config = [c for c in task.candidates(False) if c.implementation == implementation][index]
+        config = Config.of(implementation, **config.as_dict() | options)
+        found.append(inspect(task, config) | ({"order": instruction_order(compile_for(task, config))} if order else {}))
     print(json.dumps(found))
 
 

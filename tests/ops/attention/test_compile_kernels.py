@@ -1,4 +1,4 @@
-"""Both kernels, compiled for real targets with no GPU."""
+"""Both kernels' own candidates, compiled for real targets with no GPU. `tests/arch` compiles the tables' rows."""
 
 import json
 import re
@@ -10,8 +10,8 @@ from tests.ops.attention.cross_compile import ARCHES, task_for
 from tests.subprocesses import run_compiling
 
 HOPPER = {
-    "d128": dict(dim=128),
-    "d64-fp16": dict(dim=64, dtype="float16", index=1),
+    "d128": dict(dim=128, order=True),
+    "d64-fp16": dict(dim=64, dtype="float16", index=1, order=True),
     "d40-causal": dict(dim=40, dtype="float16", causal=True),
     "d72-additive": dict(dim=72, dtype="float16", mask="key-additive"),
     "d128-bool-causal": dict(dim=128, mask="key-bool", causal=True, index=-1),
@@ -24,6 +24,8 @@ PORTABLE = {
     "sm90-d72-dense": dict(arch="sm90", dim=72, dtype="float16", mask="dense-additive"),
     "sm90-d7-bool": dict(arch="sm90", dim=7, mask="key-bool"),
     "gfx942-d64": dict(arch="gfx942", dim=64),
+    "gfx942-options": dict(arch="gfx942", dim=64, options={"matrix_instr_nonkdim": 16, "waves_per_eu": 2}),
+    "gfx1101-d256": dict(arch="gfx1101", dim=256, index=-1),
     "gfx1101-d40": dict(arch="gfx1101", dim=40, dtype="float16", index=-1),
 }
 CASES = {name: case | {"arch": "sm90", "implementation": "hopper"} for name, case in HOPPER.items()}
@@ -53,6 +55,12 @@ def test_exponentials_run_while_the_second_product_does(compiled, name):
     order = compiled[name]["order"]
     assert len(re.findall(r"M{12,}we{64,}w", order)) >= 4
     assert not re.search(r"Mwe{0,63}w", order)
+
+
+def test_amd_options_reach_the_compiler(compiled):
+    plain, asked = compiled["gfx942-d64"], compiled["gfx942-options"]
+    assert (plain["mfma_sizes"], asked["mfma_sizes"]) == (["32"], ["16"])
+    assert plain["waves_per_eu"] != asked["waves_per_eu"] == 2
 
 
 @pytest.mark.parametrize("dim", range(8, 257, 8))
