@@ -11,7 +11,7 @@ import triton
 
 from benchmarks.autotune import kernel
 
-EVICTIONS = ("", "evict_first")
+EVICTIONS = ("", "evict_first", "evict_last")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def add(device: str, smoke: bool) -> Case:
         f"add, {size} fp32",
         kernel.add,
         "vector",
-        [{"BLOCK": block, "EVICTION": policy} for block in (256, 512, 1024, 2048, 4096, 8192) for policy in EVICTIONS],
+        [{"BLOCK": block, "EVICTION": policy} for block in (256, 512, 1024, 2048, 4096) for policy in EVICTIONS],
         ["size"],
         lambda meta: (triton.cdiv(size, meta["BLOCK"]),),
         (x, y, out, size),

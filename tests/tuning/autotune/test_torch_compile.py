@@ -58,6 +58,7 @@ def test_tuples_floats_none_and_dtypes_reach_the_kernel(device):
     torch.testing.assert_close(compiled(x, 0.5, bias), 0.5 * x + 1)
 
 
+@pytest.mark.filterwarnings("error:Dynamo does not know")  # It must not trace the search.
 def test_an_argument_that_no_graph_can_hold_breaks_it_with_advice(device):
     tuner = tuned(kernel.scale)
 

@@ -36,7 +36,8 @@ class GraphCall:
         self._grid_sees_options = not options.NAMES.isdisjoint(definition.parameters)
         self._hooked = any(base.pre_hook for base in definition.bases) or definition.pre_hook is not None
         # Dynamo cannot trace the analysis, so it is done now. A callee that is defined later counts as a writer.
-        self._writes = (*source.access(definition.function).writes, *definition.reset_to_zero)
+        writes = source.access(definition.function).writes
+        self._writes = (*writes, *definition.reset_to_zero, *definition.restore_value)
         _calls[self.handle] = self
 
     def __call__(self, grid: Any, positional: Arguments, named: Arguments) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -79,7 +80,13 @@ class TunedKernel:
             return self.warmup(*args, grid=grid, **kwargs)
         if torch.compiler.is_compiling():
             return self._graph_call(grid, self._by_name(args, kwargs), kwargs)
-        return self._launch(grid, self._by_name(args, kwargs), kwargs)
+        # After a graph break this frame may run as it is, while Dynamo goes on to trace the frames below it.
+        launch = self._untraced_launch if "torch._dynamo" in sys.modules else self._launch
+        return launch(grid, self._by_name(args, kwargs), kwargs)
+
+    @functools.cached_property
+    def _untraced_launch(self) -> Callable[..., Any]:
+        return torch.compiler.disable(self._launch)  # Not before it is needed: this imports Dynamo.
 
     def _by_name(self, args: tuple[Any, ...], kwargs: Arguments) -> dict[str, Any]:
         if len(args) > len(self.arg_names):
