@@ -25,6 +25,9 @@ def attention(
         query, scale = (-query, -scale) if scale else (query * 0, 1.0)
     if attn_mask is not None and attn_mask.dim() < 2:
         attn_mask = attn_mask.reshape(1, attn_mask.numel())
+    if attn_mask is not None and attn_mask.dtype == torch.bool and attn_mask.is_cuda:
+        # For cuDNN, PyTorch would turn False into -65504, and a row with no key would not come out as zeros.
+        attn_mask = query.new_zeros(()).where(attn_mask, -torch.inf)
     if dropout_p == 1:  # Fused kernels divide by the share that is kept.
         return attention(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa) * 0
     try:

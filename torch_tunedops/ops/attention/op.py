@@ -11,13 +11,13 @@ from torch.autograd import forward_ad
 from torch_tunedops._trace import record
 from torch_tunedops.ops import registry
 from torch_tunedops.ops.attention import native, shapes
+from torch_tunedops.ops.attention.problem import DTYPES
 from torch_tunedops.ops.attention.task import describe
 from torch_tunedops.tuning.dispatch import Dispatcher
 
 NAME = "flash_attn"
 dispatcher = Dispatcher(NAME, describe, native.infer)
 
-_HALVES = (torch.float16, torch.bfloat16)
 _NEEDS_GRADIENTS = "the call needs gradients"
 
 
@@ -103,7 +103,7 @@ def attend(
         reason = _NEEDS_GRADIENTS
     elif dropout_p != 0:
         reason = "the call has dropout"
-    elif query.dtype not in _HALVES:
+    elif query.dtype not in DTYPES:
         reason = f"the kernels take float16 and bfloat16, not {query.dtype}"
     elif forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         reason = "the call is under forward-mode AD or a torch.func transform"

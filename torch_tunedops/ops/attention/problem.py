@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 
 from torch_tunedops._compat import FUSED_SDPA_RANKS
-from torch_tunedops.tuning.contract import Unsupported
+from torch_tunedops.tuning.contract import Unsupported, bucket
 
+DTYPES = (torch.float16, torch.bfloat16)
 MAX_HEAD_DIM = 256
 LOG2_E = 1.4426950408889634
 QUERY, KEY, VALUE, OUT, MASK = range(5)
@@ -76,14 +77,14 @@ class Problem:
         return 2 * self.slices * self.q_len * self.kv_len * (self.qk_dim + self.v_dim)
 
 
-def split_dim(dim: int) -> tuple[int, int]:
-    """Cover a head dim with a main and a tail block, each a power of two of at least 16 or, for the tail, 0.
+def split_dim(dim: int, narrowest: int = 16) -> tuple[int, int]:
+    """Cover a head dim with a main and a tail block, each a power of two from `narrowest` up or, for the tail, 0.
 
     72 becomes 64 + 16, where padding to 128 would waste 44% of the products.
     """
-    padded = max(16, 1 << (dim - 1).bit_length())
+    padded = max(narrowest, bucket(dim))
     main = padded // 2
-    tail = max(16, 1 << (dim - main - 1).bit_length())
+    tail = max(narrowest, bucket(dim - main))
     return (main, tail) if tail < main else (padded, 0)
 
 

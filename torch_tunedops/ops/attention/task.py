@@ -16,13 +16,13 @@ from torch_tunedops.arch import Arch, detect
 from torch_tunedops.ops.attention import native, shapes
 from torch_tunedops.ops.attention.hopper import plan as hopper
 from torch_tunedops.ops.attention.portable import plan as portable
-from torch_tunedops.ops.attention.problem import MAX_HEAD_DIM, Problem, reduce_call
+from torch_tunedops.ops.attention.problem import DTYPES, MAX_HEAD_DIM, Problem, reduce_call
 from torch_tunedops.ops.attention.trial import AttentionTrial
 from torch_tunedops.tuning.contract import NATIVE, Config, Key, Runner, Unsupported, bucket
 from torch_tunedops.tuning.launch import Launch
 
 IMPLEMENTATIONS: dict[str, ModuleType] = {hopper.NAME: hopper, portable.NAME: portable}
-"""The fastest first. Each module has `OPTIONS`, `covers`, `fits`, `candidates` and `launch`."""
+"""The fastest first. Each module has `OPTIONS`, `COMPILER_OPTIONS`, `covers`, `fits`, `candidates` and `launch`."""
 
 _LONGEST = 2**30  # Kernels count rows, keys and tiles in 32 bits.
 
@@ -44,8 +44,10 @@ def describe_for(
 ) -> AttentionTask:
     """Describe the call as if its tensors, which may be meta tensors, were on `device`."""
     shape = shapes.output_shape(query, key, value, attn_mask, enable_gqa)
-    if not arch.has_matrix_units:
-        raise Unsupported(f"there are no kernels for {arch.name}")
+    if arch.obstacle is not None:
+        raise Unsupported(arch.obstacle)
+    if query.dtype not in DTYPES:
+        raise Unsupported(f"the kernels take float16 and bfloat16, not {query.dtype}")
     if not 0 < query.shape[-1] <= MAX_HEAD_DIM or value.shape[-1] > MAX_HEAD_DIM:
         raise Unsupported(f"the kernels take head dims of 1 to {MAX_HEAD_DIM}")
     if max(math.prod(shape[:-1]), key.shape[-2]) > _LONGEST:
@@ -92,7 +94,7 @@ class AttentionTask:
 
     def accepts(self, config: Config) -> bool:
         module, options = IMPLEMENTATIONS.get(config.implementation), config.as_dict()
-        if module is None or options.keys() != module.OPTIONS.keys():
+        if module is None or options.keys() - module.COMPILER_OPTIONS.keys() != module.OPTIONS.keys():
             return False
         for name, legal in module.OPTIONS.items():
             if type(options[name]) is not type(legal[0]) or options[name] not in legal:

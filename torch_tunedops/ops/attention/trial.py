@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -63,17 +64,51 @@ def _strides(x: torch.Tensor) -> Strides:
 
 
 class AttentionTrial:
+    """Times on a slice of the call, and also checks on a small ragged one, since a winner serves other lengths too."""
+
     def __init__(
         self, problem: Problem, arch: Arch, device: torch.device, launch: Callable[[Problem, Config], Launch]
     ) -> None:
+        timed = shrink(problem, arch)
+        self._timed = _StandIn(timed, arch, device, launch, hide_a_row=False)
+        ragged = replace(timed, batch=2, heads=math.lcm(timed.key_group, timed.value_group), q_len=211, kv_len=333)
+        self._ragged = None if arch.is_interpreter else _StandIn(ragged, arch, device, launch, hide_a_row=True)
+
+    def compile(self, config: Config) -> Resources | None:
+        return self._timed.compile(config)
+
+    def check(self, config: Config) -> None:
+        self._timed.check(config)
+        if self._ragged is not None:
+            self._ragged.check(config)
+
+    def runner(self, config: Config) -> Callable[[], object]:
+        if config == NATIVE:  # The search takes PyTorch's answer on trust.
+            self.check(config)
+        return self._timed.runner(config)
+
+
+class _StandIn:
+    """One call on noise, with its exact result on sampled rows."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        arch: Arch,
+        device: torch.device,
+        launch: Callable[[Problem, Config], Launch],
+        hide_a_row: bool,
+    ) -> None:
         self._arch, self._device, self._launch = arch, device, launch
         self._generator = torch.Generator(device).manual_seed(0)
-        self._problem = p = shrink(problem, arch)
+        self._problem = p = problem
         query = self._noise(p.heads, p.q_len, p.qk_dim, p.query)
         key = self._noise(p.heads // p.key_group, p.kv_len, p.qk_dim, p.key)
         value = self._noise(p.heads // p.value_group, p.kv_len, p.v_dim, p.value)
         out = self._noise(p.heads, p.q_len, p.v_dim, p.out._replace(column=1))
         mask = self._mask()
+        if hide_a_row and mask is not None and mask[..., 0].numel() > 1:
+            mask[-1, -1, -1] = False if mask.dtype == torch.bool else -math.inf
         self._tensors = (query, key, value, out, mask)
         self._problem = replace(
             p,
@@ -95,8 +130,8 @@ class AttentionTrial:
 
     def check(self, config: Config) -> None:
         out = self._tensors[3].fill_(math.nan)
-        self.runner(config)()
-        self._compare(out)
+        result: Any = self.runner(config)()
+        self._compare(result if config == NATIVE else out)
 
     def runner(self, config: Config) -> Callable[[], object]:
         query, key, value, out, mask = self._tensors
@@ -107,7 +142,6 @@ class AttentionTrial:
         if not p.fusable:
             raise Unsupported("PyTorch would write out the scores")
         arguments = (query, key, value, mask, p.causal, None, max(p.key_group, p.value_group) > 1)
-        self._compare(native.infer(*arguments))
         return lambda: native.infer(*arguments)
 
     def _noise(self, heads: int, rows: int, dim: int, like: Strides) -> torch.Tensor:

@@ -22,6 +22,7 @@ OPTIONS = {
     "q_in_registers": (False, True),
     "take_turns": (False, True),
 }
+COMPILER_OPTIONS: dict[str, tuple[int, ...]] = {}
 
 _TILE_REGISTERS = {2: 192, 3: 128}  # What a thread can hold in matrices before its main loop spills.
 _SMALL_BUFFERS = 2048  # Barriers, and a block of the key mask.

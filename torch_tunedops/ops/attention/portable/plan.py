@@ -11,7 +11,7 @@ import torch
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops.attention.portable.kernel import portable_attention
 from torch_tunedops.ops.attention.problem import KEY, LOG2_E, MASK, OUT, QUERY, VALUE, Problem, Strides, split_dim
-from torch_tunedops.tuning.contract import Config
+from torch_tunedops.tuning.contract import Config, bucket
 from torch_tunedops.tuning.launch import Launch, Pointer, Scalar
 
 NAME = "portable"
@@ -32,7 +32,7 @@ def fits(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> bool:
         if name not in _offered(arch) or type(options[name]) is not int or options[name] not in COMPILER_OPTIONS[name]:
             return False
     rows, keys, warps, stages = (options[name] for name in OPTIONS)
-    qk_width, v_width = sum(split_dim(problem.qk_dim)), sum(split_dim(problem.v_dim))
+    qk_width, v_width = map(sum, _blocks(problem, arch))
 
     accumulators = rows * (keys + v_width) / (arch.wave_size * warps)
     # Every RDNA wave holds whole key and value blocks in registers. Wider ones spill, and can take a minute to compile.
@@ -43,6 +43,17 @@ def fits(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> bool:
     blocks = 2 * keys * (max(qk_width, v_width) if stages == 1 else (qk_width + v_width) * (stages - 1))
     # On AMD the query only passes through, on its way to registers.
     return bool((max(query, blocks) if arch.vendor == "amd" else query + blocks) <= arch.shared_memory)
+
+
+def _blocks(problem: Problem, arch: Arch) -> tuple[tuple[int, int], ...]:
+    """Return the main and tail widths for the key's head dim, and for the value's.
+
+    From Hopper on, a block's width selects its swizzle in shared memory, up to 64 columns. When blocks with different
+    swizzles take turns at one address, ptxas 12.8 computes a wrong descriptor for the second. So all get the same.
+    """
+    dims = (problem.qk_dim, problem.v_dim)
+    narrowest = min(max(bucket(max(dims)), 16), 64)
+    return tuple(split_dim(dim, narrowest if arch.has_tma else 16) for dim in dims)
 
 
 def candidates(problem: Problem, arch: Arch, exhaustive: bool) -> list[Config]:
@@ -113,7 +124,7 @@ def launch(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> Launch:
     # The maximum is taken before scaling, so the query carries the scale's sign.
     sign, size = (math.copysign(1, p.scale), abs(p.scale)) if abs(p.scale) > 2**-126 else (0.0, 1.0)
     additive = p.mask_dtype not in (None, torch.bool)
-    (qk_main, qk_tail), (v_main, v_tail) = split_dim(p.qk_dim), split_dim(p.v_dim)
+    (qk_main, qk_tail), (v_main, v_tail) = _blocks(p, arch)
     arguments = {
         **operand("q", QUERY, p.dtype, p.query, p.aligned),
         **operand("k", KEY, p.dtype, p.key, p.aligned),
