@@ -70,6 +70,7 @@ class AttentionTrial:
         self, problem: Problem, arch: Arch, device: torch.device, launch: Callable[[Problem, Config], Launch]
     ) -> None:
         timed = shrink(problem, arch)
+        self._masked = problem.mask_dtype is not None
         self._timed = _StandIn(timed, arch, device, launch, hide_a_row=False)
         ragged = replace(timed, batch=2, heads=math.lcm(timed.key_group, timed.value_group), q_len=211, kv_len=333)
         self._ragged = None if arch.is_interpreter else _StandIn(ragged, arch, device, launch, hide_a_row=True)
@@ -83,8 +84,10 @@ class AttentionTrial:
             self._ragged.check(config)
 
     def runner(self, config: Config) -> Callable[[], object]:
-        if config == NATIVE:  # The search takes PyTorch's answer on trust.
-            self.check(config)
+        if config == NATIVE:  # The search takes PyTorch's answer on trust, but some of its kernels mishandle masks.
+            self._timed.check(config)
+            if self._masked and self._ragged is not None:
+                self._ragged.check(config)
         return self._timed.runner(config)
 
 
