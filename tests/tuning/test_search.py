@@ -241,10 +241,41 @@ def test_quick_keeps_to_its_budget(op, bowl, monkeypatch, slow_step):
     monkeypatch.setattr(contest, "usable_cpus", lambda: 1)
     op.hooks[slow_step] = lambda: setattr(clock, "now", clock.now + (3 if slow_step == "compile" else 0.2))
     assert op().source == "search"
-    assert search.EFFORTS["quick"].exploring <= clock.now <= 14
+    assert search.EFFORTS["quick"].exploring <= clock.now <= 20  # What a cold search may take.
 
 
 def test_an_entry_keeps_the_time_of_the_untuned_config(op, cache_dir):
     op()
     (entry,) = (json.loads(path.read_text()) for path in cache_dir.rglob("*.json"))
     assert (entry["microseconds"], entry["untuned_microseconds"], entry["native_microseconds"]) == (50, 100, 80)
+
+
+def test_a_gain_that_one_bad_round_hides_wins_the_play_off(op, monkeypatch):
+    class Disturbed(FakeStopwatch):
+        def sample(self, settle, measure):
+            seconds = self.run()
+            if measure > 0.015 and op.seen("time")[-1] == B and not disturbed:
+                disturbed.append(B)
+                return 1.2 * seconds
+            return seconds
+
+    disturbed = []
+    monkeypatch.setattr(timing, "stopwatch", Disturbed)
+    op.microseconds = {A: 100, B: 95, NATIVE: 150}
+    assert op.choice() == (B, "search")
+    assert disturbed
+
+
+def test_the_first_configs_gain_nothing_from_a_rested_gpu(op, monkeypatch):
+    """The clock falls by a quarter over the first 150 ms of work, and the best config is the last to be swept."""
+
+    class Throttling(FakeStopwatch):
+        def sample(self, settle, measure):
+            busy.append(settle + measure)
+            return self.run() * (1 + 0.33 * min(sum(busy) / 0.15, 1))
+
+    busy = []
+    monkeypatch.setattr(timing, "stopwatch", Throttling)
+    configs = [Config.of("kernel", block=block) for block in range(1, 17)]
+    op.microseconds = dict.fromkeys(configs, 100) | {configs[-1]: 88, NATIVE: 150}
+    assert op.choice() == (configs[-1], "search")

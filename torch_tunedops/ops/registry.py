@@ -87,14 +87,12 @@ EAGER_KEYS = _eager_keys()
 """With these keys a public op may call its private op's kernel directly, and save a second trip through Python."""
 
 
-_WATCHERS = ~DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView).raw_repr()
-"""Every key but the two that a thread always includes."""
-
-
 def unwatched() -> bool:
     """Say whether no mode, transform, tracer, profiler or autocast would notice a call that skips the dispatcher."""
     return not (
-        torch._C._dispatch_tls_local_include_set().raw_repr() & _WATCHERS
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._is_any_autocast_enabled()
         or torch.autograd.profiler._is_profiler_enabled

@@ -22,6 +22,9 @@ from torch_tunedops.tuning.progress import Progress, logger, summarise
 HARMLESS_SPILL = 256
 """Bytes for each thread. So few are often outside the main loop."""
 
+WARM_UP = 0.1
+"""Seconds."""
+
 
 def usable_cpus() -> int:
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -102,16 +105,27 @@ class Contest:
         return times
 
     def sweep(self, configs: Sequence[Config], seconds: float, last_start: float = inf) -> dict[Config, float]:
-        """Time each for about `seconds`, which is enough to tell the leaders from the rest."""
-        times: dict[Config, float] = {}
+        """Time each for about `seconds`, which is enough to tell the leaders from the rest.
+
+        A rested GPU runs at a clock that it cannot keep up, so it is warmed first and the list is timed both ways.
+        """
+        there: dict[Config, float] = {}
         for done, config in enumerate(configs):
-            if times and time.monotonic() >= last_start:
+            if there and time.monotonic() >= last_start:
                 break
             self._progress.show("timing", done, len(configs))
             with self._rejecting(config):
-                self._watches[config] = watch = timing.stopwatch(self._trial.runner(config), self._device)
-                # The better of two, so that one hiccup does not put a contender out.
-                times[config] = min(watch.sample(seconds / 8, seconds / 2) for _ in range(2))
+                if config not in self._watches:
+                    self._watches[config] = timing.stopwatch(self._trial.runner(config), self._device)
+                there[config] = self._watches[config].sample(seconds / 8 if there else WARM_UP, seconds / 2)
+        back = {}
+        for config in reversed(there):
+            with self._rejecting(config):
+                back[config] = self._watches[config].sample(seconds / 8, seconds / 2)
+        # The mean cancels a drift. The cap keeps one hiccup from putting a contender out.
+        pairs = {config: sorted((there[config], back[config])) for config in there if config in back}
+        times = {config: min((low + high) / 2, 1.1 * low) for config, (low, high) in pairs.items()}
+        logger.debug("swept %s", {str(config): round(1e6 * value, 1) for config, value in times.items()})
         return times
 
     def final(self, configs: Sequence[Config], rounds: int, turn: float) -> dict[Config, list[float]]:
@@ -126,6 +140,7 @@ class Contest:
             self._progress.show("final", done, len(schedule))
             with self._rejecting(config):
                 times[config].append(self._watches[config].sample(turn / 2, turn / 2))
+        logger.debug("timed %s", {str(c): [round(1e6 * t, 1) for t in samples] for c, samples in times.items()})
         return {config: samples for config, samples in times.items() if len(samples) == rounds}
 
     @contextlib.contextmanager

@@ -27,16 +27,18 @@ class Effort:
     challengers: int
     rounds: int  # Even, since each random order is followed by its mirror image.
     turn: float  # The longest that one finalist runs in one round.
-    running: float  # For everything but compiling. Turns shrink to fit.
+    running: float  # For everything but compiling and a play-off. Turns shrink to fit.
     waiting: float  # For another search to leave the GPU.
 
 
 EFFORTS = {
-    "quick": Effort(exploring=8.0, coarse=0.012, challengers=2, rounds=4, turn=0.12, running=1.9, waiting=45.0),
+    "quick": Effort(exploring=8.0, coarse=0.012, challengers=2, rounds=4, turn=0.12, running=1.6, waiting=45.0),
     "max": Effort(exploring=inf, coarse=0.04, challengers=3, rounds=6, turn=0.2, running=inf, waiting=600.0),
 }
 _HOPELESS = 2.0  # A contender that is this many times slower than our fastest is not timed again.
+_CLOSE = 1.15  # Nor does one that trails by more than this reach the final, unless it is the incumbent or PyTorch's.
 _LEADERS = 2
+_SEMIFINALISTS = 7
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,8 @@ class _Search:
         """Search `configs`. The first of them that works is the incumbent."""
         if detect(self._task.device).is_interpreter:
             # The interpreter's speed says nothing of a GPU's, so this only goes through the motions.
-            return self._entry(self._contest.once(self._contest.check(self._contest.compile(configs[:2]))), configs[0])
+            times = self._contest.once(self._contest.check(self._contest.compile(configs[:2])))
+            return self._entry(times, next(iter(times), None), configs[0])
         tried = set(configs)
         self._explore(configs)
         pool = [config for config in _usable(self._task, self._task.refinements()) if config not in tried]
@@ -96,7 +99,7 @@ class _Search:
                 break
             self._explore(list(wave or pool))
             pool = [config for config in pool if wave and config not in wave]
-        return self._entry(self._final(), configs[0]) if self._coarse else None
+        return self._decide(configs[0]) if self._coarse else None
 
     def _out_of_time(self) -> bool:
         return bool(self._coarse) and time.monotonic() >= self._stop_exploring
@@ -117,25 +120,43 @@ class _Search:
                 self._coarse |= self._contest.sweep(self._contest.check(lean), self._effort.coarse, stop)
             configs = [] if self._coarse else [config for config in configs if config not in self._rejected]
 
-    def _final(self) -> dict[Config, list[float]]:
-        effort, ours = self._effort, list(self._coarse)
-        cutoff = _HOPELESS * min(self._coarse.values())
-        incumbent, *others = (config for config in ours if self._coarse[config] <= cutoff)
-        finalists = [incumbent, *sorted(others, key=self._coarse.__getitem__)[: effort.challengers]]
+    def _decide(self, untuned: Config) -> Entry | None:
+        effort, ranked = self._effort, sorted(self._coarse, key=self._coarse.__getitem__)
+        cutoff = _HOPELESS * self._coarse[ranked[0]]
+        incumbent = next(config for config, seconds in self._coarse.items() if seconds <= cutoff)
+        others = [config for config in ranked if config != incumbent and self._coarse[config] <= cutoff]
         with self._alone():
-            native = self._contest.sweep([NATIVE], effort.coarse).get(NATIVE, inf)
-            if native <= cutoff:
+            # Times from different sweeps do not compare well, so the best of them all meet in one more.
+            swept = self._contest.sweep([incumbent, *others[:_SEMIFINALISTS], NATIVE], effort.coarse)
+            self._coarse |= swept
+            ours = sorted(swept.keys() - {NATIVE}, key=lambda config: (swept[config], ranked.index(config)))
+            if not ours:
+                return None
+            close = [config for config in ours if config != incumbent and swept[config] <= _CLOSE * swept[ours[0]]]
+            finalists = [*([incumbent] if incumbent in swept else []), *close[: effort.challengers]]
+            if swept.get(NATIVE, inf) <= _HOPELESS * swept[ours[0]]:
                 finalists.append(NATIVE)
-            elif native < inf:
-                self._coarse[NATIVE] = native
             fitting = (self._stop_running - time.monotonic()) / (effort.rounds * len(finalists))
-            return self._contest.final(finalists, effort.rounds, min(effort.turn, max(fitting, effort.turn / 3)))
+            times = self._contest.final(finalists, effort.rounds, min(effort.turn, max(fitting, effort.turn / 3)))
+            if NATIVE in finalists and NATIVE not in times:
+                del self._coarse[NATIVE]
+            return self._entry(times, self._winner(times), untuned)
 
-    def _entry(self, times: dict[Config, list[float]], untuned: Config) -> Entry | None:
+    def _winner(self, times: dict[Config, list[float]]) -> Config | None:
         incumbent = next((config for config in times if config != NATIVE), None)
         if incumbent is None:
             return None
         best = verdict.winner(times, incumbent)
+        rival = verdict.rival(times, incumbent)
+        if best != incumbent or rival is None:
+            return best
+        # A gain that the noise hid gets a second hearing, in longer turns.
+        play_off = self._contest.final([incumbent, rival], self._effort.rounds, self._effort.turn)
+        return rival if len(play_off) == 2 and verdict.disjoint(play_off[rival], play_off[incumbent]) else incumbent
+
+    def _entry(self, times: dict[Config, list[float]], best: Config | None, untuned: Config) -> Entry | None:
+        if best is None:
+            return None
         seconds = self._coarse | {config: median(samples) for config, samples in times.items()}
         micros = {config: round(1e6 * value, 3) for config, value in seconds.items()}
         native_wins = seconds.get(NATIVE, inf) < seconds[best]

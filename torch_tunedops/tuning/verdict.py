@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from statistics import fmean
+from statistics import fmean, median
 
 from torch_tunedops.tuning.contract import NATIVE, Config
 
@@ -23,10 +23,21 @@ def winner(times: Mapping[Config, Sequence[float]], incumbent: Config) -> Config
     best, best_gain = incumbent, 0.0
     for config, rounds in logs.items():
         gains = [theirs - ours for theirs, ours in zip(logs[incumbent], rounds, strict=True)]
-        beats = max(rounds) < min(logs[incumbent]) and (min(gains) > _CLEAR_GAIN or fmean(gains) > needed)
+        beats = disjoint(times[config], times[incumbent]) and (min(gains) > _CLEAR_GAIN or fmean(gains) > needed)
         if config != NATIVE and beats and fmean(gains) > best_gain:
             best, best_gain = config, fmean(gains)
     return best
+
+
+def disjoint(challenger: Sequence[float], incumbent: Sequence[float]) -> bool:
+    """Say whether the challenger's slowest round beats the incumbent's fastest, and the gain is worth a change."""
+    return max(challenger) < min(incumbent) and math.log(median(incumbent) / median(challenger)) > _SMALLEST_GAIN
+
+
+def rival(times: Mapping[Config, Sequence[float]], incumbent: Config) -> Config | None:
+    """Name our config with the best median, if that is enough ahead of the incumbent's to look into."""
+    best = min(times.keys() - {NATIVE}, key=lambda config: (median(times[config]), str(config)))
+    return best if math.log(median(times[incumbent]) / median(times[best])) > 1.5 * _SMALLEST_GAIN else None
 
 
 def _noise(logs: list[list[float]]) -> float:

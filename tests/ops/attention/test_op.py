@@ -47,7 +47,10 @@ def test_real_and_fake_strides_agree(native):
             real = call.through(flash_attn)
         with FakeTensorMode() as mode:
             fake = Call(*(mode.from_tensor(x) if torch.is_tensor(x) else x for x in call)).through(flash_attn)
-        assert_right(real, call)
+        if native == "never":
+            assert_right(real, call)
+        else:  # On a GPU, PyTorch's own answer is wrong for some misaligned tensors.
+            assert same_bits(real, call.through(pytorch_sdpa))
         assert (real.shape, real.dtype, real.device) == (fake.shape, fake.dtype, fake.device)
         # The stride of a dim with one entry addresses nothing.
         placed = [dim for dim in range(real.dim()) if real.shape[dim] > 1]

@@ -28,6 +28,9 @@ def attention(
     if attn_mask is not None and attn_mask.dtype == torch.bool and attn_mask.is_cuda:
         # For cuDNN, PyTorch would turn False into -65504, and a row with no key would not come out as zeros.
         attn_mask = query.new_zeros(()).where(attn_mask, -torch.inf)
+    if attn_mask is not None and attn_mask.requires_grad and query.is_cuda and not query.requires_grad:
+        # The fused forward looks only at the query, key and value to decide whether to keep what backward reads.
+        query = query + attn_mask[..., :0].sum()
     if dropout_p == 1:  # Fused kernels divide by the share that is kept.
         return attention(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa) * 0
     try:

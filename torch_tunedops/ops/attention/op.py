@@ -48,16 +48,15 @@ def _dispatch(
         if not (out.numel() and key.shape[-2]):
             record(NAME, "native", (), "fallback", "there is nothing to compute")
             return out.zero_()
-    signature = (
-        (query.shape, query.stride(), query.dtype, query.device),
-        (key.shape, key.stride(), key.dtype, key.device),
-        (value.shape, value.stride(), value.dtype, value.device),
-        (query.data_ptr() | key.data_ptr() | value.data_ptr()) & 15,
-        None
-        if attn_mask is None
-        else (attn_mask.shape, attn_mask.stride(), attn_mask.dtype, attn_mask.device, attn_mask.data_ptr() & 15),
-        (is_causal, scale, enable_gqa),
-    )
+    # One flat tuple is the quickest to build, hash and compare.
+    signature: tuple[Any, ...] = (
+        query.shape, query.stride(), query.dtype, query.device,
+        key.shape, key.stride(), key.dtype, key.device,
+        value.shape, value.stride(), value.dtype, value.device,
+        (query.data_ptr() | key.data_ptr() | value.data_ptr()) & 15, is_causal, scale, enable_gqa,
+    )  # fmt: skip
+    if attn_mask is not None:
+        signature += (attn_mask.shape, attn_mask.stride(), attn_mask.dtype, attn_mask.device, attn_mask.data_ptr() & 15)
     return dispatcher(signature, query, key, value, attn_mask, is_causal, scale, enable_gqa)
 
 

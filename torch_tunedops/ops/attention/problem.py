@@ -52,7 +52,7 @@ class Problem:
     aligned: bool
     """Every row of the query, key, value and output is contiguous, and starts and ends on a multiple of 16 bytes."""
     fusable: bool
-    """PyTorch's fused kernels take calls of this form. Its other kernel keeps the whole score matrix."""
+    """PyTorch's fused kernels take calls of this form and get them right. Its other keeps the whole score matrix."""
     scale: float
     causal: bool
     mask_dtype: torch.dtype | None
@@ -118,6 +118,7 @@ def reduce_call(
     aligned &= all(_aligned(t, s) for t, s in zip((query, key, value), strides, strict=False))
     fusable = query.dim() == key.dim() == value.dim() in FUSED_SDPA_RANKS and query.shape[:-3] == key.shape[:-3]
     fusable &= key.shape[:-1] == value.shape[:-1] and query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
+    fusable &= aligned or qk_dim % 8 != 0  # PyTorch copies to pad a head dim, but not to align a tensor.
     return Problem(
         query.dtype,
         outer,

@@ -46,10 +46,10 @@ def describe_for(
     shape = shapes.output_shape(query, key, value, attn_mask, enable_gqa)
     if arch.obstacle is not None:
         raise Unsupported(arch.obstacle)
-    if query.dtype not in DTYPES:
-        raise Unsupported(f"the kernels take float16 and bfloat16, not {query.dtype}")
     if not 0 < query.shape[-1] <= MAX_HEAD_DIM or value.shape[-1] > MAX_HEAD_DIM:
         raise Unsupported(f"the kernels take head dims of 1 to {MAX_HEAD_DIM}")
+    if query.dtype not in DTYPES:
+        raise Unsupported(f"the kernels take float16 and bfloat16, not {query.dtype}")
     if max(math.prod(shape[:-1]), key.shape[-2]) > _LONGEST:
         raise Unsupported("the call has more than 2**30 rows or keys")
     if scale is not None and not abs(scale) < 2**126:
@@ -103,7 +103,8 @@ class AttentionTask:
 
     def defaults(self) -> list[Config]:
         """With no measurement to go by, PyTorch's kernel is the one that is known not to be slower."""
-        return [NATIVE, *self._configs(exhaustive=False)]
+        ours = self._configs(exhaustive=False)
+        return [NATIVE, *ours] if self.problem.fusable else ours
 
     def candidates(self, exhaustive: bool) -> list[Config]:
         configs = self._configs(exhaustive)

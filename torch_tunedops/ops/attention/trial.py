@@ -143,7 +143,7 @@ class _StandIn:
             return lambda: launch(query, key, value, out, mask)
         p = self._problem
         if not p.fusable:
-            raise Unsupported("PyTorch would write out the scores")
+            raise Unsupported("PyTorch has no sound fused kernel for this call")
         arguments = (query, key, value, mask, p.causal, None, max(p.key_group, p.value_group) > 1)
         return lambda: native.infer(*arguments)
 

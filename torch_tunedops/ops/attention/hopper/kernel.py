@@ -103,7 +103,7 @@ def _narrow(e: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _clear(p: gl.tensor) -> gl.tensor:
-    """Zero `p` where it is. LLVM would hoist plain zeros out of their rare branch and select on every step."""
+    """Zero a matrix where it is. Given plain zeros in a rare branch, LLVM copies the matrix on every step."""
     return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r,0", [p], p.dtype, is_pure=False, pack=1)
 
 
@@ -174,8 +174,9 @@ def _consume(
         q = _queries(q_smem, q_ring[0] * GROUPS + GROUP, KEYS, Q_IN_REGISTERS)
 
         reference = gl.full([ROWS], softmax.NO_KEY_YET, gl.float32, gl.SliceLayout(1, _accumulator_layout(KEYS)))
+        # A redo costs about what six lazy steps save.
         redos_left = gl.minimum(1 + last // 8, 8)
-        redo = gl.to_tensor(False)
+        redo, positive = gl.to_tensor(False), gl.to_tensor(False)
         block = last
         while block >= 0:
             # A careful step.
@@ -189,7 +190,7 @@ def _consume(
             elif not MASKED:
                 if (block + 1) * KEYS > kv_len:
                     s = masks.hide_from(s, kv_len - block * KEYS)
-            e, reference, shrink = softmax.follow_maximum(s, reference, scales)
+            e, reference, shrink = softmax.follow_maximum(s, reference, positive, scales)
             sums = softmax.thread_sums(e)
             careful = barriers.any_thread(softmax.wild(reference, sums, dtype), GROUP)
             o = _await_values(pending)
@@ -205,7 +206,10 @@ def _consume(
             else:
                 o, total = _scale_output(o, shrink), softmax.scale_rows(total, shrink) + sums
             block -= 1
-            careful |= (block < 0) | (redos_left == 0)
+            careful |= redos_left == 0
+            if careful & (block >= 0) & ~positive:
+                positive = not barriers.any_thread(softmax.negative(reference), GROUP)
+            careful |= block < 0
             if CAUSAL:
                 careful |= (block + 1) * KEYS > row + 1
             if MASKED:

@@ -14,7 +14,7 @@ from torch_tunedops.ops.attention.problem import Problem
 ROWS = 64
 """For each warpgroup: the height of one `wgmma`."""
 
-_SHORT_TIME = {2: 0.7, 3: 0.75}  # As a share of a tall tile's, by the number of warpgroups.
+_SHORT_TIME = {2: 0.67, 3: 0.8}  # As a share of a tall tile's, by the number of warpgroups.
 
 
 class Tiles(NamedTuple):

@@ -23,12 +23,25 @@ def thread_sums(e: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def follow_maximum(s: gl.tensor, reference: gl.tensor, scales: gl.tuple) -> gl.tuple:
-    """Raise the reference to this block's maximum. Returns the exponentials, it, and a factor for earlier terms."""
+def _integer_maximum(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    """Opaque to LLVM, which would regroup the chain that ptxas fuses in threes."""
+    return gl.inline_asm_elementwise("max.s32 $0, $1, $2;", "=r,r,r", [a, b], gl.float32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def follow_maximum(s: gl.tensor, reference: gl.tensor, positive: gl.tensor, scales: gl.tuple) -> gl.tuple:
+    """Raise the reference to this block's maximum. Returns the exponentials, it, and a factor for earlier terms.
+
+    `positive` promises that no row's reference is negative.
+    """
     scale, exact_scale = scales
+    if positive:
+        # Negative scores cannot matter, and the rest order as integers, whose maximum takes three inputs at a time.
+        top = gl.reduce(s, 1, _integer_maximum)
+    else:
+        top = gl.max(s, 1)
     # Past 2**24 the product's rounding error could overflow the exponential. Neighbouring fp32 scores are then a
     # factor of two apart in weight anyway, so such rows use the next power of two, whose products are exact.
-    top = gl.max(s, 1)
     raised = gl.maximum(reference, top * gl.where(gl.abs(top * scale) > 2.0**24, exact_scale, scale))
     row_scale = gl.where(gl.abs(raised) > 2.0**24, exact_scale, scale)
     return gl.exp2(s * row_scale[:, None] - raised[:, None]), raised, gl.exp2(reference - raised)
@@ -47,10 +60,16 @@ def overflowed(sums: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def negative(reference: gl.tensor) -> gl.tensor:
+    """For each thread, whether either of its rows has seen only negative scores."""
+    return gl.min(reference.reshape([4, 2, 8]), 1) < 0
+
+
+@gluon.jit
 def wild(reference: gl.tensor, sums: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """For each thread, whether its rows' scores are so large that lazy steps would soon overflow.
 
     No sum is negative. They are read so that the vote on this flag has to wait for the exponentials.
     """
     size = gl.maximum(scale_rows(gl.full_like(sums, 1.0), gl.abs(reference)), -sums)
-    return _thread_maximum(size) > (36.0 if dtype == gl.float16 else 110.0)
+    return _thread_maximum(size) > (29.0 if dtype == gl.float16 else 90.0)
