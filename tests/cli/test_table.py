@@ -16,7 +16,7 @@ def test_the_command_writes_a_table_that_serves_its_calls(monkeypatch, tmp_path,
     table = parse((tmp_path / "new.json").read_bytes())
     for task in survey.regions(detect(torch.device(device)), torch.device(device))[0].tasks:
         ours = [row for row in table.ops["flash_attn"] if row.matches(task.key()) and row.implementation != "native"]
-        assert len(ours) == 2
+        assert len(ours) == (2 if ours[0].implementation == "hopper" else 1)
         assert all(row.origin == "measured" and task.accepts(Config(row.implementation, row.options)) for row in ours)
     assert {"dropout", "fp32"} <= {row.kind for row in table.ops["flash_attn"]}
     assert table.ops["flash_attn_backward"] == load("sm90").ops["flash_attn_backward"]

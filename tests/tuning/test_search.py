@@ -13,7 +13,7 @@ import torch
 from tests.tuning.fake_op import A, B, C, FakeStopwatch
 from torch_tunedops._settings import settings
 from torch_tunedops.arch import detection
-from torch_tunedops.tuning import contest, search, timing, verdict
+from torch_tunedops.tuning import choices, contest, search, timing, verdict
 from torch_tunedops.tuning.contract import NATIVE, Config, Resources
 
 
@@ -279,3 +279,37 @@ def test_the_first_configs_gain_nothing_from_a_rested_gpu(op, monkeypatch):
     configs = [Config.of("kernel", block=block) for block in range(1, 17)]
     op.microseconds = dict.fromkeys(configs, 100) | {configs[-1]: 88, NATIVE: 150}
     assert op.choice() == (configs[-1], "search")
+
+
+def test_a_slow_check_after_slow_compiles_still_leaves_time_for_the_sweep(op, monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    for module in (search, contest):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(contest, "usable_cpus", lambda: 1)
+    op.hooks["compile"] = lambda: setattr(clock, "now", clock.now + 3)
+    op.hooks["check"] = lambda: setattr(clock, "now", clock.now + 0.6)
+    assert op.choice() == (B, "search")
+
+
+def test_a_compile_that_meets_a_passing_fault_of_cpythons_is_tried_again(op):
+    def fail_once():
+        if op.seen("compile").count(B) == 1:
+            raise SystemError("AST constructor recursion depth mismatch")
+
+    op.hooks["compile", B] = fail_once
+    assert op.choice() == (B, "search")
+
+
+def test_a_trial_that_waits_for_another_threads_cold_call_does_not_deadlock(op, monkeypatch):
+    monkeypatch.setitem(choices.LOCK_TIMEOUTS, "quick", 0.05)
+    inner = []
+
+    def call_from_a_thread():
+        thread = threading.Thread(target=lambda: inner.append(op.choice(100)))
+        thread.start()
+        thread.join(30)
+
+    op.hooks["trial"] = call_from_a_thread
+    with pytest.warns(RuntimeWarning, match="another thread"):
+        assert op.choice() == (B, "search")
+    assert inner == [(A, "default")]

@@ -18,7 +18,9 @@ def calls(*microseconds):
 
 
 def measure(ops):
-    region = tabulate.Region("default", {"causal": False}, [FakeTask(op, 8) for op in ops], {"dtype": "float32"})
+    region = tabulate.Region(
+        "default", {"causal": False}, [FakeTask(op, 8) for op in ops], {"dtype": "float32"}, ["kernel"]
+    )
     rows = tabulate.measure("fake", region, "quick")
     assert {(row.kind, row.origin) for row in rows} == {("default", "measured")}
     return [Config(row.implementation, row.options) for row in rows], rows

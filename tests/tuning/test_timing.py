@@ -112,3 +112,11 @@ def test_a_real_gpu_ranks_calls_that_are_shorter_than_their_launch():
         for cycles in (1_000, 20_000)
     )
     assert 0 < short < long
+
+
+def test_short_calls_are_all_timed_in_bursts_if_one_is(stream):
+    watches = [timing.GpuStopwatch(lambda s=s: stream.enqueue(s, 40e-6)) for s in (30e-6, 90e-6, 5e-3)]
+    assert [watch.host_bound for watch in watches] == [True, False, False]
+    timing.time_alike(watches)
+    assert [watch.host_bound for watch in watches] == [True, True, False]
+    assert watches[1].sample(0.01, 0.01) == pytest.approx(90e-6, rel=0.005)

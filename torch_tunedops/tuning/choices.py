@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -32,6 +33,19 @@ class _Turn:
     def reset(self) -> None:
         self.lock = threading.Lock()
         self.holder: int | None = None
+
+    @contextlib.contextmanager
+    def taken(self, timeout: float) -> Iterator[None]:
+        """The wait is bounded, since a user's reference may itself be waiting for this thread."""
+        lock = self.lock
+        if not lock.acquire(timeout=timeout):
+            raise TimeoutError(f"another thread has been searching for over {timeout:g} s")
+        self.holder = threading.get_ident()
+        try:
+            yield
+        finally:
+            self.holder = None
+            lock.release()
 
 
 _turn = _Turn()
@@ -89,17 +103,15 @@ class Chooser:
         """Search, unless there is no need or another thread or process gets there first. Say whether we found it."""
         if not known.wants_search(settings.tune):
             return False
-        with _turn.lock:
-            if not known.wants_search(settings.tune):
-                return False
-            found = False
-            _turn.holder = threading.get_ident()
+        found = False
+        with contextlib.ExitStack() as turn:
             try:
+                turn.enter_context(_turn.taken(LOCK_TIMEOUTS[settings.tune]))
+                if not known.wants_search(settings.tune):
+                    return False
                 found = self._tune_once(known, task, settings)
             except Exception as error:
-                warn_once((self._op, "untuned"), f"{self._op} runs untuned ({summarise(error)})")
-            finally:
-                _turn.holder = None
+                self._warn_untuned(summarise(error))
             known.attempted.add(settings.tune)
             self._on_change(known)
             return found
@@ -136,6 +148,9 @@ class Chooser:
             native = row.implementation == NATIVE.implementation
             yield NATIVE if native else Config(row.implementation, row.options), "donor" if donor else "table"
 
+    def _warn_untuned(self, cause: str) -> None:
+        warn_once((self._op, "untuned"), f"{self._op} runs untuned ({cause})")
+
     def _tune_once(self, known: Knowledge, task: Task, settings: Settings) -> bool:
         root, tune = settings.cache_dir, settings.tune
         with cache.locked(root, known.identity, LOCK_TIMEOUTS[tune]):
@@ -146,6 +161,8 @@ class Chooser:
             untuned = (config for config, _ in self._ranked(None, task) if config != NATIVE and task.accepts(config))
             outcome = search(self._op, task, next(untuned, None), tune)
             known.broken.update(outcome.rejected)
+            if outcome.failure is not None:
+                self._warn_untuned(outcome.failure)
             if outcome.entry is None:
                 return False
             known.broken.pop(outcome.entry.config, None)

@@ -65,7 +65,10 @@ class Contest:
         def compile_one(config: Config) -> None:
             if not (self.compiled.keys() - self._rejected.keys()) or time.monotonic() < last_start:
                 with self._rejecting(config):
-                    needs = self._trial.compile(config)
+                    try:
+                        needs = self._trial.compile(config)
+                    except SystemError:  # Some CPython releases' `ast.parse` fails now and then in threads.
+                        needs = self._trial.compile(config)
                     if needs is not None and needs.shared > self._shared_memory:
                         raise ValueError(f"needs {needs.shared} bytes of shared memory, over {self._shared_memory}")
                     self.compiled[config] = needs
@@ -88,13 +91,17 @@ class Contest:
         spills = {c: needs.spilled if needs else 0 for c, needs in self.compiled.items() if c not in self._rejected}
         return spills[config] > max(HARMLESS_SPILL, 2 * min(spills.values()))
 
-    def check(self, configs: Sequence[Config]) -> list[Config]:
+    def check(self, configs: Sequence[Config], last_start: float = inf) -> list[Config]:
         """Return the configs that give the right answer."""
+        right: list[Config] = []
         for done, config in enumerate(configs):
+            if right and time.monotonic() >= last_start:
+                break
             self._progress.show("checking", done, len(configs))
             with self._rejecting(config):
                 self._trial.check(config)
-        return [config for config in configs if config not in self._rejected]
+                right.append(config)
+        return right
 
     def once(self, configs: Sequence[Config]) -> dict[Config, list[float]]:
         """Time one run of each on the host."""
@@ -109,14 +116,22 @@ class Contest:
 
         A rested GPU runs at a clock that it cannot keep up, so it is warmed first and the list is timed both ways.
         """
-        there: dict[Config, float] = {}
-        for done, config in enumerate(configs):
-            if there and time.monotonic() >= last_start:
+        ready: list[Config] = []
+        for config in configs:
+            if ready and time.monotonic() >= last_start:
                 break
-            self._progress.show("timing", done, len(configs))
             with self._rejecting(config):
                 if config not in self._watches:
                     self._watches[config] = timing.stopwatch(self._trial.runner(config), self._device)
+                ready.append(config)
+        timing.time_alike(self._watches.values())
+        there: dict[Config, float] = {}
+        last_start = max(last_start, time.monotonic() + 1.0)  # Not all of the time may go on getting ready.
+        for done, config in enumerate(ready):
+            if there and time.monotonic() >= last_start:
+                break
+            self._progress.show("timing", done, len(ready))
+            with self._rejecting(config):
                 there[config] = self._watches[config].sample(seconds / 8 if there else WARM_UP, seconds / 2)
         back = {}
         for config in reversed(there):

@@ -43,16 +43,17 @@ _SEMIFINALISTS = 7
 
 @dataclass(frozen=True)
 class Outcome:
-    """The winner, if there is one, and why each rejected config must not be run."""
+    """The winner, if there is one, why each rejected config must not be run, and what cut the search short."""
 
     entry: Entry | None
     rejected: dict[Config, str]
+    failure: str | None
 
 
 def search(op: str, task: Task, incumbent: Config | None, tune: str) -> Outcome:
     """Find the fastest config for `task`. A search that cannot finish has no entry; it does not raise."""
     rejected: dict[Config, str] = {}
-    entry = None
+    entry = failure = None
     with Progress(op, ", ".join(f"{name}={value}" for name, value in task.key().items())) as progress:
         try:
             configs = _usable(task, [*([] if incumbent is None else [incumbent]), *task.candidates(tune == "max")])
@@ -61,8 +62,9 @@ def search(op: str, task: Task, incumbent: Config | None, tune: str) -> Outcome:
                     entry = _Search(task, tune, progress, rejected).run(configs)
             progress.outcome = "no candidate works" if entry is None else str(entry)
         except Exception as error:
-            progress.outcome = f"gave up ({dismiss(error)})"
-    return Outcome(entry, rejected)
+            failure = dismiss(error)
+            progress.outcome = f"gave up ({failure})"
+    return Outcome(entry, rejected, failure)
 
 
 def _usable(task: Task, configs: Iterable[Config]) -> list[Config]:
@@ -87,8 +89,10 @@ class _Search:
         """Search `configs`. The first of them that works is the incumbent."""
         if detect(self._task.device).is_interpreter:
             # The interpreter's speed says nothing of a GPU's, so this only goes through the motions.
-            times = self._contest.once(self._contest.check(self._contest.compile(configs[:2])))
-            return self._entry(times, next(iter(times), None), configs[0])
+            for start in range(0, len(configs), 2):
+                if times := self._contest.once(self._contest.check(self._contest.compile(configs[start : start + 2]))):
+                    return self._entry(times, next(iter(times)), configs[0])
+            return None
         tried = set(configs)
         self._explore(configs)
         pool = [config for config in _usable(self._task, self._task.refinements()) if config not in tried]
@@ -104,6 +108,10 @@ class _Search:
     def _out_of_time(self) -> bool:
         return bool(self._coarse) and time.monotonic() >= self._stop_exploring
 
+    def _grace(self) -> float:
+        """What is compiled has been paid for, so it gets time to be checked and swept even past the budget."""
+        return max(self._stop_exploring, time.monotonic() + self._effort.running)
+
     def _explore(self, configs: Sequence[Config]) -> None:
         """Add to the coarse times. If nothing works, go on to the configs that were passed over."""
         while configs:
@@ -115,9 +123,8 @@ class _Search:
             for config in set(compiled) - set(lean):
                 logger.debug("pruned %s: %s", config, self._contest.compiled[config])
             with self._alone():
-                # What is compiled has been paid for, so it gets a sweep's time even past the budget.
-                stop = max(self._stop_exploring, time.monotonic() + self._effort.running / 2)
-                self._coarse |= self._contest.sweep(self._contest.check(lean), self._effort.coarse, stop)
+                right = self._contest.check(lean, self._grace())
+                self._coarse |= self._contest.sweep(right, self._effort.coarse, self._grace())
             configs = [] if self._coarse else [config for config in configs if config not in self._rejected]
 
     def _decide(self, untuned: Config) -> Entry | None:
@@ -136,6 +143,8 @@ class _Search:
             finalists = [*([incumbent] if incumbent in swept else []), *close[: effort.challengers]]
             if swept.get(NATIVE, inf) <= _HOPELESS * swept[ours[0]]:
                 finalists.append(NATIVE)
+            if len(finalists) == 1:
+                return self._entry({}, finalists[0], untuned)
             fitting = (self._stop_running - time.monotonic()) / (effort.rounds * len(finalists))
             times = self._contest.final(finalists, effort.rounds, min(effort.turn, max(fitting, effort.turn / 3)))
             if NATIVE in finalists and NATIVE not in times:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from statistics import geometric_mean, median
@@ -33,13 +33,14 @@ class Region:
     tasks: Sequence[Task]
     native_when: Mapping[str, Any]
     """Further conditions for a row that names PyTorch's kernel: those under which it was timed."""
+    spares: Collection[str] = ()
+    """The kernels whose second best config gets a row too, since another Triton release may refuse their best."""
 
 
 def measure(op: str, region: Region, tune: str) -> list[Row]:
-    """Return the region's rows: PyTorch's if it has to come first, our best, and our second best.
+    """Return the region's rows: PyTorch's if it has to come first, our best, and a spare if that needs one.
 
-    The second stands in where another Triton release cannot run the first. Raises `RuntimeError` if no config is
-    right on every call.
+    Raises `RuntimeError` if no config is right on every call.
     """
     tasks, effort = region.tasks, EFFORTS[tune]
     proposed = dict.fromkeys(config for task in tasks for config in task.candidates(tune == "max"))
@@ -62,7 +63,9 @@ def measure(op: str, region: Region, tune: str) -> list[Row]:
 
     native = times.get(NATIVE)
     loses = native and any(a > _TOLERATED_LOSS * b for a, b in zip(times[ranked[0]], native, strict=True))
-    return [_row(region, config, times) for config in [*([NATIVE] if loses else []), *ranked[:2]]]
+    kernel = ranked[0].implementation
+    ours = [config for config in ranked if config.implementation == kernel][: 2 if kernel in region.spares else 1]
+    return [_row(region, config, times) for config in [*([NATIVE] if loses else []), *ours]]
 
 
 def _race(contests: Sequence[Contest], configs: list[Config], effort: Effort, device: torch.device) -> Times:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -31,6 +31,14 @@ def stopwatch(run: Callable[[], object], device: torch.device) -> Stopwatch:
         return GpuStopwatch(run)
     wait = torch.get_device_module(device).synchronize
     return HostStopwatch(lambda: (run(), wait()))
+
+
+def time_alike(watches: Iterable[Stopwatch]) -> None:
+    """Time all short calls in bursts if any has to be. A burst runs at a higher clock, which would favour it."""
+    short = [watch for watch in watches if isinstance(watch, GpuStopwatch) and watch.delay]
+    if any(watch.host_bound for watch in short):
+        for watch in short:
+            watch.host_bound = True
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -73,7 +81,7 @@ class GpuStopwatch:
         self._seconds = self._back_to_back(0, 1)
         if _LONGEST_LAUNCH <= self._seconds < _LONGEST_DELAY:  # Perhaps the host was only interrupted.
             self._seconds = min(self._seconds, self._back_to_back(0, 1))
-        self._host_bound, self._delay = False, 0.0
+        self.host_bound, self.delay = False, 0.0
         if self._seconds < _LONGEST_LAUNCH:
             start, end = _event(), _event()
             start.record()
@@ -85,11 +93,11 @@ class GpuStopwatch:
             running = _between(start, end)
             self._seconds = running / _BATCH
             # Unless the GPU falls well behind the host, the queue runs dry and events time the host.
-            self._host_bound = running < 1.5 * launching
-            self._delay = min(1.5 * launching, _LONGEST_DELAY)
+            self.host_bound = running < 1.5 * launching
+            self.delay = min(1.5 * launching, _LONGEST_DELAY)
 
     def sample(self, settle: float, measure: float) -> float:
-        if self._host_bound:
+        if self.host_bound:
             # The GPU idles between batches as it would between such calls, so there is no power to settle.
             deadline = time.perf_counter() + measure
             times = [self._behind_delay()]
@@ -113,16 +121,16 @@ class GpuStopwatch:
         """Queue a batch while the GPU spins, so that it then runs with no gaps."""
         while True:
             start, end = _event(), _event()
-            torch.cuda._sleep(int(self._delay * _CYCLES_PER_SECOND))
+            torch.cuda._sleep(int(self.delay * _CYCLES_PER_SECOND))
             start.record()
             for _ in range(_BATCH):
                 self._run()
             end.record()
             queued_in_time = not start.query()
             seconds = _between(start, end) / _BATCH
-            if queued_in_time or self._delay >= _LONGEST_DELAY:
+            if queued_in_time or self.delay >= _LONGEST_DELAY:
                 return seconds
-            self._delay = min(2 * max(self._delay, 1e-4), _LONGEST_DELAY)
+            self.delay = min(2 * max(self.delay, 1e-4), _LONGEST_DELAY)
 
 
 def _event() -> Any:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_tunedops.arch import Arch
+from torch_tunedops.ops.attention.hopper import plan as hopper
 from torch_tunedops.ops.attention.task import AttentionTask, describe_for
 from torch_tunedops.tuning.tabulate import Region
 
@@ -47,8 +48,8 @@ def _up_to(**limits: int) -> dict[str, Any]:
 ENTRIES: list[tuple[str, dict[str, Any], list[Probe]]] = [
     (
         "default",
-        _up_to(qk_dim=128) | {"aligned": False},
-        [Probe(2, 8, 2048, 2048, 36, FP16), Probe(2, 8, 1024, 1024, 126)],
+        _up_to(qk_dim=64) | {"aligned": False},
+        [Probe(2, 8, 2048, 2048, 36, FP16), Probe(2, 8, 1024, 1024, 62)],
     ),
     (
         "default",
@@ -111,6 +112,6 @@ ENTRIES: list[tuple[str, dict[str, Any], list[Probe]]] = [
 
 def regions(arch: Arch, device: torch.device) -> list[Region]:
     return [
-        Region(kind, when, [probe.task(arch, device) for probe in probes], native_when={"native": "any"})
+        Region(kind, when, [probe.task(arch, device) for probe in probes], {"native": "any"}, spares=[hopper.NAME])
         for kind, when, probes in ENTRIES
     ]

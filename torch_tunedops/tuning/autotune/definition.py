@@ -50,6 +50,8 @@ class Definition:
         self.heuristics = [item for wrapper in wrappers for item in wrapper.values.items()]
         parameters = inspect.signature(self.function).parameters
         self.parameters = list(parameters)
+        clashes = [index for index, name in enumerate(parameters) if name in ("grid", "warmup")]
+        self._by_position = self.parameters[: max(clashes, default=-1) + 1]
         self.defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
         self.constexprs = {name for name, p in parameters.items() if "constexpr" in str(p.annotation)}
 
@@ -84,7 +86,10 @@ class Definition:
             if candidate.base not in grid.grids:
                 raise ValueError(f"{self.name}: under torch.compile, pruning must not change a kernel parameter")
             grid = grid.grids[candidate.base]
-        return self.fn.run(grid=grid, warmup=warmup, **arguments, **candidate.keywords)
+        keywords = {**arguments, **candidate.keywords}
+        # A parameter that is named like one of `run`'s own can only be passed by position.
+        positional = [keywords.pop(name) for name in self._by_position]
+        return self.fn.run(*positional, grid=grid, warmup=warmup, **keywords)
 
     def prepare(self, arguments: dict[str, Any], **flags: bool) -> None:
         """Do what `triton.autotune` does before a run of its search. As there, a hook replaces `reset_to_zero`."""

@@ -108,18 +108,21 @@ class Access:
     reads: frozenset[str]
     writes: frozenset[str]
     multiplies_matrices: bool
+    updates_unseen_memory: bool
+    """It both reads and writes through a pointer that it made from an integer."""
 
 
 def access(function: Any, callers: tuple[Any, ...] = ()) -> Access:
     names = frozenset(inspect.signature(function).parameters)
     tree = None if function in callers else _parse(function)
     if tree is None:
-        return Access(names, names, True)
+        return Access(names, names, True, False)
     flow = _Flow(function, names, callers)
     before = None
     while before != (before := flow.size()):  # A loop can carry a pointer back to an earlier line.
         flow.origins_of(tree)
-    return Access(frozenset(flow.reads), frozenset(flow.writes), flow.multiplies_matrices)
+    unseen = flow.updates_unseen_memory or bool((flow.reads & flow.writes) - names)
+    return Access(names & flow.reads, names & flow.writes, flow.multiplies_matrices, unseen)
 
 
 class _Flow:
@@ -132,7 +135,7 @@ class _Flow:
         self._callees: dict[Any, Access] = {}
         self.reads: set[str] = set()
         self.writes: set[str] = set()
-        self.multiplies_matrices = False
+        self.multiplies_matrices = self.updates_unseen_memory = False
 
     def size(self) -> int:
         return sum(map(len, self._origins.values()))
@@ -171,6 +174,7 @@ class _Flow:
                 self._callees[callee] = access(callee, self._callers)
             inner = self._callees[callee]
             self.multiplies_matrices |= inner.multiplies_matrices
+            self.updates_unseen_memory |= inner.updates_unseen_memory
             parameters = list(inspect.signature(callee).parameters)
             for index, origins in enumerate(positional):  # A `*args` parameter takes all the rest.
                 named.setdefault(parameters[min(index, len(parameters) - 1)], set()).update(origins)
@@ -179,6 +183,8 @@ class _Flow:
                 self.writes |= origins if parameter in inner.writes else set()
             return everything
         self.multiplies_matrices |= name.startswith("dot") or "mma" in name
+        if name == "pointer_type":  # What is cast to it has an origin of its own, which no parameter is named like.
+            return {f"{node.lineno}:{node.col_offset}"}
         if name in _DERIVES:
             return everything
         if not callee and name in _LOADS | _STORES:

@@ -94,13 +94,15 @@ def _config(values: dict[str, Any], pre_hook: Any) -> Any:
 
 
 def spread(candidates: Iterable[Candidate]) -> list[Candidate]:
-    """Pick the few that a quick search starts from: each base config in turn, with its least tried options."""
+    """Pick the few that a quick search starts from: each base config as written, then with its least tried options."""
     remaining = list(candidates)
     size = min(max(len({candidate.base for candidate in remaining}), _SWEEP), _LARGEST_SWEEP)
     tried: Counter[Any] = Counter()
 
     def staleness(candidate: Candidate) -> tuple[int, int, int]:
         base, settings = candidate.base, candidate.name.options
+        if not tried[base]:
+            return 0, 0, 0  # Of equals the first is taken, which is the nearest to the config as written.
         return tried[base], sum(tried[base, item] for item in settings), sum(tried[item] for item in settings)
 
     picked: list[Candidate] = []

@@ -14,8 +14,7 @@ from torch_tunedops.tuning.autotune.definition import Arguments, Definition
 from torch_tunedops.tuning.autotune.source import digest
 from torch_tunedops.tuning.autotune.space import Candidate, spread
 from torch_tunedops.tuning.autotune.trial import KernelTrial
-from torch_tunedops.tuning.contract import Config, Key, Runner
-from torch_tunedops.tuning.progress import summarise
+from torch_tunedops.tuning.contract import Config, Key, Runner, Unsupported
 
 
 class KernelTask:
@@ -25,8 +24,6 @@ class KernelTask:
         self, definition: Definition, device: torch.device, grid: Any, positional: Arguments, named: Arguments
     ) -> None:
         self.device = device
-        self.failure: str | None = None
-        """Why a search could not start."""
         self._definition, self._grid = definition, grid
         self._positional, self._named = positional, named
         self._arguments = {**positional, **named}
@@ -83,15 +80,18 @@ class KernelTask:
         return self.candidates(exhaustive=True)
 
     def trial(self) -> KernelTrial:
-        try:
-            # The copies make this needless, unless the kernel also reaches a tensor through a table of addresses.
-            guarded = tensors_in([self._arguments.get(name) for name in self._definition.restore_value])
-            self._saved = [(tensor.data, tensor.detach().clone()) for tensor in guarded]
-            voters = [*spread(self.shortlist), *self.valid.values()]
-            return KernelTrial(self._definition, self.device, self._grid, self._arguments, voters)
-        except Exception as error:
-            self.failure = summarise(error)
-            raise
+        definition = self._definition
+        guarded = definition.restore_value or definition.reset_to_zero or definition.pre_hook
+        if definition.access.updates_unseen_memory and not guarded:
+            raise Unsupported(
+                "it updates memory through a table of addresses, which a search would do many times. "
+                "Pass those tensors as arguments too, and name them in restore_value"
+            )
+        # The copies make this needless, unless the kernel also reaches a tensor through a table of addresses.
+        saved = tensors_in([self._arguments.get(name) for name in definition.restore_value])
+        self._saved = [(tensor.data, tensor.detach().clone()) for tensor in saved]
+        voters = [*spread(self.shortlist), *self.valid.values()]
+        return KernelTrial(definition, self.device, self._grid, self._arguments, voters)
 
     def restore(self) -> None:
         """Undo what a search did to the `restore_value` arguments."""

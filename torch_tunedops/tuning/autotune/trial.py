@@ -165,7 +165,9 @@ class KernelTrial:
             raise TypeError(f"reference must return a dict from argument names to tensors, not {type(answers)}")
         expected = {}
         for name, answer in answers.items():
-            outputs, tensors = list(tensors_in(arguments.get(name))), list(tensors_in(answer))
+            if name not in arguments:
+                raise ValueError(f"reference names {name!r}, but the call's arguments are {', '.join(arguments)}")
+            outputs, tensors = list(tensors_in(arguments[name])), list(tensors_in(answer))
             shapes = [[tuple(tensor.shape) for tensor in group] for group in (tensors, outputs)]
             if not outputs or shapes[0] != shapes[1]:
                 raise ValueError(f"reference gives {name!r} the shapes {shapes[0]}, and the call {shapes[1]}")

@@ -131,9 +131,10 @@ class TunedKernel:
             searched = self._chooser.tune(known, task, settings)
         finally:
             task.restore()
-        if known.entry is None and (cause := task.failure or next(iter(known.broken.values()), None)):
+        if known.entry is None and (cause := next(iter(known.broken.values()), None)):
             name = self._definition.name
-            warn_once((name, "untuned"), f"{name} runs untuned, since its search found no winner ({cause})")
+            message = f"{name} runs untuned and may give a wrong result, since its search rejected every config"
+            warn_once((name, "untuned"), f"{message} ({cause})")
         return searched
 
     def _choices(self, known: Knowledge | None, task: KernelTask) -> Iterator[_Plan]:
