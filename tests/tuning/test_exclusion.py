@@ -59,6 +59,7 @@ def test_threads_take_turns(op, tmp_path):
     assert_no_overlap(tmp_path / "log", 4)
 
 
+@pytest.mark.filterwarnings("ignore:.*another search has kept")
 @pytest.mark.parametrize(("sent", "expected"), [(signal.SIGKILL, (B, "search")), (signal.SIGSTOP, (A, "default"))])
 def test_a_dead_holder_frees_the_device_and_a_stuck_one_costs_only_the_search(op, fork, monkeypatch, sent, expected):
     monkeypatch.setitem(search.EFFORTS, "quick", dataclasses.replace(search.EFFORTS["quick"], waiting=0.3))

@@ -73,7 +73,9 @@ def test_the_first_usable_row_is_the_incumbent_and_keeps_a_tie(op, ship_table):
 def test_without_memory_the_table_serves_and_the_search_is_not_retried(op, ship_table, cache_dir, no_collector, step):
     ship_table(C)
     op.hooks[step, None if step == "trial" else B] = torch.OutOfMemoryError
-    assert op.choice() == op.choice() == op.choice(7) == (C, "table")
+    with pytest.warns(RuntimeWarning, match="OutOfMemoryError") as warned:
+        assert op.choice() == op.choice() == op.choice(7) == (C, "table")
+    assert len(warned) == 1
     assert op.searches == 1
     assert not list(cache_dir.rglob("*.json"))
     assert all(tensor() is None for tensor in op.tensors)
