@@ -57,7 +57,8 @@ def judge(results: Json) -> list[Verdict]:
         ("A further key on the same kernels takes at most 3 s", searches(cases.FURTHER_KEY), _search_time(3)),
         ("A further key on other kernels takes at most 3 s", searches(cases.OTHER_KERNELS), _search_time(3)),
         ("A second process finds the winners on disk", rows("search", list(cases.SEARCHES)), _from_disk),
-        ("A warm call costs the host at most 1.5x SDPA's", rows("host", cases.HOST), _host_cost),
+        ("A warm call costs the host at most 1.5x SDPA's", rows("host", cases.HOST), _host_cost("never")),
+        ("The same where PyTorch's kernel serves it", rows("host", cases.HOST), _host_cost("always")),
         ("A quick search comes within 3% of an exhaustive one", rows("efforts", cases.HEADLINE), _quick_gap),
     ]
     return [Verdict(target, *_apply(check, found)) for target, found, check in checks]
@@ -134,11 +135,14 @@ def _quick_gap(rows: list[Json]) -> Finding:
     return worst <= 1.03, f"{worst - 1:+.1%} ({where})"
 
 
-def _host_cost(rows: list[Json]) -> Finding:
-    worst, where = max(
-        (entry["cost"], f"{row['name']}: {name}")
-        for row in rows
-        for name, entry in row["contenders"].items()
-        if name != "sdpa"
-    )
-    return worst <= 1.5, f"{worst:.2f}x ({where})"
+def _host_cost(native: str) -> Callable[[list[Json]], Finding]:
+    def check(rows: list[Json]) -> Finding:
+        worst, where = max(
+            (entry["cost"], f"{row['name']}: {name}")
+            for row in rows
+            for name, entry in row["contenders"].items()
+            if name.endswith(f"native={native}")
+        )
+        return worst <= 1.5, f"{worst:.2f}x ({where})"
+
+    return check
