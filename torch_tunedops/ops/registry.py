@@ -46,20 +46,28 @@ def define_opaque(
     return op
 
 
-def define_public(schema: str, route: Callable[..., Any], dispatcher: Dispatcher) -> Any:
-    """Define an op that picks other ops. `route` takes the call's dispatch keys, then its arguments.
+def define_public(schema: str, route: Callable[..., Any], dispatcher: Dispatcher, autocast: Callable[..., Any]) -> Any:
+    """Define an op that picks other ops, and return it.
 
-    Under autocast its floating-point tensors are first cast to the ambient dtype. Returns the op.
+    Args:
+        route: takes the call's dispatch keys, then its arguments.
+        autocast: takes the ambient dtype and the call's arguments. Returns them cast: by position, and by name.
     """
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.tuned, name).default
     library.impl(name, route, "CompositeImplicitAutograd", with_keyset=True)
     library.impl(name, route, "FuncTorchBatchedDecomposition", with_keyset=True)
     for device_type, key in _AUTOCAST_KEYS.items():
-        library.impl(name, _autocast_kernel(op, device_type, DispatchKeySet(getattr(DispatchKey, key))), key)
+        library.impl(name, _autocast_kernel(op, autocast, device_type, key), key)
+    enrol(dispatcher)
+    return op
+
+
+def enrol(dispatcher: Dispatcher) -> Dispatcher:
+    """Let the command line find a dispatcher by its op's name, to tune its recorded calls."""
     _dispatchers[dispatcher.op] = dispatcher
     dispatcher.tunable_offline = True
-    return op
+    return dispatcher
 
 
 def dispatcher_for(op: str) -> Dispatcher:
@@ -99,20 +107,24 @@ def unwatched() -> bool:
     )
 
 
-def _autocast_kernel(op: Any, device_type: str, key: DispatchKeySet) -> Callable[..., Any]:
-    def cast(x: Any, dtype: torch.dtype) -> Any:
-        eligible = isinstance(x, torch.Tensor) and x.dtype not in (dtype, torch.float64) and x.is_floating_point()
-        if not eligible or x.device.type != device_type:
-            return x
-        if x.requires_grad or 0 not in x.stride():
-            return x.to(dtype)
-        # A plain cast would write out every copy along a broadcast dim.
-        return x[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in x.stride())].to(dtype).expand(x.shape)
+def autocast_to(dtype: torch.dtype, x: Any) -> Any:
+    """Cast `x` if autocast would: if it is a floating-point tensor short of float64, on a device with autocast on."""
+    eligible = isinstance(x, torch.Tensor) and x.dtype not in (dtype, torch.float64) and x.is_floating_point()
+    if not eligible or x.device.type not in _AUTOCAST_KEYS or not torch.is_autocast_enabled(x.device.type):
+        return x
+    if x.requires_grad or 0 not in x.stride():
+        return x.to(dtype)
+    # A plain cast would write out every copy along a broadcast dim.
+    return x[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in x.stride())].to(dtype).expand(x.shape)
+
+
+def _autocast_kernel(op: Any, cast: Callable[..., Any], device_type: str, key: str) -> Callable[..., Any]:
+    keys = DispatchKeySet(getattr(DispatchKey, key))
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        dtype = torch.get_autocast_dtype(device_type)
-        with torch._C._ExcludeDispatchKeyGuard(key):
-            return op(*(cast(x, dtype) for x in args), **kwargs)
+        args, kwargs = cast(torch.get_autocast_dtype(device_type), *args, **kwargs)
+        with torch._C._ExcludeDispatchKeyGuard(keys):
+            return op(*args, **kwargs)
 
     return kernel
 

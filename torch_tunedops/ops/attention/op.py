@@ -148,4 +148,5 @@ flash_attn = registry.define_public(
     " bool is_causal=False, *, float? scale=None, bool enable_gqa=False) -> Tensor",
     _route,
     dispatcher,
+    lambda dtype, *args, **kwargs: ([registry.autocast_to(dtype, x) for x in args], kwargs),
 )

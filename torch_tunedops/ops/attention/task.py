@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import math
 from dataclasses import dataclass
-from importlib import resources
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from torch_tunedops.arch import Arch, detect
+from torch_tunedops.ops import tasks
 from torch_tunedops.ops.attention import native, shapes
 from torch_tunedops.ops.attention.hopper import plan as hopper
 from torch_tunedops.ops.attention.portable import plan as portable
@@ -72,11 +70,11 @@ class AttentionTask:
         operands, backends = (p.query, p.key, p.value), native.enabled_backends()
         return {
             "kind": "default" if p.qk_dim == p.v_dim else "unequal_dims",
-            "dtype": _name(p.dtype),
+            "dtype": tasks.dtype_name(p.dtype),
             "qk_dim": p.qk_dim,
             "v_dim": p.v_dim,
             "mask": p.mask_kind,
-            "mask_dtype": "none" if p.mask_dtype is None else _name(p.mask_dtype),
+            "mask_dtype": tasks.dtype_name(p.mask_dtype),
             "mask_aligned": p.mask_aligned,
             "causal": p.causal,
             "grouped": max(p.key_group, p.value_group) > 1,
@@ -90,15 +88,15 @@ class AttentionTask:
         }
 
     def fingerprint(self) -> str:
-        return _fingerprint()
+        sources = (f"ops/attention/{name}" for name in ("problem.py", *IMPLEMENTATIONS))
+        return tasks.fingerprint("_compat.py", *sources)
 
     def accepts(self, config: Config) -> bool:
         module, options = IMPLEMENTATIONS.get(config.implementation), config.as_dict()
         if module is None or options.keys() - module.COMPILER_OPTIONS.keys() != module.OPTIONS.keys():
             return False
-        for name, legal in module.OPTIONS.items():
-            if type(options[name]) is not type(legal[0]) or options[name] not in legal:
-                return False
+        if not tasks.are_legal(options, module.OPTIONS):
+            return False
         return bool(module.covers(self.problem, self.arch) and module.fits(self.problem, self.arch, options))
 
     def defaults(self) -> list[Config]:
@@ -141,17 +139,3 @@ class AttentionTask:
         modules = IMPLEMENTATIONS.values()
         proposed = (config for module in modules for config in module.candidates(self.problem, self.arch, exhaustive))
         return [config for config in dict.fromkeys(proposed) if self.accepts(config)]
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-@functools.cache
-def _fingerprint() -> str:
-    """Hash the source that goes into the kernels, whatever line endings the checkout has."""
-    here = resources.files(__package__)
-    files = [resources.files("torch_tunedops") / "_compat.py", here / "problem.py"]
-    for name in IMPLEMENTATIONS:
-        files += sorted((file for file in (here / name).iterdir() if file.name.endswith(".py")), key=str)
-    return hashlib.sha256("".join(file.read_text("utf-8") for file in files).encode()).hexdigest()[:16]

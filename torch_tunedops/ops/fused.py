@@ -1,0 +1,130 @@
+"""Register an op that stands for an expression of PyTorch's ops: its inference, training and fallback paths."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from torch_tunedops.arch import detect
+from torch_tunedops.ops import registry
+from torch_tunedops.ops.tasks import FLOATS
+from torch_tunedops.tuning.dispatch import Dispatcher
+
+
+@dataclass(frozen=True)
+class Fused:
+    """The parts of one op. Except for `arguments`, each function takes all of the op's arguments by position.
+
+    Attributes:
+        schema: the public op's.
+        arguments: takes a call as `schema` allows it, and returns all its arguments in a tuple.
+        dispatcher: its `native` returns what `allocate` would, filled in.
+        allocate: checks the arguments, and returns the output unwritten. Also the fake kernel.
+        reference: the expression in PyTorch's ops, which is differentiable any number of times in either mode.
+        train: the call with gradients from our kernels, usually a `torch.autograd.Function`'s `apply`.
+        autocast: takes the ambient dtype and the arguments, and returns them as autocast would pass them on.
+    """
+
+    schema: str
+    arguments: Callable[..., tuple[Any, ...]]
+    dispatcher: Dispatcher
+    allocate: Callable[..., torch.Tensor]
+    reference: Callable[..., torch.Tensor]
+    train: Callable[..., torch.Tensor]
+    autocast: Callable[..., tuple[Any, ...]]
+
+
+def define(op: Fused) -> Any:
+    """Define `tuned::<name>`, and return the opaque `tuned::_<name>_infer` that compiled graphs call."""
+    name, infer = op.dispatcher.op, dispatching(op.dispatcher)
+
+    def differentiable(*args: Any) -> torch.Tensor:
+        reason = _obstacle_to_training(args)
+        if reason is None:
+            return op.train(*args)
+        strides = op.allocate(*args).stride()
+        if _transformed():
+            op.dispatcher.fallback(reason)
+        elif not torch.compiler.is_exporting():  # An exported graph of PyTorch's ops should not need this package.
+            registry.report_fallback(args[0], name, reason)
+        return with_strides(op.reference(*args), strides)
+
+    opaque = registry.define_opaque(_private_schema(op.schema), infer, op.allocate, differentiable)
+
+    def route(keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> torch.Tensor:
+        args = op.arguments(*args, **kwargs)
+        if _transformed() or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
+            return differentiable(*args)
+        return infer(*args) if keys.raw_repr() in registry.EAGER_KEYS else opaque(*args)
+
+    named = [argument.name for argument in torch._C.parse_schema(op.schema).arguments if argument.kwarg_only]
+
+    def autocast(dtype: torch.dtype, *args: Any, **kwargs: Any) -> tuple[Sequence[Any], dict[str, Any]]:
+        args = op.autocast(dtype, *op.arguments(*args, **kwargs))
+        split = len(args) - len(named)
+        return args[:split], dict(zip(named, args[split:], strict=True))
+
+    registry.define_public(op.schema, route, op.dispatcher, autocast)
+    return opaque
+
+
+def dispatching(dispatcher: Dispatcher) -> Callable[..., Any]:
+    """Return the kernel of an opaque op: it calls `dispatcher` with a signature of all that a plan can depend on."""
+
+    def run(*args: Any) -> Any:
+        signature: list[Any] = []
+        for x in args:
+            if isinstance(x, torch.Tensor):
+                signature += (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
+            else:
+                signature.append(x)
+        return dispatcher(tuple(signature), *args)
+
+    return run
+
+
+def with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """Return `x` in the layout that the fake kernel promises, which takes a copy only if its own differs."""
+    if x.stride() == tuple(strides):
+        return x
+    if all(size == 1 or a == b for size, a, b in zip(x.shape, x.stride(), strides, strict=True)):
+        return x.as_strided(x.shape, strides)
+    return x.new_empty_strided(x.shape, strides).copy_(x)
+
+
+def gradients_by_reference(
+    reference: Callable[..., torch.Tensor], args: Sequence[Any], needed: Sequence[bool], grad: torch.Tensor
+) -> tuple[torch.Tensor | None, ...]:
+    """Return a backward's results in a form that can itself be differentiated, as `create_graph=True` asks."""
+    # Through a view each, so that a tensor that is passed twice gets each part of its gradient once.
+    args = [x.view_as(x) if need else x for x, need in zip(args, needed, strict=True)]
+    wanted = [x for x, need in zip(args, needed, strict=True) if need]
+    with torch.autocast(grad.device.type, enabled=False):
+        found = iter(torch.autograd.grad(reference(*args), wanted, grad, create_graph=True))
+    return tuple(next(found) if need else None for need in needed)
+
+
+def _transformed() -> bool:
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def _obstacle_to_training(args: Sequence[Any]) -> str | None:
+    """Compilers trace through this, so it decides by nothing that can change between runs of one graph."""
+    if _transformed():
+        return "the call is under forward-mode AD or a torch.func transform"
+    for x in args:
+        if isinstance(x, torch.Tensor) and x.dtype not in FLOATS:
+            return f"the kernels take float16, bfloat16 and float32, not {x.dtype}"
+    return detect(args[0].device).obstacle
+
+
+def _private_schema(public: str) -> str:
+    """The same arguments, all by position and with no defaults."""
+    name, rest = public.split("(", 1)
+    parameters, result = rest.rsplit(") -> ", 1)
+    plain = [parameter.split("=")[0] for parameter in parameters.split(", ") if parameter != "*"]
+    return f"_{name}_infer({', '.join(plain)}) -> {result}"
