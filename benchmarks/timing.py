@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import math
 import random
+import statistics
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -71,6 +72,11 @@ def race(runnables: Mapping[str, Runnable], effort: Effort, device: str) -> dict
                     batch.run()
                 samples[name].append(1e3 * _ms_per_run(batch.run, batch.measure_runs, device) / batch.calls)
     return samples
+
+
+def summary(samples: list[float]) -> dict[str, Any]:
+    median = statistics.median(samples)
+    return {"us": median, "spread": (max(samples) - min(samples)) / median, "samples_us": samples}
 
 
 def _batch(call: Callable[[], object], effort: Effort, device: str) -> _Batch:

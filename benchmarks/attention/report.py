@@ -1,51 +1,16 @@
-"""A results file as Markdown, which also reads well in a terminal."""
+"""The attention benchmark's tables."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from benchmarks.attention import targets
 from benchmarks.attention.contenders import LABELS
-from benchmarks.attention.speed import mean_speedup, values
+from benchmarks.attention.speed import mean_speedup
+from benchmarks.report import Report, mebibytes
 from benchmarks.results import Json
+from benchmarks.verdicts import values
 from torch_tunedops.cli.table import table
-
-
-def describe(environment: Json) -> str:
-    parts = [environment["gpu"], f"torch {environment['torch']}", f"Triton {environment['triton']}"]
-    if version := environment["cudnn"]:
-        parts.append(f"cuDNN {version // 10000}.{version // 100 % 100}")
-    return ", ".join(parts) + " (a smoke run on miniatures: its times mean nothing)" * environment["smoke"]
-
-
-def document(results: Json) -> str:
-    sections = [section(name, body) for name, body in results["sections"].items()]
-    return "\n\n".join([f"# Attention on {describe(results['environment'])}", *sections, verdicts(results)])
-
-
-def section(name: str, body: Json) -> str:
-    title, render = _SECTIONS[name]
-    parts = [f"## {title}", f"Measured on {body['date']}: {body['method']}."]
-    if rows := [row for row in body["rows"] if "failure" not in row]:
-        parts.append(render(rows))
-    return "\n\n".join([*parts, *(f"FAILED: {failure}" for failure in failures(body))])
-
-
-def failures(body: Json) -> Iterator[str]:
-    if "failure" in body:
-        yield body["failure"]
-    for row in body["rows"]:
-        if "failure" in row:
-            yield f"{row['name']}: {row['failure']}"
-        for name, entry in row.get("contenders", {}).items():
-            if "failure" in entry:
-                yield f"{row['name']}, {LABELS[name]}: {entry['failure']}"
-
-
-def verdicts(results: Json) -> str:
-    words = {True: "met", False: "MISSED", None: "not measured"}
-    rows = [[verdict.target, words[verdict.met], verdict.found] for verdict in targets.judge(results)]
-    return "## Targets\n\n" + table(["Target", "Verdict", "Found (the worst, of several)"], rows)
 
 
 def _kernel(entry: Json, *, options: bool = True) -> str:
@@ -87,7 +52,7 @@ def _details(rows: list[Json]) -> str:
             f"{entry['tflops']:.0f}",
             f"{entry['error']['relative_l2']:.2e}",
             f"{entry['error']['max_abs']:.2e}",
-            _mebibytes(entry["extra_bytes"]),
+            mebibytes(entry["extra_bytes"]),
             _kernel(entry),
         ]
         for row in rows
@@ -107,16 +72,12 @@ def _host(rows: list[Json]) -> str:
     return table(["Call", "Function", "Host µs", "Cost beside SDPA", "Kernel"], lines)
 
 
-def _mebibytes(size: int | None) -> str:
-    return "n/a" if size is None else f"{size / 2**20:.2f}"
-
-
 def _memory(rows: list[Json]) -> str:
     lines = [
         [
             ", ".join(map(str, row["shape"])),
-            _mebibytes(row["warm_bytes"]),
-            _mebibytes(row["search_bytes"]),
+            mebibytes(row["warm_bytes"]),
+            mebibytes(row["search_bytes"]),
             row["source"],
         ]
         for row in rows
@@ -154,3 +115,4 @@ _SECTIONS: dict[str, tuple[str, Callable[[list[Json]], str]]] = {
     "other": ("Other shapes", _speed),
     "efforts": ("A quick search beside an exhaustive one", _efforts),
 }
+REPORT = Report("Attention", _SECTIONS, LABELS, targets.judge)

@@ -3,34 +3,15 @@
 from __future__ import annotations
 
 import functools
-import sys
-import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
-
-import torch
 
 from benchmarks.attention import cases, efforts, host, memory, search, speed
 from benchmarks.attention.cases import Case
 from benchmarks.results import Json
+from benchmarks.runner import Options, Section, measure_row
 from benchmarks.timing import Effort
 
 NAMES = ("headline", "wild", "host", "memory", "hunyuan", "search", "other", "efforts")
-
-
-@dataclass(frozen=True)
-class Options:
-    device: str
-    effort: Effort
-    only: Sequence[str] = ()
-    smoke: bool = False
-
-
-class Section(NamedTuple):
-    method: str
-    rows: Iterator[Json]
-    """Measures as it is read."""
 
 
 def start(name: str, options: Options) -> Section:
@@ -67,17 +48,10 @@ def _speed(calls: Sequence[Case], names: Sequence[str], effort: Effort, options:
 
 def _rows(calls: Sequence[Case], measure: Callable[[Case, str], Json], options: Options) -> Iterator[Json]:
     for case in calls:
-        if options.only and not any(word.lower() in case.name.lower() for word in options.only):
+        if not options.keeps(case.name):
             continue
         if options.smoke:
             case = case.miniature()
-        print(f"  {case.name}", file=sys.stderr, flush=True)
         dtype = str(case.dtype).removeprefix("torch.")
         row: Json = {"name": case.name, "shape": list(case.shape), "dtype": dtype, "mask": case.mask}
-        try:
-            with torch.no_grad():
-                row |= measure(case, options.device)
-        except Exception as error:  # One call must not cost the rest of the run.
-            traceback.print_exc()
-            row["failure"] = repr(error)
-        yield row
+        yield measure_row(row, functools.partial(measure, case, options.device))

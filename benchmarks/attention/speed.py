@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 from benchmarks.attention.cases import Case
 from benchmarks.attention.contenders import CONTENDERS, traced
-from benchmarks.attention.memory import extra_bytes
+from benchmarks.memory import extra_bytes
 from benchmarks.results import Json
-from benchmarks.timing import Effort, race
+from benchmarks.timing import Effort, race, summary
+from benchmarks.verdicts import values
 from torch_tunedops.cli.accuracy import SampledReference
 
 
@@ -34,22 +35,11 @@ def measure(case: Case, device: str, *, names: Sequence[str], effort: Effort) ->
         entries[name] = entry | {"error": reference.error(output)._asdict()}
         runnables[name] = runnable
     for name, samples in race(runnables, effort, device).items():
-        median = statistics.median(samples)
-        entries[name] |= {
-            "us": median,
-            "spread": (max(samples) - min(samples)) / median,
-            "samples_us": samples,
-            "tflops": case.flops / median / 1e6,
-        }
+        entries[name] |= summary(samples)
+        entries[name]["tflops"] = case.flops / entries[name]["us"] / 1e6
     for name in runnables if "sdpa" in runnables else ():
         entries[name]["speedup"] = entries["sdpa"]["us"] / entries[name]["us"]
     return {"contenders": entries}
-
-
-def values(rows: Sequence[Json], name: str, field: str) -> list[float] | None:
-    """Collect one figure of one contender from every row. None if a row lacks it."""
-    found = [row.get("contenders", {}).get(name, {}).get(field) for row in rows]
-    return None if not found or None in found else found
 
 
 def mean_speedup(rows: Sequence[Json], name: str) -> tuple[float, int] | None:

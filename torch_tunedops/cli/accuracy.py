@@ -21,8 +21,8 @@ def error_between(actual: torch.Tensor, expected: torch.Tensor) -> Error:
     return Error((difference.norm() / expected.double().norm()).item(), difference.abs().max().item())
 
 
-def _spread(size: int, count: int) -> list[int]:
-    """Pick evenly spaced indices. They include both ends, where ragged tiles go wrong."""
+def evenly_spaced(size: int, count: int) -> list[int]:
+    """Pick up to `count` indices. They include both ends, where ragged tiles go wrong."""
     return sorted({(size - 1) * index // (count - 1) for index in range(count)})
 
 
@@ -45,8 +45,8 @@ class SampledReference:
             raise ValueError("dropout_p must be 0: a call with dropout has no single right answer")
         batch, heads, queries, head_dim = query.shape
         keys = key.shape[2]
-        self._heads = [divmod(index, heads) for index in _spread(batch * heads, SAMPLED_HEADS)]
-        self._rows = torch.tensor(_spread(queries, SAMPLED_ROWS), device=query.device)
+        self._heads = [divmod(index, heads) for index in evenly_spaced(batch * heads, SAMPLED_HEADS)]
+        self._rows = torch.tensor(evenly_spaced(queries, SAMPLED_ROWS), device=query.device)
         answers = []
         for b, h in self._heads:
             k, v = (x[b, h * x.shape[1] // heads].double() for x in (key, value))
