@@ -67,7 +67,7 @@ def test_max_replaces_quick_but_not_the_other_way_round(tunedops, root):
 
 
 def test_named_models_are_tuned_at_their_real_size(tunedops, root):
-    assert "2 tuned, 0 cached, 1 skipped" in tunedops("tune", "--model", "Wan-14B", "wan-vae").out
+    assert "2 tuned, 0 cached, 1 skipped" in tunedops("tune", "--model", "Wan-14B", "wan-vae", "--op", "Flash_Attn").out
     assert [dict(identity.key)["kv_len"] for identity, _ in inventory.scan(root).entries] == [512, 2**17]
 
 
@@ -103,9 +103,9 @@ def test_a_terminal_gets_a_progress_bar(tunedops, monkeypatch):
         def isatty(self):
             return True
 
-    assert tunedops("tune", "--model", "flux-vae").err == ""
+    assert tunedops("tune", "--model", "wan-vae").err == ""
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
-    tunedops("tune", "--model", "flux-vae", "sdxl-vae")
+    tunedops("tune", "--model", "flux-vae", "sdxl-vae", "--op", "flash_attn")
     assert "0/2" in terminal.getvalue()
 
 
@@ -113,6 +113,9 @@ def test_a_mistake_is_one_line_before_any_search(tunedops, tmp_path, root, monke
     (tmp_path / "newer.json").write_bytes(edited(CALLS, "format", value=2))
     assert "nothing to tune" in tunedops.fails("tune")
     assert "unknown model 'flux3'; the models are" in tunedops.fails("tune", CALLS, "--model", "flux3")
+    assert "no op named 'sdpa'; the calls' ops are flash_attn" in tunedops.fails("tune", CALLS, "--op", "sdpa")
+    (tmp_path / "other.json").write_bytes(calls.encode([calls.RecordedCall("later_op", ())]))
+    assert "nothing to tune for flash_attn" in tunedops.fails("tune", tmp_path / "other.json", "--op", "flash_attn")
     assert "absent: No such file" in tunedops.fails("tune", CALLS, tmp_path / "absent")
     assert "not 'torch_tunedops winners'" in tunedops.fails("tune", CALLS, WINNERS)
     assert "upgrade torch_tunedops" in tunedops.fails("tune", CALLS, tmp_path / "newer.json")

@@ -6,7 +6,7 @@ import torch
 import triton
 
 from torch_tunedops.arch import detect, interpreting
-from torch_tunedops.ops import registry, workloads
+from torch_tunedops.ops import surveys
 from torch_tunedops.tuning.cache import Identity
 from torch_tunedops.tuning.contract import Unsupported
 
@@ -60,12 +60,10 @@ class Machine:
 
 
 def _fingerprint(op: str, device: torch.device) -> str | None:
-    """An op states its fingerprint through a task, so this describes one of its shipped calls."""
-    for name in workloads.names():
-        for call in workloads.load(name):
-            if call.op == op:
-                try:
-                    return registry.task_for(call, device).fingerprint()
-                except Unsupported:
-                    continue
-    return None
+    """An op states its fingerprint through a task, so this takes one from its survey."""
+    survey = surveys.SURVEYS.get(op)
+    try:
+        regions = survey(detect(device), device) if survey else []
+    except Unsupported:
+        return None
+    return next((task.fingerprint() for region in regions for task in region.tasks), None)

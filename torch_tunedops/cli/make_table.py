@@ -11,9 +11,10 @@ from pathlib import Path
 from torch_tunedops.arch import Row, Table, detect, load, serialise
 from torch_tunedops.cli.common import CommandError
 from torch_tunedops.cli.machine import devices
-from torch_tunedops.ops.attention import op, survey
+from torch_tunedops.ops.surveys import SURVEYS
 from torch_tunedops.tuning import tabulate
 from torch_tunedops.tuning.contract import Config
+from torch_tunedops.tuning.tabulate import Region
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -23,6 +24,15 @@ def register(commands: argparse._SubParsersAction) -> None:
         description="Measure every entry of a table on the first visible GPU, across the calls that the entry serves.",
     )
     parser.add_argument("--output", metavar="FILE", help="where to write it (default: <architecture>.json)")
+    parser.add_argument(
+        "--op",
+        metavar="NAME",
+        type=str.lower,
+        nargs="+",
+        action="extend",
+        choices=list(SURVEYS),
+        help="measure these ops alone, and keep the others' rows: %(choices)s",
+    )
     parser.add_argument(
         "--mode",
         type=str.lower,
@@ -42,28 +52,39 @@ def run(args: argparse.Namespace) -> int:
     if path.is_dir() or not os.access(path.parent, os.W_OK):  # Before the minutes of measuring, not after them.
         raise CommandError(f"cannot write to {path}")
 
-    regions, rows, failures = survey.regions(arch, device), [], 0
-    print(f"Measuring {len(regions)} entries for {arch.name} on {arch.gpu} ({args.mode})", flush=True)
-    for number, region in enumerate(regions, 1):
-        print(f"[{number}/{len(regions)}] {region.kind} {dict(region.when)}", flush=True)
-        try:
-            measured = tabulate.measure(op.NAME, region, args.mode)
-        except (RuntimeError, TimeoutError) as error:
-            print(f"    left out: {error}", file=sys.stderr, flush=True)
-            failures += 1
-            continue
-        for row in measured:
-            print(f"    {Config(row.implementation, row.options)}  {row.note}", flush=True)
-        rows += measured
-
-    # The facts, and the entries that there is no kernel to measure for, come from the table that serves this GPU now.
+    # The facts, and the rows of the ops and kinds that are not measured, come from the table that serves this GPU now.
     base = load(arch.donor or arch.name) or Table(None, {})
     facts = base.facts and dataclasses.replace(base.facts, wave_size=arch.wave_size, shared_memory=arch.shared_memory)
-    surveyed = {region.kind for region in regions}
-    ops: dict[str, list[Row]] = {name: list(kept) for name, kept in base.ops.items()}
-    ops[op.NAME] = rows + [row for row in ops.get(op.NAME, ()) if row.kind not in surveyed]
-    path.write_text(serialise(Table(facts, ops)), encoding="utf-8")
+    ops = {op: list(rows) for op, rows in base.ops.items()}
+
+    wanted = {op: SURVEYS[op](arch, device) for op in args.op or SURVEYS}
+    total, done, failures = sum(map(len, wanted.values())), 0, 0
+    print(f"Measuring {total} entries for {arch.name} on {arch.gpu} ({args.mode})", flush=True)
+    for op, regions in wanted.items():
+        rows: list[Row] = []
+        for region in regions:
+            done += 1
+            print(f"[{done}/{total}] {op} {region.kind} {dict(region.when)}", flush=True)
+            measured = _measure(op, region, args.mode)
+            failures += not measured
+            rows += measured
+        surveyed = {region.kind for region in regions}
+        ops[op] = rows + [row for row in ops.get(op, ()) if row.kind not in surveyed]
+        # After each op, so that a run that is cut short keeps the ops that it finished.
+        path.write_text(serialise(Table(facts, ops)), encoding="utf-8")
     print(f"Wrote {path}. To ship it, put it in torch_tunedops/arch/data/ as {arch.name}.json.")
     if failures:
-        raise CommandError(f"{failures} of {len(regions)} entries could not be measured, and are not in the file")
+        raise CommandError(f"{failures} of {total} entries could not be measured, and are not in the file")
     return 0
+
+
+def _measure(op: str, region: Region, mode: str) -> list[Row]:
+    """Print the entry's rows and return them, or say why there are none."""
+    try:
+        rows = tabulate.measure(op, region, mode)
+    except (RuntimeError, TimeoutError) as error:
+        print(f"    left out: {error}", file=sys.stderr, flush=True)
+        return []
+    for row in rows:
+        print(f"    {Config(row.implementation, row.options)}  {row.note}", flush=True)
+    return rows

@@ -48,6 +48,15 @@ def register(commands: argparse._SubParsersAction) -> None:
         help=f"models whose calls to search: {', '.join(workloads.names())}",
     )
     parser.add_argument(
+        "--op",
+        metavar="NAME",
+        type=str.lower,
+        nargs="+",
+        action="extend",
+        default=[],
+        help="search the calls of these ops alone, such as flash_attn or linear (default: all)",
+    )
+    parser.add_argument(
         "--mode",
         type=str.lower,
         choices=("quick", "max"),
@@ -90,7 +99,20 @@ def _wanted(args: argparse.Namespace) -> list[RecordedCall]:
         lists = [*map(calls.load, files), *map(workloads.load, args.model)]
     except LookupError as error:
         raise CommandError(error) from None
-    return list(dict.fromkeys(call for some in lists for call in some))
+    found = list(dict.fromkeys(call for some in lists for call in some))
+    return _of_ops(found, args.op) if args.op else found
+
+
+def _of_ops(found: list[RecordedCall], ops: list[str]) -> list[RecordedCall]:
+    present = f"the calls' ops are {', '.join(sorted({call.op for call in found}))}" if found else "there are no calls"
+    for op in ops:
+        try:
+            registry.dispatcher_for(op)
+        except Unsupported as unknown:
+            raise CommandError(f"{unknown}; {present}") from None
+    if not (kept := [call for call in found if call.op in ops]):
+        raise CommandError(f"nothing to tune for {', '.join(ops)}: {present}")
+    return kept
 
 
 def _tune(call: RecordedCall, device: torch.device, root: Path) -> tuple[str, str]:
