@@ -18,7 +18,7 @@ RUN = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 INSTALLED =
 endif
 
-.PHONY: demo test bench memcheck lint setup
+.PHONY: demo test bench bench-fused memcheck lint setup
 
 demo: setup
 	$(RUN) -m torch_tunedops demo $(ARGS)
@@ -28,6 +28,9 @@ test: setup
 
 bench: setup
 	$(RUN) -m benchmarks.attention $(ARGS)
+
+bench-fused: setup
+	$(RUN) -m benchmarks.fused $(ARGS)
 
 # Without its cache, the allocator gives each tensor a block of its own, whose end the sanitizer can see.
 memcheck: setup

@@ -1,0 +1,77 @@
+"""Fill Inductor's cache on disk from several processes, so that a measuring run compiles nothing of PyTorch's."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import filelock
+import torch
+
+from benchmarks.fused import cases, contenders
+from benchmarks.results import ROOT
+from benchmarks.runner import Options, measure_row
+
+TIMEOUT_SECONDS = 600
+
+Job = tuple[str, str]
+"""The names of a case and a contender."""
+
+
+def run(jobs: Sequence[Job], processes: int, options: Options) -> bool:
+    """Say whether every compile succeeded."""
+    # The slowest are dealt first, so that no process gets two of them while another has none.
+    jobs = sorted(jobs, key=lambda job: job[1] != "max-autotune")
+    shares = [jobs[start::processes] for start in range(min(processes, len(jobs)))]
+    env = {"TORCHINDUCTOR_COMPILE_THREADS": "4", **os.environ}
+
+    def succeeds(share: Sequence[Job]) -> bool:
+        request = {"jobs": share, "device": options.device, "smoke": options.smoke, "lock": f"{folder}/lock"}
+        command = [sys.executable, "-m", "benchmarks.fused.precompile", json.dumps(request)]
+        try:
+            return subprocess.run(command, env=env, cwd=ROOT, timeout=TIMEOUT_SECONDS).returncode == 0
+        except subprocess.TimeoutExpired as error:
+            print(error, file=sys.stderr)
+            return False
+
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(processes) as pool:
+        return all(list(pool.map(succeeds, shares)))
+
+
+def _take_turns_at_timing(path: str) -> None:
+    """Inductor caches the configs that it timed fastest. Timed on a shared GPU, they would be a weak baseline."""
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    lock, benchmark = filelock.FileLock(path), benchmarker.benchmark_gpu
+
+    def alone(*args: Any, **kwargs: Any) -> Any:
+        with lock:
+            return benchmark(*args, **kwargs)
+
+    benchmarker.benchmark_gpu = alone  # type: ignore[method-assign]
+
+
+def _child(jobs: Sequence[Job], device: str, smoke: bool, lock: str) -> int:
+    _take_turns_at_timing(lock)
+    known = {case.name: case for case in (*cases.EPILOGUES, *cases.VECTOR, *cases.OTHER_VECTOR)}
+
+    def compile_one(name: str, contender: str) -> bool:
+        def first_call() -> dict[str, Any]:
+            case = known[name].miniature() if smoke else known[name]
+            torch.compiler.reset()
+            contenders.bind(contender, case.op, case.arguments(device), device).call()
+            return {}
+
+        return "failure" not in measure_row({"name": f"{name}: {contenders.LABELS[contender]}"}, first_call)
+
+    return sum(not compile_one(*job) for job in jobs)
+
+
+if __name__ == "__main__":
+    raise SystemExit(_child(**json.loads(sys.argv[1])))

@@ -1,0 +1,141 @@
+"""The fused benchmark's tables."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from benchmarks.fused import cases, subtiling, targets
+from benchmarks.fused.contenders import LABELS, is_pytorchs
+from benchmarks.report import Report, mebibytes
+from benchmarks.results import Json
+from torch_tunedops.cli.table import table
+
+
+def _whose(entry: Json) -> str:
+    theirs = [is_pytorchs(kernel) for kernel in entry.get("kernels", ())]
+    return "" if not any(theirs) else " (PyTorch's)" if all(theirs) else " (partly PyTorch's)"
+
+
+def _kernels(entry: Json) -> str:
+    if "same_as" in entry:
+        return f"as {LABELS.get(entry['same_as'], entry['same_as']).lower()}: timed once"
+    described = []
+    for kernel in entry["kernels"]:
+        words = [f"{kernel['op']}:"] if len(entry["kernels"]) > 1 else []
+        words += ["PyTorch's"] if is_pytorchs(kernel) else []
+        words += [kernel["implementation"], *(f"{name}={value}" for name, value in kernel["config"].items())]
+        described.append(" ".join(words) + (f" ({kernel['reason']})" if kernel["reason"] else ""))
+    return "; ".join(described)
+
+
+def _shape(row: Json) -> list[str]:
+    return [" x ".join(map(str, row["shape"])), row["dtype"]]
+
+
+def _cell(entry: Json, field: str, form: str) -> str:
+    return form.format(entry[field]) + _whose(entry) if field in entry else "n/a"
+
+
+def _speedups(rows: Sequence[Json], baseline: str, label: str) -> str:
+    names = [name for name in rows[0]["contenders"] if name != baseline]
+    lines = [
+        [
+            row["name"],
+            *_shape(row),
+            _cell(row["contenders"][baseline], "us", "{:.1f}"),
+            *(_cell(row["contenders"][name], "speedup", "{:.2f}x") for name in names),
+        ]
+        for row in rows
+    ]
+    return table(["Call", "Shape", "Dtype", f"{label}, µs", *(LABELS[name] for name in names)], lines)
+
+
+def _details(rows: Sequence[Json]) -> str:
+    lines = [
+        [
+            row["name"],
+            LABELS.get(name, name),
+            f"{entry['us']:.1f}",
+            f"{entry['spread']:.1%}",
+            f"{entry['error']['relative_l2']:.2e}",
+            f"{entry['error']['max_abs']:.2e}",
+            _kernels(entry),
+        ]
+        for row in rows
+        for name, entry in row["contenders"].items()
+        if "us" in entry
+    ]
+    return table(["Call", "Contender", "µs", "Spread", "Relative L2 error", "Max error", "Kernel"], lines)
+
+
+def _speed(rows: list[Json], baseline: str, label: str) -> str:
+    return f"{_speedups(rows, baseline, label)}\n\n{_details(rows)}"
+
+
+def _vector(rows: list[Json]) -> str:
+    names, counted = list(rows[0]["contenders"]), {case.name for case in cases.VECTOR}
+    shares = [
+        [
+            row["name"],
+            "yes" if row["name"] in counted else "no",
+            f"{row['floor_us']:.1f}",
+            *(_cell(row["contenders"][name], "share", "{:.0%}") for name in names),
+        ]
+        for row in rows
+    ]
+    parts = [
+        _speedups(rows, "compile", LABELS["compile"]),
+        f"Shares of the streaming rate, which was {rows[0]['streaming_tb_per_s']:.2f} TB/s:",
+        table(["Call", "In the targets", "Floor, µs", *(LABELS[name] for name in names)], shares),
+        _details(rows),
+    ]
+    return "\n\n".join(parts)
+
+
+def _memory(rows: list[Json]) -> str:
+    lines = [
+        [
+            row["name"],
+            mebibytes(row["contenders"]["ours"]["output_bytes"]),
+            *(mebibytes(entry["extra_bytes"]) + _whose(entry) for entry in row["contenders"].values()),
+        ]
+        for row in rows
+    ]
+    return table(["Call", "Output, MiB", *(f"{LABELS[name]}, MiB" for name in rows[0]["contenders"])], lines)
+
+
+def _subtiling(rows: list[Json]) -> str:
+    def cell(entry: Json, whole: Json) -> str:
+        if "us" not in entry:
+            return ""
+        gain = f" ({whole['us'] / entry['us']:.2f}x)" if "us" in whole and entry is not whole else ""
+        return f"{entry['us']:.1f}{gain}"
+
+    lines = []
+    for row in rows:
+        for name, config in row["starts"].items():
+            entries = [row["contenders"][f"{name} {count}"] for count in subtiling.COUNTS]
+            lines.append([row["name"], name, *(cell(entry, entries[0]) for entry in entries), config])
+    header = ["Call", "Config", *(f"In {count}, µs" for count in subtiling.COUNTS), "As found"]
+    refusals = [
+        f"- {row['name']}, {name}: {entry['refused']}"
+        for row in rows
+        for name, entry in row["contenders"].items()
+        if "refused" in entry
+    ]
+    empty = ["The empty cells:", "\n".join(refusals)] if refusals else []
+    return "\n\n".join([table(header, lines), *empty, _details(rows)])
+
+
+_BESIDE_CUBLAS = functools.partial(_speed, baseline="eager", label="F.linear")
+_SECTIONS: dict[str, tuple[str, Callable[[list[Json]], str]]] = {
+    "plain": ("Large plain linears", _BESIDE_CUBLAS),
+    "epilogues": ("Linears with epilogues", functools.partial(_speed, baseline="compile", label=LABELS["compile"])),
+    "vector": ("Vector ops", _vector),
+    "memory": ("Memory beyond the output", _memory),
+    "subtiling": ("Epilogue subtiling", _subtiling),
+    "training": ("Forward and backward", functools.partial(_speed, baseline="eager", label=LABELS["eager"])),
+    "recorded": ("Other recorded linears", _BESIDE_CUBLAS),
+}
+REPORT = Report("Fused ops", _SECTIONS, LABELS, targets.judge)
