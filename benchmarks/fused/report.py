@@ -19,7 +19,8 @@ def _whose(entry: Json) -> str:
 
 def _kernels(entry: Json) -> str:
     if "same_as" in entry:
-        return f"as {LABELS.get(entry['same_as'], entry['same_as']).lower()}: timed once"
+        twin: str = entry["same_as"]
+        return f"as {LABELS.get(twin, twin).lower()}: timed once"
     described = []
     for kernel in entry["kernels"]:
         words = [f"{kernel['op']}:"] if len(entry["kernels"]) > 1 else []
