@@ -7,6 +7,7 @@ Here a kernel's types are stated once, so a call only fills in addresses, and no
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -98,7 +99,7 @@ class Launch:
         if target is None:
             return self._interpret
         arguments = [self.arguments[name] for name in self.kernel.arg_names]
-        operands = [a for a in arguments if isinstance(a, Pointer | Descriptor) or a is None]
+        operands = list(itertools.takewhile(lambda a: isinstance(a, Pointer | Descriptor | None), arguments))
         rest = tuple(a.value if isinstance(a, Scalar) else a for a in arguments[len(operands) :])
         compiled = self.compile(target)
         ranks = [len(operand.shape) for operand in operands if isinstance(operand, Descriptor)]
