@@ -1,0 +1,1 @@
+"""The fused ops whose speed is that of memory. Importing `ops` registers them."""

@@ -1,0 +1,1 @@
+"""`add`, `gated_residual` and `gated_activation`."""

@@ -1,0 +1,1 @@
+"""`group_norm`, with an optional activation after it."""

@@ -1,0 +1,1 @@
+"""`rms_norm` and `layer_norm`."""

@@ -1,0 +1,199 @@
+"""How a norm over the last dim, or its backward, becomes a launch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from torch_tunedops.ops.vector import shapes
+from torch_tunedops.ops.vector.gradients import chosen
+from torch_tunedops.ops.vector.norm.kernel import norm, norm_backward
+from torch_tunedops.ops.vector.rows import (
+    VECTOR,
+    Operand,
+    Rows,
+    as_rows,
+    ceil_div,
+    dims_of,
+    divisor,
+    floor_power,
+    merged,
+    operand_arguments,
+)
+from torch_tunedops.ops.vector.task import MOST_THREADS, Call, Options, Program, VectorTask
+from torch_tunedops.tuning.calls import Layout
+from torch_tunedops.tuning.contract import Key, Unsupported, bucket
+from torch_tunedops.tuning.launch import Launch, Scalar
+
+WIDEST_HELD = 16384
+"""Wider rows do not fit in one program's registers. The backward holds four times as much for each element."""
+WIDEST_BACKWARD = 8192
+
+_MOST_LANES = MOST_THREADS // 2  # Any more would leave a thread only 64 registers.
+_PARAMETERS = {"rms_norm": ("x", "weight", "eps"), "layer_norm": ("x", "weight", "bias", "eps", "scale", "shift")}
+_TENSORS = ("x", "weight", "bias", "scale", "shift")
+
+
+class Tiling(NamedTuple):
+    rows: int
+    block: int
+    pieces: int
+    warps: int
+
+
+class _RowNormTask(VectorTask):
+    """`per_thread` bounds the elements that a thread holds, and so sets how many threads share a row.
+
+    A program has `num_warps` warps, or more if one row takes more.
+    """
+
+    SOURCE = "norm"
+    rows: Rows
+
+    def __init__(self, call: Call, first: int) -> None:
+        """`first` is the position of the forward op's first argument."""
+        super().__init__(call)
+        self._names = _PARAMETERS[call.operation.name.removesuffix("_backward")]
+        self._given: dict[str, Any] = dict.fromkeys(_TENSORS) | dict(
+            zip(self._names, call.arguments[first:], strict=False)
+        )
+        self._positions = dict.fromkeys(_TENSORS, 0) | {name: first + i for i, name in enumerate(self._names)}
+
+    def traits(self) -> Key:
+        modulated = self._given["scale"] is not None or self._given["shift"] is not None
+        mixed = len({self._given[name].dtype for name in _TENSORS if self._given[name]}) > 1
+        return {**self.rows.key(), "width": self.rows.width, "fused": modulated or mixed}
+
+    def _reduce(self, layouts: Mapping[str, Layout | None]) -> Rows:
+        *leading, last = dims_of(self._given["x"].shape, list(layouts.values()))
+        return as_rows(merged(leading), last, layouts)
+
+    def _tiling(self, options: Options) -> Tiling:
+        width, per_thread, wave = self.rows.width, options["per_thread"], self.arch.wave_size
+        # Eight lanes read one cache line.
+        lanes = min(max(bucket(ceil_div(width, per_thread)), 8), _MOST_LANES)
+        block = min(lanes * VECTOR, bucket(width))
+        while block > 2 * VECTOR and ceil_div(width, block) * block > 1.34 * width and width <= 4 * block:
+            block //= 2
+        pieces, lanes = ceil_div(width, block), ceil_div(block, VECTOR)
+        threads = max(self.threads(options), lanes)
+        return Tiling(threads // lanes * floor_power(per_thread // (pieces * VECTOR)), block, pieces, threads // wave)
+
+    def _shared_arguments(self, tiling: Tiling) -> dict[str, Any]:
+        return {
+            "middles": self.rows.middles,
+            "count": Scalar(self.rows.count),
+            "eps": Scalar(self._given["eps"], "fp32"),
+            "CENTRE": "bias" in self._names,
+            "WIDTH": self.rows.width,
+            "ROWS": tiling.rows,
+            "BLOCK": tiling.block,
+            "PIECES": tiling.pieces,
+        }
+
+
+class NormTask(_RowNormTask):
+    IMPLEMENTATION = "norm"
+    OPTIONS: ClassVar = {"per_thread": (8, 16, 32, 64), "num_warps": (1, 2, 4, 8, 16)}
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call, first=0)
+        self.rows = self._reduce({"out": call.outputs[0]} | {name: self._given[name] for name in _TENSORS})
+        if self.rows.width >= 2**30:
+            raise Unsupported("a row has 2**30 elements or more")
+        self._looped = self.rows.width > WIDEST_HELD
+
+    def short_list(self) -> list[tuple[int, int]]:
+        return [(16, 16), (32, 8), (16, 8), (8, 16)] if self._looped else [(32, 4), (16, 4), (64, 4), (32, 1), (16, 8)]
+
+    def effect(self, options: Options) -> object:
+        return self._tiling(options)
+
+    def program(self, options: Options) -> Program:
+        rows, tiling = self.rows, self._tiling(options)
+        tiles = ceil_div(rows.count, tiling.rows)
+        tensors = {name: self._positions[name] for name in _TENSORS} | {"out": len(self.call.arguments)}
+        arguments = rows.arguments(tensors) | self._shared_arguments(tiling)
+        arguments |= {"tiles": divisor(tiles), "LOOPED": self._looped}
+        return Program([Launch(norm, rows.slices * tiles, arguments, {"num_warps": tiling.warps})], self.call.outputs)
+
+    def _tiling(self, options: Options) -> Tiling:
+        if self._looped:
+            return Tiling(1, self.threads(options) * min(options["per_thread"], 32), 1, options["num_warps"])
+        return super()._tiling(options)
+
+
+class NormBackwardTask(_RowNormTask):
+    """`occupancy` is the warps to launch for each processor. Fewer leave fewer partial sums to add up."""
+
+    IMPLEMENTATION = "norm_backward"
+    OPTIONS: ClassVar = {"per_thread": (8, 16, 32), "num_warps": (2, 4, 8), "occupancy": (8, 16, 32)}
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call, first=1)
+        self._wanted = dict(zip(chosen(call.arguments[-1], self._names), call.outputs, strict=True))
+        x = self._given["x"]
+        layouts = {"to_x": shapes.dense(x.shape, x.dtype), "grad": call.arguments[0]}
+        layouts |= {name: self._given[name] for name in _TENSORS[:-1]}
+        self.rows = self._reduce(layouts | {f"to_{name}": self._wanted.get(name) for name in _TENSORS[1:]})
+        if self.rows.width > WIDEST_BACKWARD:
+            raise Unsupported(f"the backward kernel takes rows of up to {WIDEST_BACKWARD} elements")
+
+    def traits(self) -> Key:
+        return {**super().traits(), "wanted": "+".join(self._wanted)}
+
+    def short_list(self) -> list[tuple[int, int, int]]:
+        return [(16, 4, 16), (16, 8, 16), (8, 8, 32), (32, 4, 8), (16, 4, 32), (8, 4, 32)]
+
+    def effect(self, options: Options) -> object:
+        return self._tiling(options), self._splits(options)
+
+    def program(self, options: Options) -> Program:
+        rows, tiling, splits = self.rows, self._tiling(options), self._splits(options)
+        arguments = rows.arguments({name: self._positions[name] for name in _TENSORS[:-1]}) | self._shared_arguments(
+            tiling
+        )
+        # Rows that do not exist have to add zeros to the sums, even where all rows share one gradient.
+        arguments |= operand_arguments("grad", 0, rows.operands["grad"], may_share=False)
+        arguments["splits"] = divisor(splits)
+        buffers: list[Layout] = []
+        totals = []
+        for name in _TENSORS:
+            operand = rows.operands[f"to_{name}"] if name in self._wanted else None
+            arguments[f"SUM_{name.upper()}"] = summed = operand is not None and operand.shared
+            tensor = len(self.call.arguments) + len(buffers)
+            if operand is not None:
+                buffer, operand, total = self._destination(
+                    self._wanted[name], operand, splits if summed else rows.count
+                )
+                buffers.append(buffer)
+                totals.append(total)
+            arguments |= operand_arguments(f"to_{name}", tensor, operand)
+
+        launch = Launch(norm_backward, rows.slices * splits, arguments, {"num_warps": tiling.warps})
+        return Program([launch], buffers, lambda found: [total(x) for total, x in zip(totals, found, strict=True)])
+
+    def _destination(self, result: Layout, operand: Operand, count: int) -> tuple[Layout, Operand, Callable[..., Any]]:
+        """Return the buffer for `count` rows of a gradient in each slice, and the function that adds those up."""
+        sizes = (self.rows.outer, self.rows.middle, count, self.rows.width)
+        strides = (*operand.strides, operand.step)
+        dims = [dim for dim in range(4) if strides[dim] == 0]
+        if all(sizes[dim] == 1 for dim in dims) and operand.step == 1:
+            return result, operand, lambda x: x
+        partial = shapes.dense(sizes, torch.float32)
+        kept = [1 if dim in dims else size for dim, size in enumerate(sizes)]
+
+        def total(x: torch.Tensor) -> torch.Tensor:
+            out = x.new_empty_strided(result.shape, result.strides, dtype=result.dtype)
+            out.as_strided(kept, strides).copy_(x.sum(dims, keepdim=True))
+            return out
+
+        a, b, c, _ = partial.strides
+        return partial, Operand(torch.float32, (a, b, c), 1), total
+
+    def _splits(self, options: Options) -> int:
+        tiling = self._tiling(options)
+        programs = self.arch.processors * max(options["occupancy"] // tiling.warps, 1)
+        return min(max(programs // self.rows.slices, 1), ceil_div(self.rows.count, tiling.rows))

@@ -1,0 +1,97 @@
+"""One dispatcher's worth of a vector op, and how it is registered."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_tunedops.arch import Arch, detect
+from torch_tunedops.ops import fused, registry
+from torch_tunedops.ops.tasks import FLOATS
+from torch_tunedops.ops.vector import shapes
+from torch_tunedops.ops.vector.task import Call, EmptyTask, VectorTask
+from torch_tunedops.tuning.calls import Layout
+from torch_tunedops.tuning.choices import make_room
+from torch_tunedops.tuning.contract import Unsupported
+from torch_tunedops.tuning.dispatch import MAX_PLANS, Dispatcher
+
+_MOST_ELEMENTS = 2**37  # Beyond any device, and short of 2**31 programs.
+
+
+class Operation:
+    """Each of the functions takes all of the op's arguments by position.
+
+    Args:
+        outputs: checks the arguments, and returns the layout of each result.
+        reference: the same results from PyTorch's ops, in any layout.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        outputs: Callable[..., Sequence[Layout]],
+        reference: Callable[..., Any],
+        task: Callable[[Call], VectorTask],
+    ) -> None:
+        self.name, self.reference, self._outputs, self._task = name, reference, outputs, task
+        self.is_backward = name.endswith("_backward")
+        self.dispatcher = Dispatcher(name, self.describe, self.native)
+        self.opaque: Any = None
+        self._strides: dict[tuple[Any, ...], list[tuple[int, ...]]] = {}
+
+    def describe(self, *args: Any) -> Any:
+        device = shapes.home(args).device
+        return self.describe_for(detect(device), device, *args)
+
+    def describe_for(self, arch: Arch, device: torch.device, *args: Any) -> Any:
+        """Describe the call as if its tensors, which may be meta tensors, were on `device`."""
+        outputs = tuple(self._outputs(*args))
+        tensors = [x for x in args if isinstance(x, torch.Tensor)]
+        if arch.obstacle is not None:
+            raise Unsupported(arch.obstacle)
+        for x in tensors:
+            if x.dtype not in FLOATS:
+                raise Unsupported(f"the kernels take float16, bfloat16 and float32, not {x.dtype}")
+            if x.device != tensors[0].device:
+                raise Unsupported("the kernels cannot read a scalar that is on the CPU")
+        if any(isinstance(x, int | float) and not abs(x) < 2**127 for x in args):
+            raise Unsupported("a number is beyond the range of float32")
+        if any(torch.Size(x.shape).numel() > _MOST_ELEMENTS for x in outputs):
+            raise Unsupported("the call has more than 2**37 elements")
+        arguments = tuple(Layout.of(x) if isinstance(x, torch.Tensor) else x for x in args)
+        call = Call(self, arch, device, arguments, outputs)
+        return EmptyTask(call) if any(x.numel() == 0 for x in tensors) else self._task(call)
+
+    def allocate(self, *args: Any) -> Any:
+        like = shapes.home(args)
+        found = [like.new_empty_strided(x.shape, x.strides, dtype=x.dtype) for x in self._outputs(*args)]
+        return found if self.is_backward else found[0]
+
+    def native(self, *args: Any) -> Any:
+        # Working the strides out takes longer than a small call does.
+        signature = tuple([(x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in args])
+        strides = self._strides.get(signature)
+        if strides is None:
+            make_room(self._strides, MAX_PLANS)
+            strides = self._strides[signature] = [x.strides for x in self._outputs(*args)]
+        if self.is_backward:
+            return list(map(fused.with_strides, self.reference(*args), strides))
+        return fused.with_strides(self.reference(*args), strides[0])
+
+    def define(
+        self,
+        schema: str,
+        arguments: Callable[..., tuple[Any, ...]],
+        train: Callable[..., torch.Tensor],
+        autocast: Callable[..., tuple[Any, ...]],
+    ) -> None:
+        """Register a forward op. See `Fused`."""
+        parts = fused.Fused(schema, arguments, self.dispatcher, self.allocate, self.reference, train, autocast)
+        self.opaque = fused.define(parts)
+
+    def define_backward(self, parameters: str) -> None:
+        """Register a backward op, which takes the output's gradient, `parameters`, and a bit for each result."""
+        schema = f"_{self.name}(Tensor grad, {parameters}, int wanted) -> Tensor[]"
+        self.opaque = registry.define_opaque(schema, fused.dispatching(registry.enrol(self.dispatcher)), self.allocate)

@@ -1,0 +1,1 @@
+"""Rotary position embedding, with an optional RMSNorm before it."""

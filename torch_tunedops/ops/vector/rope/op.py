@@ -1,0 +1,109 @@
+"""Define `rope`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_tunedops.ops.vector import autocast, shapes
+from torch_tunedops.ops.vector.gradients import Gradients, by_kernel, training
+from torch_tunedops.ops.vector.norm import reference as norms
+from torch_tunedops.ops.vector.norm.op import RMS_NORM, RMS_NORM_BACKWARD
+from torch_tunedops.ops.vector.operation import Operation
+from torch_tunedops.ops.vector.rope.task import RopeTask
+from torch_tunedops.tuning.calls import Layout
+
+Tensor = torch.Tensor
+
+
+def _outputs(
+    input: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, norm_weight: Tensor | None, eps: float
+) -> list[Layout]:
+    shapes.check_floating(input=input, cos=cos, sin=sin, norm_weight=norm_weight)
+    shapes.check_devices(input=input, cos=cos, sin=sin, norm_weight=norm_weight)
+    shapes.check_rank(input, 1)
+    *leading, width = input.shape
+    if shapes.known(width % 2 != 0):
+        raise RuntimeError(f"the last dim of input must be even, but its shape is {tuple(input.shape)}")
+    shapes.check_vectors(width, norm_weight=norm_weight)
+    if cos.dim() == 0 or (shapes.known(cos.shape[-1] != width) and shapes.known(2 * cos.shape[-1] != width)):
+        raise RuntimeError(f"the last dim of cos must be {width} or half that, but its shape is {tuple(cos.shape)}")
+    if sin.dim() == 0 or shapes.known(sin.shape[-1] != cos.shape[-1]):
+        raise RuntimeError(f"the last dim of sin must be that of cos, but its shape is {tuple(sin.shape)}")
+    shapes.check_expands((*leading, cos.shape[-1]), cos=cos, sin=sin)
+    order = [dim for dim in shapes.memory_order(input.dim(), [input]) if dim != len(leading)]
+    return [shapes.dense(input.shape, input.dtype, [*order, len(leading)])]
+
+
+def _split(x: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
+    """Return the first and the second element of each pair."""
+    half = x.shape[-1] // 2
+    first, second = x.unflatten(-1, (half, 2)).unbind(-1) if interleaved else x.unflatten(-1, (2, half)).unbind(-2)
+    return first, second
+
+
+def _join(first: Tensor, second: Tensor, interleaved: bool) -> Tensor:
+    return torch.stack((first, second), -1 if interleaved else -2).flatten(-2)
+
+
+def _is_half(table: Tensor, input: Tensor) -> bool:
+    return shapes.known(table.shape[-1] != input.shape[-1])
+
+
+def _reference(
+    input: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, norm_weight: Tensor | None, eps: float
+) -> Tensor:
+    x = input if norm_weight is None else norms.rms_norm(input, norm_weight, eps)
+    first, second = _split(x, interleaved)
+    if _is_half(cos, input):
+        return _join(first * cos - second * sin, second * cos + first * sin, interleaved).to(input.dtype)
+    return (x * cos + _join(-second, first, interleaved) * sin).to(input.dtype)
+
+
+def _backward(grad: Tensor, args: Sequence[Any], needed: Sequence[bool]) -> Gradients:
+    input, cos, sin, interleaved, weight, eps = args
+    to_input = to_weight = to_cos = to_sin = None
+    if needed[0] or needed[4]:
+        # Each pair's matrix, transposed.
+        swapped = sin if _is_half(sin, input) else _join(*_split(sin, interleaved)[::-1], interleaved)
+        to_input = ROPE.opaque(grad, cos, -swapped, interleaved, None, eps)
+        if weight is not None:
+            wanted = (needed[0], needed[4], False)
+            to_input, to_weight, _ = by_kernel(RMS_NORM_BACKWARD)(to_input, (input, weight, eps), wanted)
+    if needed[1] or needed[2]:
+        x = input if weight is None else RMS_NORM.opaque(input, weight, eps)
+        wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
+        first, second = _split(x, interleaved)
+        to_cos, to_sin = wide * x, wide * _join(-second, first, interleaved)
+        if _is_half(cos, input):
+            to_cos, to_sin = (torch.add(*_split(table, interleaved)) for table in (to_cos, to_sin))
+    return to_input, to_cos, to_sin, None, to_weight, None
+
+
+def _arguments(
+    input: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: bool = True,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+) -> tuple[Any, ...]:
+    return input, cos, sin, interleaved, norm_weight, eps
+
+
+def _autocast(dtype: torch.dtype, input: Tensor, *rest: Any) -> tuple[Any, ...]:
+    """Models cast the rotation back to the dtype of what they rotate."""
+    return input if rest[3] is None else autocast.as_input_of("rms_norm", input), *rest
+
+
+ROPE = Operation("rope", _outputs, _reference, RopeTask)
+ROPE.define(
+    "rope(Tensor input, Tensor cos, Tensor sin, *, bool interleaved=True, Tensor? norm_weight=None, float eps=1e-06)"
+    " -> Tensor",
+    _arguments,
+    training(ROPE, _backward),
+    _autocast,
+)
