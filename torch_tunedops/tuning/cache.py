@@ -64,6 +64,8 @@ class Entry:
     native_wins: bool
     untuned_microseconds: float | None = None
     """The time of the config that would have run without a search."""
+    native: Config = NATIVE
+    """The fastest of PyTorch's ways to run the call."""
 
     def satisfies(self, tune: str) -> bool:
         return tune != "max" or self.tune == "max"
@@ -176,6 +178,7 @@ def as_json(identity: Identity, entry: Entry) -> dict[str, Any]:
         "native_microseconds": entry.native_microseconds,
         "native_wins": entry.native_wins,
         "untuned_microseconds": entry.untuned_microseconds,
+        **({"native_config": entry.native.as_dict()} if entry.native.options else {}),
     }
 
 
@@ -208,6 +211,7 @@ def _entry(document: Any) -> Entry:
         field(document, "native_microseconds", "a time or null", lambda x: x is None or _is_time(x)),
         field(document, "native_wins", "true or false", lambda x: isinstance(x, bool)),
         field(document, "untuned_microseconds", "a time or null", lambda x: x is None or _is_time(x)),
+        Config(NATIVE.implementation, _values(document, "native_config") if "native_config" in document else ()),
     )
 
 

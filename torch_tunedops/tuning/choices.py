@@ -121,13 +121,15 @@ class Chooser:
         allow_native = settings.native != "never" and not detect(task.device).is_interpreter
         seen = set()
         for config, source in self._ranked(known.entry, task):
-            if config not in seen and (allow_native if config == NATIVE else task.accepts(config)):
+            allowed = allow_native or not config.is_native
+            if allowed and config not in seen and (config == NATIVE or task.accepts(config)):
                 seen.add(config)
                 yield config, source
 
     def _ranked(self, entry: Entry | None, task: Task) -> Iterator[tuple[Config, str]]:
         if entry is not None:
             if entry.native_wins:
+                yield entry.native, "cache"
                 yield NATIVE, "cache"
             yield entry.config, "cache"
         yield from self._table_rows(task)
@@ -158,7 +160,9 @@ class Chooser:
             if saved is not None and saved.satisfies(tune):
                 known.entry = saved
                 return False
-            untuned = (config for config, _ in self._ranked(None, task) if config != NATIVE and task.accepts(config))
+            untuned = (
+                config for config, _ in self._ranked(None, task) if not config.is_native and task.accepts(config)
+            )
             outcome = search(self._op, task, next(untuned, None), tune)
             known.broken.update(outcome.rejected)
             if outcome.failure is not None:

@@ -16,7 +16,7 @@ import torch
 
 from torch_tunedops.arch import detect
 from torch_tunedops.tuning import timing
-from torch_tunedops.tuning.contract import NATIVE, Config, Resources, Task, Trial
+from torch_tunedops.tuning.contract import Config, Resources, Task, Trial
 from torch_tunedops.tuning.progress import Progress, logger, summarise
 
 HARMLESS_SPILL = 256
@@ -164,9 +164,9 @@ class Contest:
             yield
         except Exception as error:
             # Lack of memory says nothing about a config, and a winner among the rest would be saved for good.
-            if isinstance(error, torch.OutOfMemoryError) and config != NATIVE:
+            if isinstance(error, torch.OutOfMemoryError) and not config.is_native:
                 raise
             reason = dismiss(error)
             logger.debug("rejected %s: %s", config, reason)
-            if config != NATIVE:
+            if not config.is_native:
                 self._rejected[config] = reason

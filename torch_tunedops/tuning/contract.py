@@ -24,6 +24,10 @@ class Config:
     def of(cls, implementation: str, /, **options: Value) -> Config:
         return cls(implementation, tuple(sorted(options.items())))
 
+    @property
+    def is_native(self) -> bool:
+        return self.implementation == "native"
+
     def as_dict(self) -> dict[str, Value]:
         return dict(self.options)
 
@@ -32,7 +36,7 @@ class Config:
 
 
 NATIVE = Config("native")
-"""PyTorch's own kernel."""
+"""PyTorch's own kernel. With options, it is another of PyTorch's ways to the same result, which the op builds."""
 
 
 class Unsupported(Exception):
@@ -61,7 +65,7 @@ class Trial(Protocol):
         """Run `config` once and raise `WrongAnswer` unless it agrees with an independent reference."""
 
     def runner(self, config: Config) -> Callable[[], object]:
-        """Return a function that enqueues one run of `config`, which may be `NATIVE`."""
+        """Return a function that enqueues one run of `config`, which may be `NATIVE` or a variant of it."""
 
 
 class Task(Protocol):
@@ -83,7 +87,10 @@ class Task(Protocol):
         """List what to run, best first, when neither the cache nor a table has an answer. May hold `NATIVE`."""
 
     def candidates(self, exhaustive: bool) -> Sequence[Config]:
-        """List our configs, the most promising first: all of them, or the few that a quick search sweeps."""
+        """List our configs, the most promising first: all of them, or the few that a quick search sweeps.
+
+        Variants of `NATIVE` may follow. The fastest then stands for PyTorch.
+        """
 
     def refinements(self) -> Sequence[Config]:
         """List the further configs that a quick search may try, if they are one option away from a leader."""

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_tunedops import _compat
 
@@ -33,14 +34,14 @@ class Pointer:
 
 @dataclass(frozen=True)
 class Descriptor:
-    """A TMA descriptor of the call's tensor number `tensor`, for a Gluon kernel."""
+    """A TMA descriptor of the call's tensor number `tensor`. Only a Gluon kernel states a `layout`."""
 
     tensor: int
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     block: tuple[int, ...]
-    layout: Any
+    layout: Any = None
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,8 @@ class Launch:
                 divisors[index,] = 16 if argument.aligned else 1
             elif isinstance(argument, Descriptor):
                 block = ",".join(map(str, argument.block))
-                signature[name] = f"tensordesc<{_TYPES[argument.dtype]}[{block}],{argument.layout!r}>"
+                layout = "" if argument.layout is None else f",{argument.layout!r}"
+                signature[name] = f"tensordesc<{_TYPES[argument.dtype]}[{block}]{layout}>"
             elif isinstance(argument, Scalar) and isinstance(argument.value, tuple):
                 signature[name] = (argument.type,) * len(argument.value)
                 divisors.update({(index, item): argument.divisor for item in range(len(argument.value))})
@@ -126,6 +128,9 @@ class Launch:
             if isinstance(argument, Pointer):
                 tensor = tensors[argument.tensor]
                 return tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
+            if isinstance(argument, Descriptor):
+                layout = map(list, (argument.shape, argument.strides, argument.block))
+                return TensorDescriptor(tensors[argument.tensor], *layout)
             if isinstance(argument, Scalar):
                 return _compat.interpreted_int64(argument.value) if argument.type == "i64" else argument.value
             return argument

@@ -68,7 +68,7 @@ def search(op: str, task: Task, incumbent: Config | None, tune: str) -> Outcome:
 
 
 def _usable(task: Task, configs: Iterable[Config]) -> list[Config]:
-    return [config for config in dict.fromkeys(configs) if config != NATIVE and task.accepts(config)]
+    return [config for config in dict.fromkeys(configs) if not config.is_native and task.accepts(config)]
 
 
 def _adjacent(a: Config, b: Config) -> bool:
@@ -83,6 +83,7 @@ class _Search:
         self._stop_exploring = time.monotonic() + self._effort.exploring
         self._stop_running = time.monotonic() + self._effort.running
         self._coarse: dict[Config, float] = {}
+        self._native = NATIVE
         self._contest = Contest(task, progress, rejected)
 
     def run(self, configs: list[Config]) -> Entry | None:
@@ -134,25 +135,33 @@ class _Search:
         others = [config for config in ranked if config != incumbent and self._coarse[config] <= cutoff]
         with self._alone():
             # Times from different sweeps do not compare well, so the best of them all meet in one more.
-            swept = self._contest.sweep([incumbent, *others[:_SEMIFINALISTS], NATIVE], effort.coarse)
+            swept = self._sweep_with_pytorch([incumbent, *others[:_SEMIFINALISTS]])
             self._coarse |= swept
-            ours = sorted(swept.keys() - {NATIVE}, key=lambda config: (swept[config], ranked.index(config)))
+            native = self._native
+            ours = sorted(swept.keys() - {native}, key=lambda config: (swept[config], ranked.index(config)))
             if not ours:
                 return None
             close = [config for config in ours if config != incumbent and swept[config] <= _CLOSE * swept[ours[0]]]
             finalists = [*([incumbent] if incumbent in swept else []), *close[: effort.challengers]]
-            if swept.get(NATIVE, inf) <= _HOPELESS * swept[ours[0]]:
-                finalists.append(NATIVE)
+            if swept.get(native, inf) <= _HOPELESS * swept[ours[0]]:
+                finalists.append(native)
             if len(finalists) == 1:
                 return self._entry({}, finalists[0], untuned)
             fitting = (self._stop_running - time.monotonic()) / (effort.rounds * len(finalists))
             times = self._contest.final(finalists, effort.rounds, min(effort.turn, max(fitting, effort.turn / 3)))
-            if NATIVE in finalists and NATIVE not in times:
-                del self._coarse[NATIVE]
+            if native in finalists and native not in times:
+                del self._coarse[native]
             return self._entry(times, self._winner(times), untuned)
 
+    def _sweep_with_pytorch(self, ours: Sequence[Config]) -> dict[Config, float]:
+        """Of PyTorch's ways to run the call, keep only the fastest."""
+        variants = [config for config in self._task.candidates(False) if config.is_native]
+        swept = self._contest.sweep([*ours, NATIVE, *variants], self._effort.coarse)
+        self._native = min([NATIVE, *variants], key=lambda config: swept.get(config, inf))
+        return {config: seconds for config, seconds in swept.items() if config == self._native or not config.is_native}
+
     def _winner(self, times: dict[Config, list[float]]) -> Config | None:
-        incumbent = next((config for config in times if config != NATIVE), None)
+        incumbent = next((config for config in times if not config.is_native), None)
         if incumbent is None:
             return None
         best = verdict.winner(times, incumbent)
@@ -168,8 +177,9 @@ class _Search:
             return None
         seconds = self._coarse | {config: median(samples) for config, samples in times.items()}
         micros = {config: round(1e6 * value, 3) for config, value in seconds.items()}
-        native_wins = seconds.get(NATIVE, inf) < seconds[best]
-        return Entry(best, self._tune, micros[best], micros.get(NATIVE), native_wins, micros.get(untuned))
+        native = self._native
+        native_wins = seconds.get(native, inf) < seconds[best]
+        return Entry(best, self._tune, micros[best], micros.get(native), native_wins, micros.get(untuned), native)
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:

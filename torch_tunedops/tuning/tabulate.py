@@ -44,7 +44,7 @@ def measure(op: str, region: Region, tune: str) -> list[Row]:
     """
     tasks, effort = region.tasks, EFFORTS[tune]
     proposed = dict.fromkeys(config for task in tasks for config in task.candidates(tune == "max"))
-    configs = [config for config in proposed if all(task.accepts(config) for task in tasks)]
+    configs = [config for config in proposed if not config.is_native and all(task.accepts(config) for task in tasks)]
     rejected: dict[Config, str] = {}  # Shared, so that a config that fails on one call is out on all.
     device = tasks[0].device
     with Progress(op, f"{region.kind}, {region.when}") as progress, timing.on_device(device):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean, median
 
-from torch_tunedops.tuning.contract import NATIVE, Config
+from torch_tunedops.tuning.contract import Config
 
 _SMALLEST_GAIN = math.log(1.01)
 _CLEAR_GAIN = math.log(1.25)  # More than a drifting clock explains.
@@ -16,7 +16,7 @@ def winner(times: Mapping[Config, Sequence[float]], incumbent: Config) -> Config
     """Pick our best config, given each contender's time in each round.
 
     A challenger's slowest round must be faster than the incumbent's fastest. A few rounds can fall that way by chance,
-    so its mean gain must also exceed the noise. `NATIVE` only helps to estimate that noise.
+    so its mean gain must also exceed the noise. PyTorch's kernel only helps to estimate that noise.
     """
     logs = {config: [math.log(seconds) for seconds in rounds] for config, rounds in times.items()}
     needed = max(_SMALLEST_GAIN, _noise(list(logs.values())))
@@ -24,7 +24,7 @@ def winner(times: Mapping[Config, Sequence[float]], incumbent: Config) -> Config
     for config, rounds in logs.items():
         gains = [theirs - ours for theirs, ours in zip(logs[incumbent], rounds, strict=True)]
         beats = disjoint(times[config], times[incumbent]) and (min(gains) > _CLEAR_GAIN or fmean(gains) > needed)
-        if config != NATIVE and beats and fmean(gains) > best_gain:
+        if not config.is_native and beats and fmean(gains) > best_gain:
             best, best_gain = config, fmean(gains)
     return best
 
@@ -36,7 +36,8 @@ def disjoint(challenger: Sequence[float], incumbent: Sequence[float]) -> bool:
 
 def rival(times: Mapping[Config, Sequence[float]], incumbent: Config) -> Config | None:
     """Name our config with the best median, if that is enough ahead of the incumbent's to look into."""
-    best = min(times.keys() - {NATIVE}, key=lambda config: (median(times[config]), str(config)))
+    ours = (config for config in times if not config.is_native)
+    best = min(ours, key=lambda config: (median(times[config]), str(config)))
     return best if math.log(median(times[incumbent]) / median(times[best])) > 1.5 * _SMALLEST_GAIN else None
 
 
