@@ -31,6 +31,9 @@ def attention(
     if attn_mask is not None and attn_mask.requires_grad and query.is_cuda and not query.requires_grad:
         # The fused forward looks only at the query, key and value to decide whether to keep what backward reads.
         query = query + attn_mask[..., :0].sum()
+    if attn_mask is not None and attn_mask.requires_grad and is_causal:
+        # The fused backward skips the blocks above the diagonal, and leaves that part of the mask's gradient unwritten.
+        attn_mask, is_causal = _with_causality(attn_mask, query, key), False
     if dropout_p == 1:  # Fused kernels divide by the share that is kept.
         return attention(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa) * 0
     try:
@@ -39,9 +42,13 @@ def attention(
         if attn_mask is None or not is_causal or "is_causal" not in str(error):
             raise
     # Some of PyTorch's kernels apply both, as ours do, and some refuse.
-    past = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device).tril()
-    both = attn_mask & past if attn_mask.dtype == torch.bool else attn_mask.where(past, -torch.inf)
+    both = _with_causality(attn_mask, query, key)
     return pytorch_sdpa(query, key, value, both, dropout_p, scale=scale, enable_gqa=enable_gqa)
+
+
+def _with_causality(mask: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+    past = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device).tril()
+    return mask & past if mask.dtype == torch.bool else mask.where(past, -torch.inf)
 
 
 def zeros(shape: tuple[int, ...], query: torch.Tensor, *others: torch.Tensor | None) -> torch.Tensor:

@@ -89,7 +89,7 @@ class AttentionTask:
 
     def fingerprint(self) -> str:
         sources = (f"ops/attention/{name}" for name in ("problem.py", *IMPLEMENTATIONS))
-        return tasks.fingerprint("_compat.py", *sources)
+        return tasks.fingerprint("_compat.py", "ops/warpgroups.py", *sources)
 
     def accepts(self, config: Config) -> bool:
         module, options = IMPLEMENTATIONS.get(config.implementation), config.as_dict()

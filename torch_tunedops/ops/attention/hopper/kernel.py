@@ -12,23 +12,20 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
+from torch_tunedops.ops import warpgroups
 from torch_tunedops.ops.attention.hopper import barriers, masks, pipeline, softmax
 from torch_tunedops.ops.attention.hopper.pipeline import ROWS
-
-
-@gluon.constexpr_function
-def _accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+from torch_tunedops.ops.warpgroups import accumulator_layout
 
 
 @gluon.constexpr_function
 def _operand_layout(columns: int) -> gl.DotOperandLayout:
-    return gl.DotOperandLayout(0, _accumulator_layout(columns), 2)
+    return gl.DotOperandLayout(0, accumulator_layout(columns), 2)
 
 
 @gluon.jit
 def _zeros(COLUMNS: gl.constexpr) -> gl.tensor:
-    return gl.zeros([ROWS, COLUMNS], gl.float32, _accumulator_layout(COLUMNS))
+    return gl.zeros([ROWS, COLUMNS], gl.float32, accumulator_layout(COLUMNS))
 
 
 @gluon.jit
@@ -53,7 +50,7 @@ def _queries(q_smem: gl.tuple, slot: gl.tensor, KEYS: gl.constexpr, IN_REGISTERS
 def _apply_values(p: gl.tensor, o: gl.tuple, v_smem: gl.tuple, slot: gl.tensor) -> gl.tuple:
     pending: gl.tuple = ()
     for i in gl.static_range(len(o)):
-        operand = _operand(p, v_smem[i].dtype, o[i].shape[1])
+        operand = warpgroups.unpack(p, v_smem[i].dtype, _operand_layout(o[i].shape[1]))
         pending = pending + (warpgroup_mma(operand, pipeline.matrix(v_smem[i], slot), o[i], is_async=True),)
     return pending
 
@@ -82,23 +79,15 @@ def _products(
     slot, phase = ring
     mbarrier.wait(k_full.index(slot), phase)
     if TURNS:
-        barriers.wait(barriers.TURN + GROUP, 256, in_turn)
+        warpgroups.wait(barriers.TURN + GROUP, 256, in_turn)
     s = _zeros(2 * p.shape[1])
     for i in gl.static_range(len(q)):
         s = warpgroup_mma(q[i], pipeline.matrix(k_smem[i], slot).permute((1, 0)), s, use_acc=i > 0, is_async=True)
     mbarrier.wait(v_full.index(slot), phase)
     pending = _apply_values(p, o, v_smem, slot)
     if TURNS:
-        barriers.arrive(barriers.TURN + (GROUP + 1) % TURNS, 256, in_turn)
+        warpgroups.arrive(barriers.TURN + (GROUP + 1) % TURNS, 256, in_turn)
     return warpgroup_mma_wait(len(pending), deps=[s]), pending
-
-
-@gluon.jit
-def _narrow(e: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """Round to 16 bits, two to a word. Across a branch, LLVM would give each half a register of its own."""
-    code: gl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;" if dtype == gl.float16 else "cvt.rn.bf16x2.f32 $0, $2, $1;"
-    even, odd = e.reshape([ROWS, e.shape[1] // 2, 2]).split()
-    return gl.inline_asm_elementwise(code, "=r,r,r", [even, odd], gl.int32, is_pure=True, pack=1)
 
 
 @gluon.jit
@@ -110,12 +99,6 @@ def _clear(p: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _clear_output(o: gl.tuple) -> gl.tuple:
     return [_clear(piece) for piece in o]
-
-
-@gluon.jit
-def _operand(p: gl.tensor, dtype: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
-    halves = gl.join(p.to(gl.int16), (p >> 16).to(gl.int16)).reshape([ROWS, 2 * p.shape[1]])
-    return gl.convert_layout(halves.to(dtype, bitcast=True), _operand_layout(COLUMNS), assert_trivial=True)
 
 
 @gluon.jit
@@ -149,16 +132,16 @@ def _consume(
     THREADS: gl.constexpr = 128 * GROUPS + 32
 
     for i in gl.static_range(Q_STAGES):
-        barriers.arrive(barriers.QUERY_FREE + i, THREADS)
+        warpgroups.arrive(barriers.QUERY_FREE + i, THREADS)
     for i in gl.static_range(STAGES):
-        barriers.arrive(barriers.STAGE_FREE + i, THREADS)
+        warpgroups.arrive(barriers.STAGE_FREE + i, THREADS)
     if TURNS and GROUP == GROUPS - 1:
-        barriers.arrive(barriers.TURN, 256)
+        warpgroups.arrive(barriers.TURN, 256)
 
     zero = gl.to_tensor(0)
     ring, q_ring = (zero, zero), (zero, zero)
     o = _empty_output(v_smem)
-    p = _narrow(_zeros(KEYS), dtype)
+    p = warpgroups.pack(_zeros(KEYS), dtype)
     total = softmax.thread_sums(_zeros(KEYS))
     at = (zero, zero, zero - 1)
     RESTS: gl.constexpr = GROUP == GROUPS - 1 and not CAUSAL
@@ -173,7 +156,7 @@ def _consume(
         mbarrier.wait(q_full.index(q_ring[0]), q_ring[1])
         q = _queries(q_smem, q_ring[0] * GROUPS + GROUP, KEYS, Q_IN_REGISTERS)
 
-        reference = gl.full([ROWS], softmax.NO_KEY_YET, gl.float32, gl.SliceLayout(1, _accumulator_layout(KEYS)))
+        reference = gl.full([ROWS], softmax.NO_KEY_YET, gl.float32, gl.SliceLayout(1, accumulator_layout(KEYS)))
         # A redo costs about what six lazy steps save.
         redos_left = gl.minimum(1 + last // 8, 8)
         redo, positive = gl.to_tensor(False), gl.to_tensor(False)
@@ -194,12 +177,12 @@ def _consume(
             sums = softmax.thread_sums(e)
             careful = barriers.any_thread(softmax.wild(reference, sums, dtype), GROUP)
             o = _await_values(pending)
-            barriers.arrive(barriers.STAGE_FREE + ring[0], THREADS)
-            ring = pipeline.advance(ring, STAGES)
-            p = _narrow(e, dtype)
+            warpgroups.arrive(barriers.STAGE_FREE + ring[0], THREADS)
+            ring = warpgroups.advance(ring, STAGES)
+            p = warpgroups.pack(e, dtype)
             if block == last:  # this step's P @ V was the last of the tile before
                 if Q_IN_REGISTERS:
-                    barriers.arrive(barriers.QUERY_FREE + q_ring[0], THREADS)
+                    warpgroups.arrive(barriers.QUERY_FREE + q_ring[0], THREADS)
                 if at[2] >= 0:
                     _finish(o, total, o_desc, at, o_smem, GROUP)
                 o, total, at = _clear_output(o), sums, (batch, head, row)
@@ -226,22 +209,22 @@ def _consume(
                 # The vote also keeps ptxas from hoisting the next wait above the exponentials.
                 redo = barriers.any_thread(softmax.overflowed(sums, dtype), GROUP)
                 o = _await_values(pending)
-                barriers.arrive(barriers.STAGE_FREE + ring[0], THREADS, not redo)
-                p = _narrow(e, dtype)
+                warpgroups.arrive(barriers.STAGE_FREE + ring[0], THREADS, not redo)
+                p = warpgroups.pack(e, dtype)
                 careful = redo | (block == 0)
                 if MASKED:
                     careful |= barriers.any_thread(masks.alters(next_mask), GROUP)
                     mask = gl.where(redo, mask, next_mask)
                 if not redo:
-                    ring = pipeline.advance(ring, STAGES)
+                    ring = warpgroups.advance(ring, STAGES)
                     total += sums
                     block -= 1
             if redo:
                 p = _clear(p)  # the stage's values have been applied already
                 redos_left -= 1
         if not Q_IN_REGISTERS:
-            barriers.arrive(barriers.QUERY_FREE + q_ring[0], THREADS)
-        q_ring = pipeline.advance(q_ring, Q_STAGES)
+            warpgroups.arrive(barriers.QUERY_FREE + q_ring[0], THREADS)
+        q_ring = warpgroups.advance(q_ring, Q_STAGES)
         tile += gl.num_programs(0)
 
     if at[2] >= 0:
@@ -250,7 +233,7 @@ def _consume(
     if RESTS:
         pipeline.rest(tile, (ring, q_ring), full, sizes, KEYS, GROUPS, TURNS)
     if TURNS and GROUP == 0:
-        barriers.wait(barriers.TURN, 256)
+        warpgroups.wait(barriers.TURN, 256)
     tma.store_wait(0)
 
 
@@ -293,9 +276,9 @@ def hopper_attention(
         pipeline.allocate(o_desc, GROUPS),
     )
     full = (
-        pipeline.arrival_barriers(Q_STAGES, len(q_desc) * GROUPS),
-        pipeline.arrival_barriers(STAGES, len(k_desc)),
-        pipeline.arrival_barriers(STAGES, len(v_desc)),
+        warpgroups.arrival_barriers(Q_STAGES, len(q_desc) * GROUPS),
+        warpgroups.arrival_barriers(STAGES, len(k_desc)),
+        warpgroups.arrival_barriers(STAGES, len(v_desc)),
     )
     MASKED: gl.constexpr = mask is not None
     masking = (mask, mask_strides, scales[2]) if MASKED else scales[2]

@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from torch_tunedops import _compat
+from torch_tunedops.ops import warpgroups
 from torch_tunedops.ops.attention.hopper import barriers, schedule
 
 ROWS = gl.constexpr(schedule.ROWS)
@@ -28,24 +29,8 @@ def _allocate_piece(descriptor: gl.tensor, COUNT: gl.constexpr) -> gl.shared_mem
 
 
 @gluon.jit
-def arrival_barriers(COUNT: gl.constexpr, PIECES: gl.constexpr) -> gl.shared_memory_descriptor:
-    full = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(COUNT):
-        mbarrier.init(full.index(i), count=PIECES)
-    return full
-
-
-@gluon.jit
 def matrix(buffers: gl.shared_memory_descriptor, slot: gl.tensor) -> gl.shared_memory_descriptor:
     return buffers.index(slot).reshape([buffers.shape[3], buffers.shape[4]])
-
-
-@gluon.jit
-def advance(ring: gl.tuple, SIZE: gl.constexpr) -> gl.tuple:
-    """Move a (slot, phase) pair on to the next of `SIZE` buffers."""
-    slot, phase = ring
-    wraps = slot == SIZE - 1
-    return gl.where(wraps, 0, slot + 1), phase ^ wraps.to(gl.int32)
 
 
 @gluon.jit
@@ -103,24 +88,24 @@ def produce(
     for tile in range(gl.program_id(0), sizes[0], gl.num_programs(0)):
         batch, head, row, last = locate(tile, sizes, GROUPS, KEYS, CAUSAL)
         key_head, value_head = head // head_groups[0], head // head_groups[1]
-        barriers.wait(barriers.QUERY_FREE + q_slot, THREADS)
+        warpgroups.wait(barriers.QUERY_FREE + q_slot, THREADS)
         for group in gl.static_range(GROUPS):
             _load(q_desc, (batch, head, row + group * ROWS), q_smem, q_slot * GROUPS + group, q_full.index(q_slot))
-        q_slot = advance((q_slot, zero), Q_STAGES)[0]
+        q_slot = warpgroups.advance((q_slot, zero), Q_STAGES)[0]
         for block in range(last, -1, -1):
-            barriers.wait(barriers.STAGE_FREE + slot, THREADS)
+            warpgroups.wait(barriers.STAGE_FREE + slot, THREADS)
             _load(k_desc, (batch, key_head, block * KEYS), k_smem, slot, k_full.index(slot))
             _load(v_desc, value_at, v_smem, slot, v_full.index(slot))
             value_at = (batch, value_head, block * KEYS)
-            slot = advance((slot, zero), STAGES)[0]
-    barriers.wait(barriers.STAGE_FREE + slot, THREADS)
+            slot = warpgroups.advance((slot, zero), STAGES)[0]
+    warpgroups.wait(barriers.STAGE_FREE + slot, THREADS)
     _load(v_desc, value_at, v_smem, slot, v_full.index(slot))
 
     # Leave no barrier half full.
     for i in gl.static_range(STAGES):
-        barriers.wait(barriers.STAGE_FREE + i, THREADS, slot != i)
+        warpgroups.wait(barriers.STAGE_FREE + i, THREADS, slot != i)
     for i in gl.static_range(Q_STAGES):
-        barriers.wait(barriers.QUERY_FREE + i, THREADS)
+        warpgroups.wait(barriers.QUERY_FREE + i, THREADS)
 
 
 @gluon.jit
@@ -139,15 +124,15 @@ def rest(
     THREADS: gl.constexpr = 128 * GROUPS + 32
     for _tile in range(first_tile, sizes[0], gl.num_programs(0)):
         mbarrier.wait(q_full.index(q_ring[0]), q_ring[1])
-        barriers.arrive(barriers.QUERY_FREE + q_ring[0], THREADS)
-        q_ring = advance(q_ring, q_full.shape[0])
+        warpgroups.arrive(barriers.QUERY_FREE + q_ring[0], THREADS)
+        q_ring = warpgroups.advance(q_ring, q_full.shape[0])
         for _key in range(0, sizes[5], KEYS):
             mbarrier.wait(k_full.index(ring[0]), ring[1])
             if TURNS:
-                barriers.wait(barriers.TURN + GROUPS - 1, 256)
-                barriers.arrive(barriers.TURN, 256)
-            barriers.arrive(barriers.STAGE_FREE + ring[0], THREADS)
-            ring = advance(ring, k_full.shape[0])
+                warpgroups.wait(barriers.TURN + GROUPS - 1, 256)
+                warpgroups.arrive(barriers.TURN, 256)
+            warpgroups.arrive(barriers.STAGE_FREE + ring[0], THREADS)
+            ring = warpgroups.advance(ring, k_full.shape[0])
 
 
 @gluon.jit

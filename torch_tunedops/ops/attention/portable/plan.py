@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from torch_tunedops.arch import Arch
+from torch_tunedops.ops import vendor_options
 from torch_tunedops.ops.attention.portable.kernel import portable_attention
 from torch_tunedops.ops.attention.problem import KEY, LOG2_E, MASK, OUT, QUERY, VALUE, Problem, Strides, split_dim
 from torch_tunedops.tuning.contract import Config, bucket
@@ -16,8 +17,7 @@ from torch_tunedops.tuning.launch import Launch, Pointer, Scalar
 
 NAME = "portable"
 OPTIONS = {"rows": (16, 32, 64, 128), "keys": (16, 32, 64, 128), "num_warps": (1, 2, 4, 8), "num_stages": (1, 2, 3, 4)}
-COMPILER_OPTIONS = {"waves_per_eu": (1, 2, 3, 4), "matrix_instr_nonkdim": (16, 32)}
-"""AMD's. A config may hold those that apply to its GPU, and leaves the others to the compiler."""
+COMPILER_OPTIONS = vendor_options.LEGAL
 
 _Shape = tuple[int, int, int, int]  # Values of `OPTIONS`, in its order.
 
@@ -28,9 +28,8 @@ def covers(problem: Problem, arch: Arch) -> bool:
 
 def fits(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> bool:
     """A loose test: the compiler has the last word on shared memory, and a kernel that asks too much does not load."""
-    for name in options.keys() - OPTIONS.keys():
-        if name not in _offered(arch) or type(options[name]) is not int or options[name] not in COMPILER_OPTIONS[name]:
-            return False
+    if not vendor_options.apply_to(arch, options):
+        return False
     rows, keys, warps, stages = (options[name] for name in OPTIONS)
     qk_width, v_width = map(sum, _blocks(problem, arch))
 
@@ -62,17 +61,9 @@ def candidates(problem: Problem, arch: Arch, exhaustive: bool) -> list[Config]:
     extras: list[dict[str, int]] = [{}]
     if exhaustive and not arch.is_interpreter:
         shapes += _long_list(problem, arch)
-        for name, values in _offered(arch).items():
-            extras += [extra | {name: value} for extra in extras for value in values]
+        extras = vendor_options.combinations(arch)
     tilings = [dict(zip(OPTIONS, shape, strict=True)) for shape in dict.fromkeys(shapes)]
     return [Config.of(NAME, **tiling, **extra) for extra in extras for tiling in tilings]
-
-
-def _offered(arch: Arch) -> dict[str, tuple[int, ...]]:
-    """The `COMPILER_OPTIONS` that apply, each with the values that a search tries beside the compiler's own."""
-    if arch.vendor != "amd":
-        return {}
-    return {"waves_per_eu": (2, 3)} | ({"matrix_instr_nonkdim": (16,)} if arch.has_mfma else {})
 
 
 def _is_rdna(arch: Arch) -> bool:
