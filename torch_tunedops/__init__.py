@@ -1,5 +1,6 @@
 """Autotuned Triton kernels for PyTorch. Importing this registers `torch.ops.tuned.*` and touches no GPU and no file."""
 
+import torch_tunedops.ops.matmul.ops
 import torch_tunedops.ops.vector.ops  # noqa: F401
 from torch_tunedops._settings import settings
 from torch_tunedops._trace import trace

@@ -27,6 +27,7 @@ class Fused:
         reference: the expression in PyTorch's ops, which is differentiable any number of times in either mode.
         train: the call with gradients from our kernels, usually a `torch.autograd.Function`'s `apply`.
         autocast: takes the ambient dtype and the arguments, and returns them as autocast would pass them on.
+        infer: runs a call without gradients, if that takes more than `dispatching(dispatcher)` does.
     """
 
     schema: str
@@ -36,11 +37,12 @@ class Fused:
     reference: Callable[..., torch.Tensor]
     train: Callable[..., torch.Tensor]
     autocast: Callable[..., tuple[Any, ...]]
+    infer: Callable[..., torch.Tensor] | None = None
 
 
 def define(op: Fused) -> Any:
     """Define `tuned::<name>`, and return the opaque `tuned::_<name>_infer` that compiled graphs call."""
-    name, infer = op.dispatcher.op, dispatching(op.dispatcher)
+    name, infer = op.dispatcher.op, op.infer or dispatching(op.dispatcher)
 
     def differentiable(*args: Any) -> torch.Tensor:
         reason = _obstacle_to_training(args)
@@ -73,18 +75,19 @@ def define(op: Fused) -> Any:
 
 
 def dispatching(dispatcher: Dispatcher) -> Callable[..., Any]:
-    """Return the kernel of an opaque op: it calls `dispatcher` with a signature of all that a plan can depend on."""
+    """Return the kernel of an opaque op."""
+    return lambda *args: dispatcher(signature(args), *args)
 
-    def run(*args: Any) -> Any:
-        signature: list[Any] = []
-        for x in args:
-            if isinstance(x, torch.Tensor):
-                signature += (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
-            else:
-                signature.append(x)
-        return dispatcher(tuple(signature), *args)
 
-    return run
+def signature(args: Sequence[Any]) -> tuple[Any, ...]:
+    """Return all that a plan can depend on in a call's arguments."""
+    found: list[Any] = []
+    for x in args:
+        if isinstance(x, torch.Tensor):
+            found += (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
+        else:
+            found.append(x)
+    return tuple(found)
 
 
 def with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
@@ -97,15 +100,24 @@ def with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
 
 
 def gradients_by_reference(
-    reference: Callable[..., torch.Tensor], args: Sequence[Any], needed: Sequence[bool], grad: torch.Tensor
+    reference: Callable[..., torch.Tensor],
+    args: Sequence[Any],
+    needed: Sequence[bool],
+    grad: torch.Tensor,
+    create_graph: bool = True,
 ) -> tuple[torch.Tensor | None, ...]:
     """Return a backward's results in a form that can itself be differentiated, as `create_graph=True` asks."""
     # Through a view each, so that a tensor that is passed twice gets each part of its gradient once.
     args = [x.view_as(x) if need else x for x, need in zip(args, needed, strict=True)]
     wanted = [x for x, need in zip(args, needed, strict=True) if need]
     with torch.autocast(grad.device.type, enabled=False):
-        found = iter(torch.autograd.grad(reference(*args), wanted, grad, create_graph=True))
+        found = iter(torch.autograd.grad(reference(*args), wanted, grad, create_graph=create_graph))
     return tuple(next(found) if need else None for need in needed)
+
+
+def needs_reference(grad: torch.Tensor) -> bool:
+    """Say whether a backward pass needs PyTorch's ops: to be differentiated again, or to take a batch of gradients."""
+    return torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(grad) or _transformed()
 
 
 def _transformed() -> bool:

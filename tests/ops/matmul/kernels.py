@@ -1,0 +1,64 @@
+"""Run a call on one config of our kernels, and prove that it did."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import torch_tunedops as tt
+from tests.ops.matmul.oracle import assert_right
+from torch_tunedops.arch import detect
+from torch_tunedops.ops.registry import dispatcher_for
+from torch_tunedops.tuning.contract import Config
+
+_WALK = dict(order="rows", group=4, subtiles=1, saved_subtiles=1)
+_PORTABLE = dict(
+    rows=64, columns=128, depth=32, num_warps=4, num_stages=2, descriptors=False, persistent=False, splits=1
+)
+_HOPPER = dict(rows=128, columns=256, most_stages=8, halve_last_wave=True, subtiles=4, saved_subtiles=4)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    implementation: str
+    options: dict
+
+    @property
+    def config(self):
+        return Config.of(self.implementation, **self.options)
+
+    def but(self, **options):
+        return Kernel(self.implementation, self.options | options)
+
+    def takes(self, call):
+        return dispatcher_for(call.op).describe(*call).accepts(self.config)
+
+    def run(self, call, saves=False):
+        with dispatcher_for(call.op).force(self.config), tt.trace() as calls:
+            out = torch.ops.tuned._linear_train(*call) if saves else call.ours()
+        assert [(record.op, record.implementation) for record in calls] == [(call.op, self.implementation)]
+        return out
+
+    def check(self, call, eps=None):
+        out = self.run(call)
+        assert out.is_contiguous()
+        assert_right(out, call, str(self.config), eps)
+        return out
+
+
+POINTERS = Kernel("portable", _WALK | _PORTABLE)
+KERNELS = {
+    "pointers": POINTERS,
+    "descriptors": POINTERS.but(descriptors=True, persistent=True, subtiles=2, saved_subtiles=4, order="columns"),
+    "split": POINTERS.but(splits=4),
+    "thin": Kernel("thin", dict(columns=16, depth=256, num_warps=4)),
+    "hopper": Kernel("hopper", _WALK | _HOPPER),
+}
+
+
+def available(name, device):
+    arch = detect(torch.device(device))
+    needs = {"hopper": arch.has_wgmma, "descriptors": arch.has_tma or arch.is_interpreter}
+    if not needs.get(name, arch.has_matrix_units):
+        pytest.skip(f"{arch.name} cannot run the {name} kernel")
+    return KERNELS[name]

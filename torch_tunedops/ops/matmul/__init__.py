@@ -1,0 +1,1 @@
+"""`matmul`, and `linear` with its fused epilogues."""

@@ -1,0 +1,1 @@
+"""The warp-specialised Gluon kernel for sm90."""

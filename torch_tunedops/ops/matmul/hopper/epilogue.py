@@ -1,0 +1,120 @@
+"""A warpgroup's finished rows: how they are held in registers, and how a subtile of them is written out.
+
+`terms` holds the output, the saved pre-activation and the residual, each as its descriptor and buffers, then the bias
+and the gate, each as its pointer and strides. Those that the call lacks are empty tuples.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+
+from torch_tunedops.ops.activations import activate
+from torch_tunedops.ops.matmul.addressing import addresses
+from torch_tunedops.ops.matmul.epilogue import subtiles
+from torch_tunedops.ops.matmul.hopper.pipeline import ROWS, matrix, tma_load, tma_store
+from torch_tunedops.ops.warpgroups import accumulator_layout, pack, unpack
+
+
+@gluon.jit
+def _one_each(COUNT: gl.constexpr) -> gl.tensor:
+    """Index a vector so that a thread loads one element at a time, which it need not wait for until `spread`."""
+    return gl.arange(0, COUNT, gl.BlockedLayout([1], [32], [4], [0]))
+
+
+@gluon.jit
+def spread(vector: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(vector, gl.SliceLayout(0, accumulator_layout(vector.shape[0])))[None, :]
+
+
+@gluon.jit
+def request_bias(
+    bias: gl.tuple, column: gl.tensor, n: gl.tensor, COLUMNS: gl.constexpr, HALVES: gl.constexpr
+) -> gl.tensor:
+    halves, columns = _one_each(COLUMNS) // (COLUMNS // HALVES), column + _one_each(COLUMNS) % (COLUMNS // HALVES)
+    return gl.load(addresses(bias, 0, 1, 0, halves * n + columns), columns < n)
+
+
+@gluon.jit
+def hold(x: gl.tensor, dtype: gl.constexpr, WIDTH: gl.constexpr, HALVES: gl.constexpr) -> gl.tuple:
+    """Round sums to 16 bits, in subtiles of `WIDTH` columns. Those of a gated activation's two halves alternate."""
+    COUNT: gl.constexpr = x.shape[1] // WIDTH
+    pieces = subtiles(x, COUNT)
+    held: gl.tuple = ()
+    for i in gl.static_range(COUNT):
+        piece = pieces[i % HALVES * (COUNT // HALVES) + i // HALVES]
+        held = held + (pack(gl.convert_layout(piece, accumulator_layout(WIDTH), assert_trivial=True), dtype),)
+    return held
+
+
+@gluon.jit
+def request_subtile(terms: gl.tuple, at: gl.tuple, sizes: gl.tuple, GROUP: gl.constexpr, when: gl.tensor) -> gl.tuple:
+    """Start to load a subtile's residual and its gate, if that is a vector. Returns the place, and then the gate."""
+    if len(terms[2]):
+        descriptor, buffers, full, batched = terms[2]
+        mbarrier.expect(full.index(GROUP), descriptor.block_type.nbytes, when)
+        tma_load(descriptor, [at[0] * batched, 0, at[1], at[2]], full.index(GROUP), buffers.index(GROUP), when)
+    if len(terms[4]) and len(terms[4][1]) == 2:
+        columns = at[2] + _one_each(terms[0][1].shape[4])
+        return at + (gl.load(addresses(terms[4], at[0], sizes[0], 0, columns), when & (columns < sizes[2])),)
+    else:
+        return at
+
+
+@gluon.jit
+def write_subtile(
+    held: gl.tuple,
+    at: gl.tuple,
+    more: gl.tensor,
+    phase: gl.tensor,
+    terms: gl.tuple,
+    sizes: gl.tuple,
+    dtype: gl.constexpr,
+    GROUP: gl.constexpr,
+    ACTIVATION: gl.constexpr,
+    HALVES: gl.constexpr,
+) -> gl.tuple:
+    """Write the first of `held`, and return the rest with their place. `more` says whether any is left."""
+    out, saved, residual, _bias, gate = terms
+    WIDTH: gl.constexpr = 2 * held[0].shape[1]
+    layout: gl.constexpr = accumulator_layout(WIDTH)
+    if len(at) == 4:
+        factor = spread(at[3])
+    elif len(gate):
+        rows = at[1] + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
+        columns = at[2] + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
+        factor = gl.load(addresses(gate, at[0], sizes[0], rows, columns), (rows < sizes[1]) & (columns < sizes[2]))
+    if len(saved):
+        PIECE: gl.constexpr = saved[1].shape[4]
+        for half in gl.static_range(HALVES):
+            pieces = subtiles(unpack(held[half], dtype, layout), WIDTH // PIECE)
+            for i in gl.static_range(WIDTH // PIECE):
+                _store(saved, [at[0], half, at[1], at[2] + i * PIECE], pieces[i], GROUP)
+
+    y = unpack(held[HALVES - 1], dtype, layout)
+    if ACTIVATION is not None or len(gate) or len(residual):
+        y = activate(y.to(gl.float32), ACTIVATION, True)
+    if HALVES == 2:
+        y *= unpack(held[0], dtype, layout).to(gl.float32)
+    if len(gate):
+        y *= factor.to(gl.float32)
+    if len(residual):
+        mbarrier.wait(residual[2].index(GROUP), phase)
+        y += matrix(residual[1].index(GROUP)).load(layout).to(gl.float32)
+    _store(out, [at[0], 0, at[1], at[2]], y.to(out[0].dtype), GROUP)
+    # Every thread has passed the store's barrier, and so has read the residual's buffer.
+    following = request_subtile(terms, (at[0], at[1], at[2] + WIDTH), sizes, GROUP, more)
+
+    rest: gl.tuple = ()
+    for i in gl.static_range(len(held)):
+        rest = rest + (held[min(i + HALVES, len(held) - 1)],)
+    return rest, following, phase ^ 1
+
+
+@gluon.jit
+def _store(target: gl.tuple, corner: gl.tuple, x: gl.tensor, GROUP: gl.constexpr) -> None:
+    """TMA clips the rows and columns to the tensor's shape."""
+    descriptor, buffers = target
+    tma.store_wait(0)
+    matrix(buffers.index(GROUP)).store(x)
+    fence_async_shared()
+    tma_store(descriptor, corner, buffers.index(GROUP))

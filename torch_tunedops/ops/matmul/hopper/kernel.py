@@ -1,0 +1,179 @@
+"""The kernel: persistent blocks of one loading warp and one or two warpgroups, each with 64 rows of a tile.
+
+A warpgroup does not stop for a tile's epilogue. It rounds the sums to 16 bits, which halves their registers, and starts
+on the next tile. It then writes the held subtiles one at a time, spread over that tile's steps, each while a product
+runs. So both warpgroups share every block of `b` that is loaded, which two that took turns on tiles could not.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
+
+from torch_tunedops.ops import warpgroups
+from torch_tunedops.ops.matmul.hopper import epilogue, pipeline
+from torch_tunedops.ops.matmul.hopper.pipeline import ROWS
+from torch_tunedops.ops.warpgroups import accumulator_layout
+
+
+@gluon.jit
+def _zeros(COLUMNS: gl.constexpr) -> gl.tensor:
+    """Given constants, LLVM sets them again wherever a loop is skipped, and ptxas then waits for every product."""
+    like = gl.zeros([ROWS, COLUMNS], gl.int32, accumulator_layout(COLUMNS))
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,n", [like], gl.float32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def _compute_tile(
+    acc: gl.tensor,
+    state: gl.tuple,
+    tile: gl.tensor,
+    side: gl.tensor,
+    b: gl.tensor,
+    shared: gl.tuple,
+    GROUP: gl.constexpr,
+    COLUMNS: gl.constexpr,
+    ACTIVATION: gl.constexpr,
+    HALVES: gl.constexpr,
+    A_TRANSPOSED: gl.constexpr,
+    B_TRANSPOSED: gl.constexpr,
+) -> gl.tuple:
+    """Sum one tile or half tile, and meanwhile write the `count` subtiles of the one before."""
+    _factors, ring, terms, sizes, walk, work = shared
+    turn, held, at, count, phase = state
+    SUBTILES: gl.constexpr = len(held) // HALVES
+    steps, done = work[2], gl.to_tensor(0)
+    for subtile in range(count):
+        end = steps * (subtile + 1) // (SUBTILES + 1)
+        acc, turn = pipeline.multiply(acc, turn, done, end, b, ring, GROUP, A_TRANSPOSED, B_TRANSPOSED)
+        done, more = end, subtile + 1 < count
+        held, at, phase = epilogue.write_subtile(
+            held, at, more, phase, terms, sizes, b.dtype, GROUP, ACTIVATION, HALVES
+        )
+
+    # The last steps hide these divisions and loads.
+    GROUPS: gl.constexpr = ring[0].shape[0] // ring[2].shape[0]
+    number, row, column = pipeline.place(tile, side, walk, GROUPS * ROWS, COLUMNS // HALVES)
+    at = epilogue.request_subtile(terms, (number, row + GROUP * ROWS, column), sizes, GROUP, gl.to_tensor(True))
+    if len(terms[3]):
+        bias = epilogue.request_bias(terms[3], column, sizes[2], acc.shape[1], HALVES)
+    acc, turn = pipeline.multiply(acc, turn, done, steps, b, ring, GROUP, A_TRANSPOSED, B_TRANSPOSED)
+    if len(terms[3]):
+        bias = epilogue.spread(bias)
+    acc = warpgroup_mma_wait(0, deps=[acc])
+    pipeline.release(ring, turn[2])
+
+    sums = acc + bias.to(gl.float32) if len(terms[3]) else acc
+    held = epilogue.hold(sums, b.dtype, 2 * held[0].shape[1], HALVES)
+    if acc.shape[1] == COLUMNS:
+        return acc, (turn, held, at, gl.to_tensor(SUBTILES), phase)
+    else:
+        return acc, (turn, held + held, at, gl.to_tensor(SUBTILES // 2), phase)
+
+
+@gluon.jit
+def _consume(
+    shared: gl.tuple,
+    GROUP: gl.constexpr,
+    COLUMNS: gl.constexpr,
+    ACTIVATION: gl.constexpr,
+    HALVES: gl.constexpr,
+    A_TRANSPOSED: gl.constexpr,
+    B_TRANSPOSED: gl.constexpr,
+) -> None:
+    factors, ring, terms, sizes, _walk, work = shared
+    dtype: gl.constexpr = factors[0].dtype
+    STAGES: gl.constexpr = ring[2].shape[0]
+    for slot in gl.static_range(STAGES):
+        pipeline.release(ring, slot)
+
+    zero, program, acc = gl.to_tensor(0), gl.program_id(0), _zeros(COLUMNS)
+    nowhere = epilogue.request_subtile(terms, (zero, zero, zero), sizes, GROUP, gl.to_tensor(False))
+    state = (zero, zero, zero), epilogue.hold(acc, dtype, terms[0][1].shape[4], HALVES), nowhere, zero, zero
+    for tile in range(program, work[0], gl.num_programs(0)):
+        acc, state = _compute_tile(
+            acc, state, tile, 0, factors[1], shared, GROUP, COLUMNS, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED
+        )
+    if len(factors) == 3:
+        if program < work[1]:
+            half, cut, side = _zeros(COLUMNS // 2), work[0] + program // 2, program % 2
+            state = _compute_tile(
+                half,
+                state,
+                cut,
+                side,
+                factors[2],
+                shared,
+                GROUP,
+                COLUMNS,
+                ACTIVATION,
+                HALVES,
+                A_TRANSPOSED,
+                B_TRANSPOSED,
+            )[1]
+
+    _turn, held, at, count, phase = state
+    for subtile in range(count):
+        more = subtile + 1 < count
+        held, at, phase = epilogue.write_subtile(held, at, more, phase, terms, sizes, dtype, GROUP, ACTIVATION, HALVES)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def hopper_matmul(
+    a: gl.tensor,
+    b: gl.tensor,
+    half_b: gl.tensor,
+    out: gl.tensor,
+    saved: gl.tensor,
+    residual: gl.tensor,
+    bias: gl.tensor,
+    gate: gl.tensor,
+    bias_strides: gl.tuple,
+    gate_strides: gl.tuple,
+    batched: gl.tuple,
+    batch: gl.tensor,
+    m: gl.tensor,
+    n: gl.tensor,
+    walk: gl.tuple,
+    work: gl.tuple,
+    ACTIVATION: gl.constexpr,
+    HALVES: gl.constexpr,
+    GROUPS: gl.constexpr,
+    COLUMNS: gl.constexpr,
+    STAGES: gl.constexpr,
+    A_TRANSPOSED: gl.constexpr,
+    B_TRANSPOSED: gl.constexpr,
+) -> None:
+    """`batched` is 1 or 0 for each of `a`, `b` and the residual: whether it moves with the batch."""
+    factors = (a, b) if half_b is None else (a, b, half_b)
+    ring = pipeline.allocate(a, STAGES * GROUPS), pipeline.allocate(b, STAGES), warpgroups.arrival_barriers(STAGES, 1)
+    terms = (
+        (out, pipeline.allocate(out, GROUPS)),
+        () if saved is None else (saved, pipeline.allocate(saved, GROUPS)),
+        ()
+        if residual is None
+        else (residual, pipeline.allocate(residual, GROUPS), warpgroups.arrival_barriers(GROUPS, 1), batched[2]),
+        () if bias is None else (bias, bias_strides),
+        () if gate is None else (gate, gate_strides),
+    )
+    shared = (factors, ring, terms, (batch, m, n), walk, work)
+    WIDTH: gl.constexpr = COLUMNS // HALVES
+    if GROUPS == 1:
+        gl.warp_specialize(
+            [
+                (_consume, (shared, 0, COLUMNS, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED)),
+                (pipeline.produce, (factors, ring, batched, walk, work, WIDTH, A_TRANSPOSED, B_TRANSPOSED)),
+            ],
+            [1],
+            [40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consume, (shared, 0, COLUMNS, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED)),
+                (_consume, (shared, 1, COLUMNS, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED)),
+                (pipeline.produce, (factors, ring, batched, walk, work, WIDTH, A_TRANSPOSED, B_TRANSPOSED)),
+            ],
+            [4, 1],
+            [232, 40],
+        )

@@ -1,0 +1,149 @@
+"""Which calls and configs the Hopper kernel takes, and how they become a launch."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from triton import cdiv
+
+from torch_tunedops.arch import Arch
+from torch_tunedops.ops.matmul import arguments, tiles
+from torch_tunedops.ops.matmul.problem import RESIDUAL, A, B, Problem, describable
+from torch_tunedops.tuning.launch import Descriptor, Launch, Scalar
+
+NAME = "hopper"
+OPTIONS: dict[str, tuple[Any, ...]] = {
+    "rows": (64, 128),
+    "columns": (64, 128, 256),
+    "most_stages": (3, 4, 6, 8),
+    **tiles.OPTIONS,
+    "halve_last_wave": (False, True),
+    "subtiles": (1, 2, 4),
+    "saved_subtiles": (1, 2, 4),
+}
+"""`columns` counts those of `b`, so a gated activation's tile writes half as many."""
+COMPILER_OPTIONS: dict[str, tuple[int, ...]] = {}
+
+Options = dict[str, Any]
+_ROWS = _DEPTH = 64  # Of a warpgroup's step.
+_SMALL_BUFFERS = 2560  # Barriers, and room to pass the bias and the gate between threads.
+
+
+def covers(problem: Problem, arch: Arch) -> bool:
+    p = problem
+    if p.residual is not None and (p.residual.transposed or not describable(p.residual, p.m, p.n)):
+        return False
+    return arch.has_wgmma and p.dtype != torch.float32 and p.addressable and (p.halves == 1 or p.b.transposed)
+
+
+def fits(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> bool:
+    p, o = problem, options
+    if p.saves and o["saved_subtiles"] < o["subtiles"]:  # The pre-activation leaves with the subtile that it makes.
+        return False
+    if o["halve_last_wave"] and (o["subtiles"] == 1 or o["columns"] == 64):
+        return False
+    return o["columns"] >= 16 * p.halves * o["saved_subtiles" if p.saves else "subtiles"] and _stages(p, arch, o) >= 3
+
+
+def _stages(p: Problem, arch: Arch, o: Mapping[str, Any]) -> int:
+    """The epilogue's buffers take their room first, so smaller subtiles can leave a further stage."""
+    outputs = o["rows"] * o["columns"] // p.halves
+    staged = outputs // o["subtiles"] * (p.out_dtype.itemsize + (p.residual.dtype.itemsize if p.residual else 0))
+    staged += outputs // o["saved_subtiles"] * 2 * p.saves
+    room = arch.shared_memory - staged - _SMALL_BUFFERS
+    return int(min(o["most_stages"], room // (2 * _DEPTH * (o["rows"] + o["columns"]))))
+
+
+def short_list(problem: Problem, arch: Arch) -> list[Options]:
+    found = [_usual(problem, *tile) for tile in _tiles(problem)[:2]]
+    return [*found, *(found[0] | walk for walk in _walks(problem)[:2])]
+
+
+def long_list(problem: Problem, arch: Arch) -> list[Options]:
+    found: list[Options] = []
+    for usual in (_usual(problem, *tile) for tile in _tiles(problem)):
+        found += [usual, usual | {"halve_last_wave": False}, *(usual | walk for walk in _walks(problem))]
+        for ours, saved in itertools.product((1, 2, 4), (1, 2, 4) if problem.saves else (4,)):
+            found.append(usual | {"subtiles": ours, "saved_subtiles": saved, "halve_last_wave": ours > 1})
+    return found
+
+
+def _tiles(p: Problem) -> list[tuple[int, int]]:
+    outputs = p.slices * p.m * p.n * p.halves
+    if p.m <= 64:
+        return [(64, 64), (64, 128), (64, 256)]
+    if p.n * p.halves <= 64:
+        return [(64, 64), (128, 64)]
+    if outputs <= 2**20:
+        return [(64, 128), (64, 64), (128, 64), (128, 128)]
+    return [(128, 128), (128, 256), (64, 128), (64, 256)] if outputs <= 2**22 else [(128, 256), (128, 128)]
+
+
+def _usual(p: Problem, rows: int, columns: int) -> Options:
+    subtiles = 4 if columns == 256 else 2
+    options = dict(rows=rows, columns=columns, most_stages=8, order="rows", group=8, halve_last_wave=columns > 64)
+    return options | {"subtiles": subtiles, "saved_subtiles": subtiles}
+
+
+def _walks(p: Problem) -> list[Options]:
+    """The order of tiles matters only when they take several waves."""
+    if p.m * p.n * p.halves <= 2**22:
+        return []
+    walks = [("columns", 8), ("rows", 16), ("columns", 16), ("rows", 4), ("rows", 1), ("rows", 32)]
+    return [dict(order=order, group=group) for order, group in walks]
+
+
+def launches(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> list[Launch]:
+    # Gluon is imported only where it is used, so that a Triton without it still has the other kernels.
+    from triton.experimental.gluon.language import NVMMASharedLayout
+
+    from torch_tunedops.ops.matmul.hopper.kernel import hopper_matmul
+    from torch_tunedops.ops.warpgroups import check_numbering
+
+    p, o = problem, options
+    width = o["columns"] // p.halves
+    row_tiles, column_tiles = cdiv(p.m, o["rows"]), cdiv(p.n, width)
+    count = p.batch * row_tiles * column_tiles
+    last_wave = count % arch.processors
+    cut = last_wave if o["halve_last_wave"] and 2 * last_wave <= arch.processors else 0
+
+    subtile = (_ROWS, width // o["subtiles"])
+    descriptors = {
+        "a": arguments.by_descriptor(p, A, p.a, (p.m, p.k), (_ROWS, _DEPTH)),
+        "b": _halves_of_b(p, width),
+        "half_b": _halves_of_b(p, width // 2) if o["halve_last_wave"] else None,
+        "out": arguments.out_by_descriptor(p, subtile),
+        "saved": arguments.saved_by_descriptor(p, (_ROWS, width // o["saved_subtiles"])),
+        "residual": p.residual and arguments.by_descriptor(p, RESIDUAL, p.residual, (p.m, p.n), subtile),
+    }
+
+    def swizzled(x: Descriptor) -> Descriptor:
+        size = x.dtype.itemsize
+        return replace(x, layout=NVMMASharedLayout(min(128, size * x.block[-1]), 8 * size, rank=4))
+
+    values = arguments.epilogue(p, arch) | {name: x and swizzled(x) for name, x in descriptors.items()}
+    values |= {
+        "batched": Scalar(tuple(int(bool(x and x.batch)) for x in (p.a, p.b, p.residual))),
+        "walk": tiles.walk(row_tiles, column_tiles, o),
+        "work": Scalar((count - cut, 2 * cut, cdiv(p.k, _DEPTH))),
+        "GROUPS": o["rows"] // _ROWS,
+        "COLUMNS": o["columns"],
+        "STAGES": _stages(p, arch, o),
+        "A_TRANSPOSED": p.a.transposed,
+        "B_TRANSPOSED": p.b.transposed,
+    }
+    compiler_options = {"num_warps": 4, "maxnreg": 168}
+    return [Launch(hopper_matmul, min(count + cut, arch.processors), values, compiler_options, check_numbering)]
+
+
+def _halves_of_b(p: Problem, width: int) -> Descriptor:
+    """One box takes the same columns of both halves of a gated activation's weight."""
+    one = arguments.by_descriptor(p, B, p.b, (p.k, p.n), (_DEPTH, width))
+    if p.halves == 1:
+        return one
+    shape, strides = (one.shape[0], 2, *one.shape[2:]), (one.strides[0], p.n * p.b.pitch, *one.strides[2:])
+    return replace(one, shape=shape, strides=strides, block=(1, 2, *one.block[2:]))

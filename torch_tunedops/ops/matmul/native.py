@@ -1,0 +1,101 @@
+"""The same results from PyTorch's ops, and so from cuBLAS."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+from torch_tunedops.ops import activations
+from torch_tunedops.ops.matmul.problem import GATED
+from torch_tunedops.ops.matmul.shapes import linear_dtype
+from torch_tunedops.tuning.contract import Config
+
+LT_EPILOGUE = Config.of("native", epilogue="cublaslt")
+LT_ACTIVATIONS = ("relu", "gelu_tanh")
+
+_IN_PLACE: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "relu": torch.relu_,
+    "gelu": torch._C._nn.gelu_,  # type: ignore[attr-defined]
+    "gelu_tanh": functools.partial(torch._C._nn.gelu_, approximate="tanh"),  # type: ignore[attr-defined]
+    "silu": functools.partial(F.silu, inplace=True),
+}
+
+
+def epilogue(x: torch.Tensor, activation: str | None, gate: torch.Tensor | None) -> torch.Tensor:
+    """Differentiable. The result's dtype is as PyTorch promotes."""
+    if activation in GATED:
+        value, x = x.chunk(2, -1)
+        x = value * activations.FUNCTIONS[GATED[activation]](x)
+    elif activation is not None:
+        x = activations.FUNCTIONS[activation](x)
+    return x if gate is None else x * gate
+
+
+def reference(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    gate: torch.Tensor | None,
+    residual: torch.Tensor | None,
+) -> torch.Tensor:
+    """`tuned.linear`, differentiably."""
+    return _after(F.linear(input, weight, bias), activation, gate, residual)
+
+
+def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return torch.matmul(a, b).contiguous()
+
+
+def linear(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    gate: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    saves: bool = False,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+    """Work in place where that is possible. With `saves`, return the pre-activation too."""
+    x = F.linear(input, weight, bias)
+    if saves:
+        return _after(x, activation, gate, residual).contiguous(), x.contiguous()
+    if activation in GATED:
+        value, x = x.chunk(2, -1)
+        x = value * _IN_PLACE[GATED[activation]](x)
+    elif activation is not None:
+        _IN_PLACE[activation](x)
+    return _scale_and_add(x, gate, residual).contiguous()
+
+
+def linear_with_lt_epilogue(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor,
+    activation: str,
+    gate: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    saves: bool = False,
+) -> torch.Tensor:
+    """cuBLASLt's GELU is the tanh form."""
+    x = torch._addmm_activation(bias, input.reshape(-1, input.shape[-1]), weight.t(), use_gelu=activation != "relu")
+    return _scale_and_add(x.view(*input.shape[:-1], -1), gate, residual).contiguous()
+
+
+def _after(
+    x: torch.Tensor, activation: str | None, gate: torch.Tensor | None, residual: torch.Tensor | None
+) -> torch.Tensor:
+    y = epilogue(x, activation, gate)
+    return (y if residual is None else residual + y).to(linear_dtype(x, residual))
+
+
+def _scale_and_add(x: torch.Tensor, gate: torch.Tensor | None, residual: torch.Tensor | None) -> torch.Tensor:
+    if residual is None:
+        return x if gate is None else x.mul_(gate)
+    out = x if x.dtype == residual.dtype else torch.empty_like(x, dtype=residual.dtype)
+    if gate is None:
+        return torch.add(residual, x, out=out)
+    return torch.addcmul(residual, x, gate.to(x.device), out=out)

@@ -1,0 +1,1 @@
+"""The tiled kernel in plain Triton, for every GPU."""

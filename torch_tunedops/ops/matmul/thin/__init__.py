@@ -1,0 +1,1 @@
+"""The kernel for a few rows, which streams the weight past the tensor cores."""

@@ -1,0 +1,54 @@
+"""Each program streams a few whole rows of the weight, so a small product still fills the GPU without splitting K."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from torch_tunedops.ops.matmul.addressing import addresses
+from torch_tunedops.ops.matmul.epilogue import finish
+from torch_tunedops.ops.matmul.tiles import locate
+
+
+@triton.jit
+def thin_matmul(
+    a: tl.tensor,
+    b: tl.tensor,
+    out: tl.tensor,
+    saved: tl.tensor,
+    bias: tl.tensor,
+    gate: tl.tensor,
+    residual: tl.tensor,
+    a_strides: tl.tuple,
+    b_strides: tl.tuple,
+    bias_strides: tl.tuple,
+    gate_strides: tl.tuple,
+    residual_strides: tl.tuple,
+    batch: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    walk: tl.tuple,
+    ACTIVATION: tl.constexpr,
+    HALVES: tl.constexpr,
+    ROUGH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    matrix, row, column = locate(tl.program_id(0), walk)
+    at = (matrix, row * ROWS, column * COLUMNS)
+    rows, columns = at[1] + tl.arange(0, ROWS)[:, None, None], at[2] + tl.arange(0, COLUMNS)[None, :, None]
+    depths = tl.arange(0, DEPTH)[None, None, :]
+    lefts = addresses((a, a_strides), matrix, batch, rows, depths)
+    acc: tl.tuple = ()
+    for half in tl.static_range(HALVES):
+        rights = addresses((b, b_strides), matrix, batch, half * n + columns, depths)
+        total = tl.zeros([ROWS, COLUMNS, DEPTH], tl.float32)
+        for depth in range(0, k, DEPTH):
+            right = tl.load(rights + depth, (columns < n) & (depths < k - depth), 0.0)
+            left = tl.load(lefts + depth, (rows < m) & (depths < k - depth), 0.0)
+            total += left.to(tl.float32) * right.to(tl.float32)
+        acc = acc + (tl.sum(total, 2),)
+    terms = (bias, bias_strides), (gate, gate_strides), (residual, residual_strides)
+    finish(acc, at, (batch, m, n), out, saved, *terms, ACTIVATION, ROUGH)
