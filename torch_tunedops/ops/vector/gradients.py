@@ -28,10 +28,10 @@ def training(forward: Operation, backward: Backward) -> Callable[..., torch.Tens
 
     def differentiate(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         args = [other if x is None else x for x, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
-        # The kernels can neither be differentiated again nor take a batch of gradients.
-        if torch.is_grad_enabled() or _is_batched(grad):
+        if fused.needs_reference(grad):
+            create_graph = torch.is_grad_enabled()
             with torch.enable_grad():
-                return fused.gradients_by_reference(forward.reference, args, ctx.needs_input_grad, grad)
+                return fused.gradients_by_reference(forward.reference, args, ctx.needs_input_grad, grad, create_graph)
         return tuple(backward(grad, args, ctx.needs_input_grad))
 
     methods = {"forward": staticmethod(run), "backward": staticmethod(differentiate)}
@@ -77,7 +77,3 @@ def through_activation(grad: torch.Tensor, x: torch.Tensor, activation: str) -> 
     if activation == "silu":
         return torch.ops.aten.silu_backward(grad, x)
     return torch.ops.aten.gelu_backward(grad, x, approximate="tanh" if activation == "gelu_tanh" else "none")
-
-
-def _is_batched(grad: torch.Tensor) -> bool:
-    return torch._C._functorch.is_legacy_batchedtensor(grad) or torch._C._are_functorch_transforms_active()

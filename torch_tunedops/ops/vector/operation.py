@@ -11,7 +11,7 @@ from torch_tunedops.arch import Arch, detect
 from torch_tunedops.ops import fused, registry
 from torch_tunedops.ops.tasks import FLOATS
 from torch_tunedops.ops.vector import shapes
-from torch_tunedops.ops.vector.task import Call, EmptyTask, VectorTask
+from torch_tunedops.ops.vector.task import Call, VectorTask
 from torch_tunedops.tuning.calls import Layout
 from torch_tunedops.tuning.choices import make_room
 from torch_tunedops.tuning.contract import Unsupported
@@ -41,17 +41,19 @@ class Operation:
         self.opaque: Any = None
         self._strides: dict[tuple[Any, ...], list[tuple[int, ...]]] = {}
 
-    def describe(self, *args: Any) -> Any:
+    def describe(self, *args: Any) -> VectorTask:
         device = shapes.home(args).device
         return self.describe_for(detect(device), device, *args)
 
-    def describe_for(self, arch: Arch, device: torch.device, *args: Any) -> Any:
+    def describe_for(self, arch: Arch, device: torch.device, *args: Any) -> VectorTask:
         """Describe the call as if its tensors, which may be meta tensors, were on `device`."""
         outputs = tuple(self._outputs(*args))
         tensors = [x for x in args if isinstance(x, torch.Tensor)]
         if arch.obstacle is not None:
             raise Unsupported(arch.obstacle)
         for x in tensors:
+            if x.numel() == 0:
+                raise Unsupported("the call has no elements")
             if x.dtype not in FLOATS:
                 raise Unsupported(f"the kernels take float16, bfloat16 and float32, not {x.dtype}")
             if x.device != tensors[0].device:
@@ -61,8 +63,15 @@ class Operation:
         if any(torch.Size(x.shape).numel() > _MOST_ELEMENTS for x in outputs):
             raise Unsupported("the call has more than 2**37 elements")
         arguments = tuple(Layout.of(x) if isinstance(x, torch.Tensor) else x for x in args)
-        call = Call(self, arch, device, arguments, outputs)
-        return EmptyTask(call) if any(x.numel() == 0 for x in tensors) else self._task(call)
+        return self._task(Call(self, arch, device, arguments, outputs))
+
+    def run(self, *args: Any) -> Any:
+        """The opaque op's kernel."""
+        for x in args:
+            if isinstance(x, torch.Tensor) and not x.numel():
+                result = self.allocate(*args)
+                return [gradient.zero_() for gradient in result] if self.is_backward else result
+        return self.dispatcher(fused.signature(args), *args)
 
     def allocate(self, *args: Any) -> Any:
         like = shapes.home(args)
@@ -88,10 +97,13 @@ class Operation:
         autocast: Callable[..., tuple[Any, ...]],
     ) -> None:
         """Register a forward op. See `Fused`."""
-        parts = fused.Fused(schema, arguments, self.dispatcher, self.allocate, self.reference, train, autocast)
+        parts = fused.Fused(
+            schema, arguments, self.dispatcher, self.allocate, self.reference, train, autocast, self.run
+        )
         self.opaque = fused.define(parts)
 
     def define_backward(self, parameters: str) -> None:
         """Register a backward op, which takes the output's gradient, `parameters`, and a bit for each result."""
         schema = f"_{self.name}(Tensor grad, {parameters}, int wanted) -> Tensor[]"
-        self.opaque = registry.define_opaque(schema, fused.dispatching(registry.enrol(self.dispatcher)), self.allocate)
+        self.opaque = registry.define_opaque(schema, self.run, self.allocate)
+        registry.enrol(self.dispatcher)

@@ -52,7 +52,8 @@ def entries() -> dict[str, list[tuple[dict[str, Any], list[Arguments]]]]:
     """Each op's conditions and calls. Rows are tried in this order."""
     wan, flux, held = _tensor(1, 32760, 1536), _tensor(1, 4608, 3072), {"width": {"max": WIDEST_HELD}}
     sdxl, geglu = _tensor(2, 320, 128, 128, dtype=FP16), _tensor(2, 4096, 5120, dtype=FP16).chunk(2, -1)
-    planes, last = {"channels_last": False}, {"channels_last": True}
+    planes, last = {"fused": True, "channels_last": False}, {"fused": True, "channels_last": True}
+    small = {"group_elements": {"max": 2**16}}
     return {
         "add": [({}, [(wan, wan, 1), (sdxl, _tensor(2, 320, 1, 1, dtype=FP16), 1)])],
         "gated_residual": [({}, [(wan, wan, _tensor(1, 1, 1536, dtype=FP32)), (flux, flux, _tensor(1, 1, 3072))])],
@@ -64,15 +65,17 @@ def entries() -> dict[str, list[tuple[dict[str, Any], list[Arguments]]]]:
         "layer_norm": [(held, [_modulated(1, 32760, 1536, FP32), _modulated(1, 4608, 3072), _affine(2, 4096, 640)])],
         "rope": [({}, [_rotated(18432, 24, norm=True), _rotated(8192, 12, norm=False)])],
         "group_norm": [
-            (planes | {"group_elements": {"max": 2**16}}, [_grouped(2, 1280, 32)]),
+            (planes | small, [_grouped(2, 1280, 32)]),
             (planes | {"elements": {"max": 2**24}}, [_grouped(2, 320, 128)]),
             (planes, [_grouped(1, 128, 1024)]),
-            (last | {"group_elements": {"max": 2**16}}, [_grouped(2, 1280, 32, last=True)]),
+            (last | small, [_grouped(2, 1280, 32, last=True)]),
             (last, [_grouped(2, 320, 128, last=True), _grouped(1, 128, 1024, last=True)]),
         ],
         "rms_norm_backward": [({}, [_backward(_weighted(1, 4608, 24, 128)), _backward(_weighted(1, 8192, 1536))])],
         "layer_norm_backward": [({}, [_backward(_modulated(1, 4608, 3072)), _backward(_affine(2, 4096, 640))])],
-        "group_norm_backward": [({}, [_backward(_grouped(2, 320, 128)), _backward(_grouped(1, 256, 256, last=True))])],
+        "group_norm_backward": [
+            ({"fused": True}, [_backward(_grouped(2, 320, 128)), _backward(_grouped(1, 256, 256, last=True))])
+        ],
     }
 
 

@@ -82,7 +82,7 @@ class VectorTask(ABC):
 
     @abstractmethod
     def traits(self) -> Key:
-        """Return the op's own part of the key. "fused" says whether PyTorch needs several passes over memory."""
+        """Return the op's own part of the key. "fused" says whether our kernel is bound to beat PyTorch's ops."""
 
     @abstractmethod
     def short_list(self) -> Sequence[tuple[Value, ...]]:
@@ -151,44 +151,3 @@ class VectorTask(ABC):
         if self.arch.vendor != "nvidia":
             return {"num_warps": warps}
         return {"num_warps": warps, "maxnreg": _REGISTERS // (max(occupancy, warps) * self.arch.wave_size) // 8 * 8}
-
-
-@dataclass(frozen=True)
-class EmptyTask:
-    """A call with no elements, for which every config comes to the same: no launch."""
-
-    call: Call
-
-    @property
-    def device(self) -> torch.device:
-        return self.call.device
-
-    def key(self) -> Key:
-        return {"elements": 0}
-
-    def fingerprint(self) -> str:
-        return "empty"
-
-    def accepts(self, config: Config) -> bool:
-        return True
-
-    def defaults(self) -> list[Config]:
-        return [Config("empty")]
-
-    def candidates(self, exhaustive: bool) -> list[Config]:
-        return []
-
-    def refinements(self) -> list[Config]:
-        return []
-
-    def trial(self) -> VectorTrial:
-        raise ValueError("an empty call has nothing to time")
-
-    def build(self, config: Config) -> Runner:
-        operation = self.call.operation
-
-        def run(*args: Any) -> Any:
-            result = operation.allocate(*args)
-            return [gradient.zero_() for gradient in result] if operation.is_backward else result
-
-        return run

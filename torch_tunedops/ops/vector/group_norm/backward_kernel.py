@@ -125,7 +125,7 @@ def group_totals(
             products += tl.load(pointers, exists, 0.0)
             grads += tl.load(pointers + 1, exists, 0.0)
         product, grad = tl.sum(products, 0), tl.sum(grads, 0)
-        wanted = (channels < GROUP) & (sample < 0)
+        wanted = channels < tl.where(sample < 0, GROUP, 0)
         if to_weight is not None:
             tl.store(to_weight + group * GROUP + channels, narrow(product, to_weight.dtype.element_ty), wanted)
         if to_bias is not None:

@@ -184,6 +184,8 @@ def _slab_statistics(
     )
     size = tl.full(channels.shape, GROUP, tl.float32) * count
     mean = tl.div_rn(_sum_groups(seen * means, GROUP, SLAB), size)
+    if x.dtype.element_ty == tl.float32:  # Only in fp32 does the rounding of a large sum show.
+        mean += _sum_groups(seen * (means - mean), GROUP, SLAB) / size
     squares = _sum_groups(squares + seen * (means - mean) * (means - mean), GROUP, SLAB)
     return mean, _factor(squares / size, eps)
 
@@ -204,18 +206,19 @@ def _sum_groups(values: tl.tensor, GROUP: tl.constexpr, SLAB: tl.constexpr) -> t
 def _merge(partials: tl.tensor, group: tl.tensor, entries: tl.tensor, eps: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
     """Return a group's mean and factor from its `entries` moments."""
     partials += 3 * group * entries
+    pivot = tl.load(partials + 1)  # Means are merged relative to the first, so that a large one costs no digits.
     seen, mean, squares = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for start in range(0, entries, BLOCK):
         index = start + tl.arange(0, BLOCK)
         more = tl.load(partials + 3 * index, index < entries, 0.0)
-        gap = tl.load(partials + 3 * index + 1, index < entries, 0.0) - mean
+        gap = tl.load(partials + 3 * index + 1, index < entries, pivot) - pivot - mean
         share = tl.where(seen == 0, 1.0, more / (seen + more))
         squares += tl.load(partials + 3 * index + 2, index < entries, 0.0) + seen * share * gap * gap
         mean += share * gap
         seen += more
     size = tl.sum(seen)
-    overall = tl.div_rn(tl.sum(seen * mean), size)
-    return overall, _factor(tl.sum(squares + seen * (mean - overall) * (mean - overall)) / size, eps)
+    overall = tl.sum(seen * mean) / size
+    return pivot + overall, _factor(tl.sum(squares + seen * (mean - overall) * (mean - overall)) / size, eps)
 
 
 @triton.jit

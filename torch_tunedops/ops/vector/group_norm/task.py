@@ -34,6 +34,7 @@ _WIDEST_SLAB = 256
 _MOST_GROUPS = 32  # In a slab.
 _LINE = 64  # The elements in a cache line.
 _SHORT = 64  # Up to this many positions, partial moments would be about as large as the output.
+_SMALLEST_FILLING = 2**10  # A group with fewer elements leaves most of a tile empty.
 _LARGEST_WHOLE = 2**20  # The elements of a slab that one program may read alone.
 
 
@@ -95,7 +96,7 @@ class _GroupTask(VectorTask):
             "positions": bucket(self._position.size),
             "group_elements": bucket(self._group * self._position.size),
             "elements": bucket(self._sample.size * self._channel.size * self._position.size),
-            "fused": True,
+            "fused": self._group * self._position.size >= _SMALLEST_FILLING,
         }
 
     def _tiling(self, options: Options, narrow: bool = False) -> _Tiling:

@@ -89,21 +89,29 @@ def _centred(
     for i in tl.static_range(PIECES):
         pieces = pieces + (load(x, strides, step, place, i * BLOCK + columns, WIDTH),)
     if CENTRE:
-        total = pieces[0]
-        for i in tl.static_range(1, PIECES):
-            total += pieces[i]
-        mean = _exact_mean(total, WIDTH)
-        centred = ()
-        for i in tl.static_range(PIECES):
-            piece = pieces[i] - mean
-            if (i + 1) * BLOCK > WIDTH:
-                piece = tl.where(i * BLOCK + columns < WIDTH, piece, 0.0)
-            centred = centred + (piece,)
-        pieces = centred
+        pieces = _less_mean(pieces, WIDTH)
+        if x.dtype.element_ty == tl.float32:  # Only in fp32 does the rounding of a large mean show.
+            pieces = _less_mean(pieces, WIDTH)
     squares = pieces[0] * pieces[0]
     for i in tl.static_range(1, PIECES):
         squares += pieces[i] * pieces[i]
     return pieces, tl.rsqrt(_mean(squares, WIDTH) + eps)
+
+
+@triton.jit
+def _less_mean(pieces: tl.tuple, WIDTH: tl.constexpr) -> tl.tuple:
+    BLOCK: tl.constexpr = pieces[0].shape[1]
+    total = pieces[0]
+    for i in tl.static_range(1, len(pieces)):
+        total += pieces[i]
+    mean = _exact_mean(total, WIDTH)
+    centred = ()
+    for i in tl.static_range(len(pieces)):
+        piece = pieces[i] - mean
+        if (i + 1) * BLOCK > WIDTH:
+            piece = tl.where(tl.arange(0, BLOCK)[None, :] + i * BLOCK < WIDTH, piece, 0.0)
+        centred = centred + (piece,)
+    return centred
 
 
 @triton.jit
@@ -125,10 +133,13 @@ def _looped_statistics(
         for start in range(0, WIDTH, BLOCK):
             total += load(x, strides, step, place, start + columns, WIDTH)
         mean = _exact_mean(total, WIDTH)
-    squares = tl.zeros((ROWS, BLOCK), tl.float32)
+    residues, squares = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
     for start in range(0, WIDTH, BLOCK):
         piece = tl.where(start + columns < WIDTH, load(x, strides, step, place, start + columns, WIDTH) - mean, 0.0)
+        residues += piece
         squares += piece * piece
+    if CENTRE:
+        mean += _mean(residues, WIDTH)  # What the long sum lost to rounding.
     return mean, tl.rsqrt(_mean(squares, WIDTH) + eps)
 
 
@@ -251,5 +262,5 @@ def _store_sums(base: tl.tensor, strides: tl.tuple, row: tl.tuple, sums: tl.tupl
     if base is not None:
         BLOCK: tl.constexpr = sums[0].shape[1]
         for i in tl.static_range(len(sums)):
-            columns = i * BLOCK + tl.arange(0, BLOCK)[None, :]
+            columns = tl.arange(0, BLOCK)[None, :] + i * BLOCK
             store(base, strides, 1, row, columns, WIDTH, tl.sum(sums[i], 0, keep_dims=True))

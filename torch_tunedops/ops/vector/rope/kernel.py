@@ -66,7 +66,8 @@ def rope(
 
 @triton.jit
 def _further(place: tl.tuple, offset: tl.constexpr, heads: tl.tensor) -> tl.tuple:
-    return place[0], place[1] + offset, place[2], place[3] & (place[1] + offset < heads)
+    head = place[1] + offset
+    return place[0], head, place[2], place[3] & (tl.zeros_like(place[2]) + head < heads)
 
 
 @triton.jit

@@ -1,0 +1,39 @@
+"""The shipped rows of the vector ops, and what the compiler makes of them."""
+
+import json
+
+import pytest
+import torch
+
+from tests.ops.attention.cross_compile import ARCHES
+from tests.ops.vector.cross_compile import served
+from tests.subprocesses import run_compiling
+from torch_tunedops.arch import lookup
+from torch_tunedops.ops.vector.survey import SURVEYS
+from torch_tunedops.tuning.contest import HARMLESS_SPILL
+from torch_tunedops.tuning.contract import Config
+
+WHOLE = ["sm90", "gfx942"]
+OTHERS = [name for name in ARCHES if name not in WHOLE]
+SAMPLED = [f"{name}:{list(SURVEYS)[index % len(SURVEYS)]}" for index, name in enumerate(OTHERS)]
+"""All rows on all targets take a minute to compile, so beyond one for each vendor, the targets share the ops out."""
+
+
+@pytest.mark.parametrize("name", ARCHES)
+def test_every_surveyed_call_has_a_row_and_every_row_a_call(name):
+    for op, survey in SURVEYS.items():
+        assert all(task is not None for _, task in served(name, op))
+        for region in survey(ARCHES[name], torch.device("meta")):
+            for task in region.tasks:
+                rows = lookup(task.arch, op, task.key())
+                assert any(task.accepts(Config(row.implementation, row.options)) for row in rows), (op, task.key())
+                assert all(field in task.key() for field in [*region.when, *region.native_when])
+
+
+def test_rows_compile_to_wide_loads_with_no_long_division():
+    kernels = json.loads(run_compiling("tests.ops.vector.cross_compile", *WHOLE, *SAMPLED))
+    assert {kernel["name"].split()[0] for kernel in kernels} == set(ARCHES)
+    for kernel in kernels:
+        assert kernel["fits"] and kernel["spilled_bytes"] <= HARMLESS_SPILL, kernel
+        assert kernel["wide_loads"] or not kernel["moves_tiles"], kernel
+        assert not kernel["long_divisions"], kernel
