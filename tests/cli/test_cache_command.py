@@ -10,7 +10,7 @@ import torch
 
 from tests.tuning.samples import CALLS, RESAVED, WINNERS, edited, snapshot
 from tests.tuning.test_cache import SAMPLE_CACHE, SAMPLE_ENTRY, SAMPLE_IDENTITY
-from torch_tunedops.ops import registry, workloads
+from torch_tunedops.ops import registry, surveys, workloads
 from torch_tunedops.tuning import cache, inventory, transfer
 
 
@@ -81,6 +81,13 @@ def test_an_entry_that_cannot_serve_here_is_imported_and_marked(tunedops, tmp_pa
     assert ("will not serve here" in out) == bool(differs)
     assert status in tunedops("cache", "list").out
     assert [row["differs"] for row in json.loads(tunedops("cache", "list", "--json").out)] == [differs]
+
+
+@pytest.mark.parametrize("op", surveys.SURVEYS)
+def test_an_entry_of_any_op_is_known_to_be_outdated(tunedops, root, device, op):
+    task = registry.task_for(workloads.load("flux")[0], torch.device(device))
+    cache.write(root, replace(cache.Identity.of(op, task), fingerprint="old"), SAMPLE_ENTRY)
+    assert "outdated" in tunedops("cache", "list").out
 
 
 def test_list_and_export_name_a_damaged_file_and_go_on(tunedops, root):

@@ -71,6 +71,12 @@ def test_named_models_are_tuned_at_their_real_size(tunedops, root):
     assert [dict(identity.key)["kv_len"] for identity, _ in inventory.scan(root).entries] == [512, 2**17]
 
 
+def test_a_models_other_ops_are_tuned_too(tunedops, root):
+    assert "0 skipped, 0 failed" in tunedops("tune", "--model", "clip").out
+    assert {identity.op for identity, _ in inventory.scan(root).entries} == {"flash_attn", "linear"}
+    assert "Tuning 3 calls" in tunedops("tune", "--model", "clip", "--op", "linear", "rope").out
+
+
 def test_a_failing_call_does_not_stop_the_rest(tunedops, tmp_path):
     good = calls.load(CALLS)[0]
     listed = [calls.RecordedCall("flash_attn", good.arguments[:2]), calls.RecordedCall("later_op", ()), good]

@@ -96,8 +96,8 @@ def test_every_shipped_call_is_valid_for_its_op(name, device):
     assert len(set(loaded)) == len(loaded) > 0
     for call in loaded:
         if call.op != "flash_attn":
-            continue
-        if name.endswith("-vae"):
+            assert registry.task_for(call, torch.device(device)).defaults()
+        elif name.endswith("-vae"):
             with pytest.raises(Unsupported, match="head dims"):
                 registry.task_for(call, torch.device(device))
         else:

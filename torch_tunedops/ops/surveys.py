@@ -9,8 +9,12 @@ import torch
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops.attention import op as attention
 from torch_tunedops.ops.attention import survey as attention_survey
+from torch_tunedops.ops.matmul import survey as matmul_survey
+from torch_tunedops.ops.vector import survey as vector_survey
 from torch_tunedops.tuning.tabulate import Region
 
 SURVEYS: dict[str, Callable[[Arch, torch.device], list[Region]]] = {
     attention.NAME: attention_survey.regions,
+    **matmul_survey.SURVEYS,
+    **vector_survey.SURVEYS,
 }
