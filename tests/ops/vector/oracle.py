@@ -149,22 +149,27 @@ def check(call, config=None):
     return ours
 
 
-def gradients(call, run, grad, needed=None):
+def _result_and_gradients(call, run, grad, needed=None):
     call = call.leaves(needed)
     out = run(call)
-    return torch.autograd.grad(out, [x for x in call.tensors if x.requires_grad], grad.to(out.dtype))
+    return out.detach(), *torch.autograd.grad(out, [x for x in call.tensors if x.requires_grad], grad.to(out.dtype))
+
+
+def gradients(call, run, grad):
+    return _result_and_gradients(call, run, grad)[1:]
 
 
 def check_gradients(call, config=None, needed=None, grad=None, native="never"):
-    """Likewise for the gradients. `config` is the backward kernel's. Returns the trace."""
+    """Likewise for the result and the gradients. `config` is the backward kernel's. Returns the trace."""
     grad = torch.randn_like(call.pytorch()) if grad is None else grad
     backward = forced(f"{call.op}_backward", config)
     with tt.settings(tune="off", native=native), backward, tt.trace() as calls:
-        ours = gradients(call, Call.ours, grad, needed)
-    theirs = gradients(call, Call.pytorch, grad, needed)
-    exact = gradients(call.map(torch.Tensor.double), Call.expression, grad, needed)
+        ours = _result_and_gradients(call, Call.ours, grad, needed)
+    theirs = _result_and_gradients(call, Call.pytorch, grad, needed)
+    exact = _result_and_gradients(call.map(torch.Tensor.double), Call.expression, grad, needed)
     for results in zip(ours, theirs, exact, strict=True):
         assert_accurate(*results)
+    assert calls[0].op == call.op
     if call.op.endswith("norm") and native == "never":
         assert [record.op for record in calls] == [call.op, f"{call.op}_backward"]
     return calls

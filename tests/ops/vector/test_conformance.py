@@ -81,12 +81,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_forward(name):
-    check(CALLS[name]())
-
-
-@pytest.mark.parametrize("name", CALLS)
-def test_gradients(name):
+def test_results_and_gradients(name):
     check_gradients(CALLS[name]())
 
 

@@ -27,7 +27,8 @@ def test_samples(name, device):
     info = next(info for info in op_db if info.name == name)
     samples = list(info.sample_inputs(device, FP32))
     assert samples
-    for sample in samples:
+    # The interpreter takes a second for each of the many samples of group_norm.
+    for sample in samples[:: 5 if device == "cpu" and "group" in name else 1]:
         call = ADAPTERS[name](sample.input, *sample.args, **sample.kwargs)
         if call.args[0].numel():
             check(call)

@@ -13,10 +13,10 @@ from torch_tunedops.ops.vector.survey import SURVEYS
 from torch_tunedops.tuning.contest import HARMLESS_SPILL
 from torch_tunedops.tuning.contract import Config
 
-WHOLE = ["sm90", "gfx942"]
-OTHERS = [name for name in ARCHES if name not in WHOLE]
-SAMPLED = [f"{name}:{list(SURVEYS)[index % len(SURVEYS)]}" for index, name in enumerate(OTHERS)]
-"""All rows on all targets take a minute to compile, so beyond one for each vendor, the targets share the ops out."""
+AMD = [name for name, arch in ARCHES.items() if arch.vendor == "amd"]
+NVIDIA = [name for name in ARCHES if name not in AMD]
+SHARED_OUT = [f"{names[i % len(names)]}:{op}" for names in (AMD, NVIDIA) for i, op in enumerate(SURVEYS)]
+"""All rows on all targets take minutes to compile, so each vendor's targets share the ops out."""
 
 
 @pytest.mark.parametrize("name", ARCHES)
@@ -31,7 +31,7 @@ def test_every_surveyed_call_has_a_row_and_every_row_a_call(name):
 
 
 def test_rows_compile_to_wide_loads_with_no_long_division():
-    kernels = json.loads(run_compiling("tests.ops.vector.cross_compile", *WHOLE, *SAMPLED))
+    kernels = json.loads(run_compiling("tests.ops.vector.cross_compile", *SHARED_OUT))
     assert {kernel["name"].split()[0] for kernel in kernels} == set(ARCHES)
     for kernel in kernels:
         assert kernel["fits"] and kernel["spilled_bytes"] <= HARMLESS_SPILL, kernel

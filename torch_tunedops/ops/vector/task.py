@@ -147,7 +147,8 @@ class VectorTask(ABC):
         """Offer each thread the registers that leave room for `occupancy` warps on a processor.
 
         Left to itself, NVIDIA's assembler saves registers by waiting for each load before it starts the next.
+        Loads of single elements would spill under such a limit.
         """
-        if self.arch.vendor != "nvidia":
+        if self.arch.vendor != "nvidia" or not self.key()["aligned"]:
             return {"num_warps": warps}
         return {"num_warps": warps, "maxnreg": _REGISTERS // (max(occupancy, warps) * self.arch.wave_size) // 8 * 8}

@@ -40,12 +40,11 @@ def _outputs(
 def _split(x: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
     """Return the first and the second element of each pair."""
     half = x.shape[-1] // 2
-    first, second = x.unflatten(-1, (half, 2)).unbind(-1) if interleaved else x.unflatten(-1, (2, half)).unbind(-2)
-    return first, second
+    return (x[..., ::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])
 
 
 def _join(first: Tensor, second: Tensor, interleaved: bool) -> Tensor:
-    return torch.stack((first, second), -1 if interleaved else -2).flatten(-2)
+    return torch.stack((first, second), -1).flatten(-2) if interleaved else torch.cat((first, second), -1)
 
 
 def _is_half(table: Tensor, input: Tensor) -> bool:
