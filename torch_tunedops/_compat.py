@@ -50,6 +50,13 @@ def tma_copies() -> tuple[Any, Any]:
     return tma.async_copy_global_to_shared, tma.async_copy_shared_to_global
 
 
+def reinterpret_shared() -> Any:
+    """Return the method that views a Gluon buffer in another shape, which was private at first."""
+    from triton.experimental.gluon.language import shared_memory_descriptor as buffer
+
+    return getattr(buffer, "reinterpret", None) or buffer._reinterpret
+
+
 def source_class(kernel: Any) -> Any:
     """Return the class that wraps `kernel` for `triton.compile`."""
     if kernel.is_gluon():

@@ -27,10 +27,10 @@ def test_opcheck(kind):
         torch.library.opcheck(torch.ops.tuned._flash_attn_infer.default, tuple(call))
 
 
-def _layout_cases():
+def _layout_cases(stores):
     for lead, q_len in [((2, 2), 5), ((1, 2), 5), ((2, 1), 1)]:
         call = random_call(q_len, 6, lead=lead)
-        yield from (call._replace(q=store(call.q)) for store in layouts.ALL.values())
+        yield from (call._replace(q=store(call.q)) for store in stores.values())
     call = random_call(5, 6, lead=(2, 2)).map(layouts.ALL["BSHD"])
     yield from (call._replace(q=q) for q in (call.q[:1], call.q[0], call.q[0, 0], call.q[:, :1].expand_as(call.q)))
     yield call._replace(k=call.k[:, :1], v=call.v[:, :1], gqa=True)
@@ -42,15 +42,14 @@ def _layout_cases():
 
 @pytest.mark.parametrize("native", ["never", "always"])
 def test_real_and_fake_strides_agree(native):
-    for call in _layout_cases():
+    # On a GPU, PyTorch's own kernel gives wrong answers for these, or ends the process.
+    faulty = ("odd row stride", "one element in") if native == "always" and torch.cuda.is_available() else ()
+    for call in _layout_cases({name: store for name, store in layouts.ALL.items() if name not in faulty}):
         with tt.settings(native=native):
             real = call.through(flash_attn)
         with FakeTensorMode() as mode:
             fake = Call(*(mode.from_tensor(x) if torch.is_tensor(x) else x for x in call)).through(flash_attn)
-        if native == "never":
-            assert_right(real, call)
-        else:  # On a GPU, PyTorch's own answer is wrong for some misaligned tensors.
-            assert same_bits(real, call.through(pytorch_sdpa))
+        assert_right(real, call)
         assert (real.shape, real.dtype, real.device) == (fake.shape, fake.dtype, fake.device)
         # The stride of a dim with one entry addresses nothing.
         placed = [dim for dim in range(real.dim()) if real.shape[dim] > 1]

@@ -27,7 +27,7 @@ def unsplit(kernel):
 def test_every_kind_of_last_wave(hopper, device, name):
     """Whole waves, with none, a few and too many tiles left over, and with fewer steps than subtiles and more."""
     processors = detect(torch.device(device)).processors
-    for tiles in (processors, 2 * processors + 6, processors + processors // 2, 2 * processors - 6):
+    for tiles in (processors, 2 * processors + 8, processors + processors // 2, 2 * processors - 2):
         for k in (64, 136, 712):
             call = CALLS[name](128 * (tiles // 2) - 8, 496, k)
             first = hopper.check(call)
@@ -44,8 +44,8 @@ def test_every_kind_of_last_wave(hopper, device, name):
     ],
     ids=str,
 )
-def test_other_tiles(hopper, options):
-    hopper.but(**options).check(CALLS["gate"](5000, 1112, 328))
+def test_other_tiles(device, options):
+    available("hopper", device).but(**options).check(CALLS["gate"](5000, 1112, 328))
 
 
 @pytest.mark.parametrize(("subtiles", "saved"), [(1, 2), (2, 4)])

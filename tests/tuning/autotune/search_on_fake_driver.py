@@ -1,6 +1,7 @@
 """Search as on a GPU, with real compiles for sm90 and a driver that launches nothing. Prints what happened."""
 
 import ctypes
+import gc
 import json
 import os
 import sys
@@ -13,6 +14,7 @@ import torch_tunedops as tt
 from tests.tuning.autotune import kernel
 from tests.tuning.record_launches import Driver
 from torch_tunedops.tuning import contest, search
+from torch_tunedops.tuning.autotune.arguments import Copies
 
 
 class HostDriver(Driver):
@@ -47,9 +49,11 @@ def main(library):
 
     triton.knobs.runtime.jit_cache_hook = meet
     tuner = kernel.tuned(kernel.increment, num_warps=[1, 2])
+    gc.disable()
     with tt.trace() as calls:
         tuner[kernel.blocks(128)](torch.zeros(128), 128)
     found = {"source": calls[0].source, "config": calls[0].config, "gain": tuner.gain, "compilers": compilers}
+    found["copies"] = sum(type(x) is Copies for x in gc.get_objects())
     print(json.dumps(found | {"launched": sorted(set(launches)), "last": launches[-1]}))
 
 

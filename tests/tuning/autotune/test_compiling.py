@@ -20,6 +20,7 @@ def test_configs_compile_side_by_side_and_once_and_the_winner_is_launched(tmp_pa
     env = {"TRITON_LIBCUDA_PATH": str(tmp_path), "TUNEDOPS_CACHE_DIR": str(tmp_path)}
     found = json.loads(run_compiling("tests.tuning.autotune.search_on_fake_driver", library, env=env))
     assert found["source"] == "search" and found["gain"] > 0
+    assert found["copies"] == 0
     assert len(found["compilers"]) == len(set(found["compilers"])) == 4
     assert found["launched"] == [[2, 32], [2, 64], [4, 32], [4, 64]]
     assert found["last"] == [128 // found["config"]["BLOCK"], 32 * found["config"]["num_warps"]]

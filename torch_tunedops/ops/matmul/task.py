@@ -131,7 +131,7 @@ class MatmulTask:
         }
 
     def fingerprint(self) -> str:
-        shared = ("_compat.py", "ops/activations.py", "ops/warpgroups.py")
+        shared = ("_compat.py", "ops/activations.py", "ops/launching.py", "ops/warpgroups.py")
         own = ("addressing.py", "arguments.py", "epilogue.py", "problem.py", "tiles.py", *IMPLEMENTATIONS)
         return tasks.fingerprint(*shared, *(f"ops/matmul/{name}" for name in own))
 

@@ -10,7 +10,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
 from torch_tunedops.ops import warpgroups
-from torch_tunedops.ops.matmul.hopper import epilogue, pipeline
+from torch_tunedops.ops.launching import follow_predecessor
+from torch_tunedops.ops.matmul.hopper import epilogue, pairs, pipeline
 from torch_tunedops.ops.matmul.hopper.pipeline import ROWS
 from torch_tunedops.ops.warpgroups import accumulator_layout
 
@@ -51,8 +52,7 @@ def _compute_tile(
         )
 
     # The last steps hide these divisions and loads.
-    GROUPS: gl.constexpr = ring[0].shape[0] // ring[2].shape[0]
-    number, row, column = pipeline.place(tile, side, walk, GROUPS * ROWS, COLUMNS // HALVES)
+    number, row, column = pipeline.place(tile, side, walk, ring, COLUMNS // HALVES)
     at = epilogue.request_subtile(terms, (number, row + GROUP * ROWS, column), sizes, GROUP, gl.to_tensor(True))
     if len(terms[3]):
         bias = epilogue.request_bias(terms[3], column, sizes[2], acc.shape[1], HALVES)
@@ -83,19 +83,22 @@ def _consume(
     factors, ring, terms, sizes, _walk, work = shared
     dtype: gl.constexpr = factors[0].dtype
     STAGES: gl.constexpr = ring[2].shape[0]
+    if len(ring) == 4:
+        pairs.meet()
     for slot in gl.static_range(STAGES):
         pipeline.release(ring, slot)
 
-    zero, program, acc = gl.to_tensor(0), gl.program_id(0), _zeros(COLUMNS)
+    first, teams = pipeline.team(ring)
+    zero, acc = gl.to_tensor(0), _zeros(COLUMNS)
     nowhere = epilogue.request_subtile(terms, (zero, zero, zero), sizes, GROUP, gl.to_tensor(False))
     state = (zero, zero, zero), epilogue.hold(acc, dtype, terms[0][1].shape[4], HALVES), nowhere, zero, zero
-    for tile in range(program, work[0], gl.num_programs(0)):
+    for tile in range(first, work[0], teams):
         acc, state = _compute_tile(
             acc, state, tile, 0, factors[1], shared, GROUP, COLUMNS, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED
         )
     if len(factors) == 3:
-        if program < work[1]:
-            half, cut, side = _zeros(COLUMNS // 2), work[0] + program // 2, program % 2
+        if first < work[1]:
+            half, cut, side = _zeros(COLUMNS // 2), work[0] + first // 2, first % 2
             state = _compute_tile(
                 half,
                 state,
@@ -121,6 +124,7 @@ def _consume(
 @gluon.jit
 def hopper_matmul(
     a: gl.tensor,
+    piece_of_b: gl.tensor,
     b: gl.tensor,
     half_b: gl.tensor,
     out: gl.tensor,
@@ -147,6 +151,9 @@ def hopper_matmul(
     """`batched` is 1 or 0 for each of `a`, `b` and the residual: whether it moves with the batch."""
     factors = (a, b) if half_b is None else (a, b, half_b)
     ring = pipeline.allocate(a, STAGES * GROUPS), pipeline.allocate(b, STAGES), warpgroups.arrival_barriers(STAGES, 1)
+    if piece_of_b is not None:
+        pairs.create_barriers(STAGES)
+        ring = ring + ((),)
     terms = (
         (out, pipeline.allocate(out, GROUPS)),
         () if saved is None else (saved, pipeline.allocate(saved, GROUPS)),
@@ -158,6 +165,7 @@ def hopper_matmul(
     )
     shared = (factors, ring, terms, (batch, m, n), walk, work)
     WIDTH: gl.constexpr = COLUMNS // HALVES
+    follow_predecessor()
     if GROUPS == 1:
         gl.warp_specialize(
             [
@@ -166,6 +174,19 @@ def hopper_matmul(
             ],
             [1],
             [40],
+        )
+    elif piece_of_b is not None:
+        # Triton rounds the warps up to a multiple of four, and each of those has to meet the other block.
+        gl.warp_specialize(
+            [
+                (_consume, (shared, 0, COLUMNS, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED)),
+                (_consume, (shared, 1, COLUMNS, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED)),
+                (pipeline.produce, (factors, ring, batched, walk, work, WIDTH, A_TRANSPOSED, B_TRANSPOSED)),
+                (pairs.meet, ()),
+                (pairs.meet, ()),
+            ],
+            [4, 1, 1, 2],
+            [232, 40, 40, 40],
         )
     else:
         gl.warp_specialize(

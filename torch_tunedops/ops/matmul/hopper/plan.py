@@ -11,6 +11,7 @@ import torch
 from triton import cdiv
 
 from torch_tunedops.arch import Arch
+from torch_tunedops.ops import launching
 from torch_tunedops.ops.matmul import arguments, tiles
 from torch_tunedops.ops.matmul.problem import RESIDUAL, A, B, Problem, describable
 from torch_tunedops.tuning.launch import Descriptor, Launch, Scalar
@@ -21,6 +22,7 @@ OPTIONS: dict[str, tuple[Any, ...]] = {
     "columns": (64, 128, 256),
     "most_stages": (3, 4, 6, 8),
     **tiles.OPTIONS,
+    "paired": (False, True),
     "halve_last_wave": (False, True),
     "subtiles": (1, 2, 4),
     "saved_subtiles": (1, 2, 4),
@@ -30,7 +32,7 @@ COMPILER_OPTIONS: dict[str, tuple[int, ...]] = {}
 
 Options = dict[str, Any]
 _ROWS = _DEPTH = 64  # Of a warpgroup's step.
-_SMALL_BUFFERS = 2560  # Barriers, and room to pass the bias and the gate between threads.
+_SMALL_BUFFERS = 3072  # Barriers, and room to pass the bias and the gate between threads.
 
 
 def covers(problem: Problem, arch: Arch) -> bool:
@@ -43,6 +45,8 @@ def covers(problem: Problem, arch: Arch) -> bool:
 def fits(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> bool:
     p, o = problem, options
     if p.saves and o["saved_subtiles"] < o["subtiles"]:  # The pre-activation leaves with the subtile that it makes.
+        return False
+    if o["paired"] and ((o["rows"], o["columns"]) != (128, 256) or arch.processors % 2):
         return False
     if o["halve_last_wave"] and (o["subtiles"] == 1 or o["columns"] == 64):
         return False
@@ -86,7 +90,7 @@ def _tiles(p: Problem) -> list[tuple[int, int]]:
 def _usual(p: Problem, rows: int, columns: int) -> Options:
     subtiles = 4 if columns == 256 else 2
     options = dict(rows=rows, columns=columns, most_stages=8, order="rows", group=8, halve_last_wave=columns > 64)
-    return options | {"subtiles": subtiles, "saved_subtiles": subtiles}
+    return options | {"paired": False, "subtiles": subtiles, "saved_subtiles": subtiles}
 
 
 def _walks(p: Problem) -> list[Options]:
@@ -102,18 +106,20 @@ def launches(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> list[L
     from triton.experimental.gluon.language import NVMMASharedLayout
 
     from torch_tunedops.ops.matmul.hopper.kernel import hopper_matmul
+    from torch_tunedops.ops.matmul.hopper.pairs import check_layout
     from torch_tunedops.ops.warpgroups import check_numbering
 
     p, o = problem, options
-    width = o["columns"] // p.halves
-    row_tiles, column_tiles = cdiv(p.m, o["rows"]), cdiv(p.n, width)
+    width, blocks = o["columns"] // p.halves, 2 if o["paired"] else 1
+    row_tiles, column_tiles, teams = cdiv(p.m, blocks * o["rows"]), cdiv(p.n, width), arch.processors // blocks
     count = p.batch * row_tiles * column_tiles
-    last_wave = count % arch.processors
-    cut = last_wave if o["halve_last_wave"] and 2 * last_wave <= arch.processors else 0
+    last_wave = count % teams
+    cut = last_wave if o["halve_last_wave"] and 2 * last_wave <= teams else 0
 
     subtile = (_ROWS, width // o["subtiles"])
     descriptors = {
         "a": arguments.by_descriptor(p, A, p.a, (p.m, p.k), (_ROWS, _DEPTH)),
+        "piece_of_b": replace(_halves_of_b(p, 64), block=(1, 1, 64, 64)) if o["paired"] else None,
         "b": _halves_of_b(p, width),
         "half_b": _halves_of_b(p, width // 2) if o["halve_last_wave"] else None,
         "out": arguments.out_by_descriptor(p, subtile),
@@ -136,8 +142,9 @@ def launches(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> list[L
         "A_TRANSPOSED": p.a.transposed,
         "B_TRANSPOSED": p.b.transposed,
     }
-    compiler_options = {"num_warps": 4, "maxnreg": 168}
-    return [Launch(hopper_matmul, min(count + cut, arch.processors), values, compiler_options, check_numbering)]
+    compiler_options = {"num_warps": 4, "maxnreg": 168, **launching.EARLY}
+    verify = check_layout if o["paired"] else check_numbering
+    return [Launch(hopper_matmul, min(count + cut, teams), values, compiler_options, verify, blocks)]
 
 
 def _halves_of_b(p: Problem, width: int) -> Descriptor:

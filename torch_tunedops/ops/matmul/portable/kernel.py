@@ -144,9 +144,11 @@ def portable_matmul(
 ) -> None:
     """`work` is the number of tiles, the parts into which K is split, and the steps of `DEPTH` in each part."""
     tiles, splits, steps = work
+    # With two accumulators in a flattened loop, ptxas waits for every product.
+    FLATTEN: tl.constexpr = PERSISTENT and HALVES == 1
     # A flat grid's loop has one trip, and the compiler removes it.
     for trip in tl.range(
-        0, tl.cdiv(tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1, flatten=PERSISTENT
+        0, tl.cdiv(tiles - tl.program_id(0), tl.num_programs(0)) if PERSISTENT else 1, flatten=FLATTEN
     ):
         part, row, column = locate(tl.program_id(0) + trip * tl.num_programs(0), walk)
         matrix, first = (part, 0) if partial is None else (part // splits, part % splits * steps * DEPTH)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from torch_tunedops.ops.launching import follow_predecessor
 from torch_tunedops.ops.matmul.addressing import addresses
 from torch_tunedops.ops.matmul.epilogue import finish
 from torch_tunedops.ops.matmul.tiles import locate
@@ -35,12 +36,15 @@ def thin_matmul(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     matrix, row, column = locate(tl.program_id(0), walk)
     at = (matrix, row * ROWS, column * COLUMNS)
     rows, columns = at[1] + tl.arange(0, ROWS)[:, None, None], at[2] + tl.arange(0, COLUMNS)[None, :, None]
     depths = tl.arange(0, DEPTH)[None, None, :]
     lefts = addresses((a, a_strides), matrix, batch, rows, depths)
+    if EARLY:
+        follow_predecessor()
     acc: tl.tuple = ()
     for half in tl.static_range(HALVES):
         rights = addresses((b, b_strides), matrix, batch, half * n + columns, depths)

@@ -8,6 +8,7 @@ from typing import Any
 from triton import cdiv
 
 from torch_tunedops.arch import Arch
+from torch_tunedops.ops import launching
 from torch_tunedops.ops.matmul import arguments, tiles
 from torch_tunedops.ops.matmul.problem import Problem
 from torch_tunedops.ops.matmul.thin.kernel import thin_matmul
@@ -55,5 +56,6 @@ def launches(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> list[L
     p, column_tiles = problem, cdiv(problem.n, options["columns"])
     shape = {"ROWS": bucket(p.m), "COLUMNS": options["columns"], "DEPTH": options["depth"]}
     walk = tiles.walk(1, column_tiles, {"order": "rows", "group": 1})
-    values = arguments.epilogue(p, arch) | arguments.factors(p) | shape | {"walk": walk}
-    return [Launch(thin_matmul, p.slices * column_tiles, values, {"num_warps": options["num_warps"]})]
+    values = arguments.epilogue(p, arch) | arguments.factors(p) | shape | {"walk": walk, "EARLY": arch.has_tma}
+    compiler_options = {"num_warps": options["num_warps"], **(launching.EARLY if arch.has_tma else {})}
+    return [Launch(thin_matmul, p.slices * column_tiles, values, compiler_options)]
