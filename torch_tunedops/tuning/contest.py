@@ -38,6 +38,7 @@ def usable_cpus() -> int:
 def dismiss(error: Exception) -> str:
     """Summarise `error` and empty its frames, which would keep the trial's tensors if it is part of a cycle."""
     traceback.clear_frames(error.__traceback__)
+    error.__traceback__ = None  # In Python 3.12, a context manager that swallows an error makes such a cycle.
     return summarise(error)
 
 
@@ -54,7 +55,7 @@ class Contest:
         self._progress = progress
         self._rejected = rejected
         self._watches: dict[Config, timing.Stopwatch] = {}
-        self.trial: Trial = task.trial()
+        self._trial: Trial = task.trial()
 
     def compile(self, configs: Sequence[Config], last_start: float = inf) -> list[Config]:
         """Return the configs that compile and fit, in their order.
@@ -66,9 +67,9 @@ class Contest:
             if not (self.compiled.keys() - self._rejected.keys()) or time.monotonic() < last_start:
                 with self._rejecting(config):
                     try:
-                        needs = self.trial.compile(config)
+                        needs = self._trial.compile(config)
                     except SystemError:  # Some CPython releases' `ast.parse` fails now and then in threads.
-                        needs = self.trial.compile(config)
+                        needs = self._trial.compile(config)
                     if needs is not None and needs.shared > self._shared_memory:
                         raise ValueError(f"needs {needs.shared} bytes of shared memory, over {self._shared_memory}")
                     self.compiled[config] = needs
@@ -99,7 +100,7 @@ class Contest:
                 break
             self._progress.show("checking", done, len(configs))
             with self._rejecting(config):
-                self.trial.check(config)
+                self._trial.check(config)
                 right.append(config)
         return right
 
@@ -108,7 +109,7 @@ class Contest:
         times = {}
         for config in configs:
             with self._rejecting(config):
-                times[config] = [timing.HostStopwatch(self.trial.runner(config)).sample(0.0, 0.0)]
+                times[config] = [timing.HostStopwatch(self._trial.runner(config)).sample(0.0, 0.0)]
         return times
 
     def sweep(self, configs: Sequence[Config], seconds: float, last_start: float = inf) -> dict[Config, float]:
@@ -122,7 +123,7 @@ class Contest:
                 break
             with self._rejecting(config):
                 if config not in self._watches:
-                    self._watches[config] = timing.stopwatch(self.trial.runner(config), self._device)
+                    self._watches[config] = timing.stopwatch(self._trial.runner(config), self._device)
                 ready.append(config)
         timing.time_alike(self._watches.values())
         there: dict[Config, float] = {}

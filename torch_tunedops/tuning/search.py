@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import time
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import inf
@@ -15,7 +13,7 @@ from torch_tunedops.arch import detect
 from torch_tunedops.tuning import timing, verdict
 from torch_tunedops.tuning.cache import Entry
 from torch_tunedops.tuning.contest import Contest, dismiss
-from torch_tunedops.tuning.contract import NATIVE, Config, Task, Trial
+from torch_tunedops.tuning.contract import NATIVE, Config, Task
 from torch_tunedops.tuning.exclusion import exclusive
 from torch_tunedops.tuning.progress import Progress, logger
 
@@ -56,19 +54,16 @@ def search(op: str, task: Task, incumbent: Config | None, tune: str) -> Outcome:
     """Find the fastest config for `task`. A search that cannot finish has no entry; it does not raise."""
     rejected: dict[Config, str] = {}
     entry = failure = None
-    trials: list[weakref.ref[Trial]] = []
     with Progress(op, ", ".join(f"{name}={value}" for name, value in task.key().items())) as progress:
         try:
             configs = _usable(task, [*([] if incumbent is None else [incumbent]), *task.candidates(tune == "max")])
             if configs:
                 with timing.on_device(task.device):
-                    entry = _Search(task, tune, progress, rejected, trials).run(configs)
+                    entry = _Search(task, tune, progress, rejected).run(configs)
             progress.outcome = "no candidate works" if entry is None else str(entry)
         except Exception as error:
             failure = dismiss(error)
             progress.outcome = f"gave up ({failure})"
-    if any(trial() is not None for trial in trials):
-        gc.collect()  # Triton's compiler can leave a cycle of frames, which holds the trial's tensors.
     return Outcome(entry, rejected, failure)
 
 
@@ -83,16 +78,13 @@ def _adjacent(a: Config, b: Config) -> bool:
 
 
 class _Search:
-    def __init__(
-        self, task: Task, tune: str, progress: Progress, rejected: dict[Config, str], trials: list[weakref.ref[Trial]]
-    ) -> None:
+    def __init__(self, task: Task, tune: str, progress: Progress, rejected: dict[Config, str]) -> None:
         self._task, self._tune, self._effort, self._rejected = task, tune, EFFORTS[tune], rejected
         self._stop_exploring = time.monotonic() + self._effort.exploring
         self._stop_running = time.monotonic() + self._effort.running
         self._coarse: dict[Config, float] = {}
         self._native = NATIVE
         self._contest = Contest(task, progress, rejected)
-        trials.append(weakref.ref(self._contest.trial))
 
     def run(self, configs: list[Config]) -> Entry | None:
         """Search `configs`. The first of them that works is the incumbent."""
