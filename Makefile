@@ -35,7 +35,7 @@ bench-fused: setup
 # Without its cache, the allocator gives each tensor a block of its own, whose end the sanitizer can see.
 memcheck: setup
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
-		env $(RUN) -m pytest tests/ops/attention/test_ragged.py $(ARGS)
+		env $(RUN) -m pytest tests/ops/attention/test_ragged.py tests/ops/test_ragged.py $(ARGS)
 
 lint: setup
 	$(RUN) -m ruff check .

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 import triton
 import triton.language as tl
 
-EARLY = {"launch_pdl": True}
-"""The compiler option of a kernel that calls `follow_predecessor` before it touches global memory."""
+from torch_tunedops.arch import Arch
+from torch_tunedops.tuning.launch import Launch
+
+
+def early(arch: Arch, kernel: Any, programs: int, arguments: Mapping[str, Any], options: Mapping[str, Any]) -> Launch:
+    """Launch a kernel that passes its parameter `EARLY` to `follow_predecessor` before it touches global memory."""
+    possible = arch.has_tma
+    return Launch(
+        kernel, programs, {**arguments, "EARLY": possible}, {**options, "launch_pdl": True} if possible else options
+    )
 
 
 @triton.jit
-def follow_predecessor() -> None:
+def follow_predecessor(EARLY: tl.constexpr) -> None:
     """Wait until the stream's earlier work is done and visible, and let the next kernel start as early as this one."""
-    code: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
-    tl.inline_asm_elementwise(code, "=r", [], tl.int32, is_pure=False, pack=1)
+    if EARLY:
+        code: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
+        tl.inline_asm_elementwise(code, "=r", [], tl.int32, is_pure=False, pack=1)

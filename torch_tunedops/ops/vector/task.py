@@ -73,7 +73,7 @@ class VectorTask(ABC):
     IMPLEMENTATION: ClassVar[str]
     OPTIONS: ClassVar[Mapping[str, Sequence[Value]]]
     SOURCE: ClassVar[str]
-    """The folder with the kernels."""
+    """The folder with the kernels, under `ops`."""
     FIXED_DIM: ClassVar[int | None] = -1
     """The dim that a trial must not shorten, since kernels are compiled for its size."""
 
@@ -107,8 +107,14 @@ class VectorTask(ABC):
         return {"dtype": tasks.dtype_name(self.call.arguments[0].dtype), **self.traits()}
 
     def fingerprint(self) -> str:
-        shared = ("_compat.py", "ops/activations.py", "ops/vector/addressing.py", "ops/vector/rows.py")
-        return tasks.fingerprint(*shared, f"ops/vector/{self.SOURCE}")
+        shared = (
+            "_compat.py",
+            "ops/activations.py",
+            "ops/launching.py",
+            "ops/vector/addressing.py",
+            "ops/vector/rows.py",
+        )
+        return tasks.fingerprint(*shared, f"ops/{self.SOURCE}")
 
     def accepts(self, config: Config) -> bool:
         options = config.as_dict()

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from torch_tunedops.ops.activations import activate, slope
+from torch_tunedops.ops.launching import follow_predecessor
 from torch_tunedops.ops.vector.addressing import divide, load, place_of, split_index, store
 
 
@@ -36,8 +37,10 @@ def epilogue_backward(
     ROUGH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Write the pre-activation's gradient to `inner`, and the gate's, not yet summed, to `product`."""
+    follow_predecessor(EARLY)
     index, column_tile = divide(tl.program_id(0), column_tiles)
     outer, middle, tile = split_index(index, middles, row_tiles)
     place = place_of(outer, middle, tile, count, ROWS)

@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from triton import cdiv
 
-from torch_tunedops.ops import tasks
+from torch_tunedops.ops.launching import early
 from torch_tunedops.ops.matmul import native
 from torch_tunedops.ops.matmul.backward.kernel import epilogue_backward
 from torch_tunedops.ops.matmul.problem import GATED
@@ -18,7 +18,7 @@ from torch_tunedops.ops.vector.shapes import dense
 from torch_tunedops.ops.vector.task import Call, Options, Program, VectorTask
 from torch_tunedops.tuning.calls import Layout
 from torch_tunedops.tuning.contract import Key, bucket
-from torch_tunedops.tuning.launch import Launch, Scalar
+from torch_tunedops.tuning.launch import Scalar
 
 _WIDEST_TILE = 256
 
@@ -52,6 +52,7 @@ def _reference(
 class EpilogueBackwardTask(VectorTask):
     IMPLEMENTATION = "elementwise"
     OPTIONS: ClassVar = {"per_thread": (8, 16, 32), "num_warps": (2, 4, 8)}
+    SOURCE = "matmul/backward"
 
     def __init__(self, call: Call) -> None:
         super().__init__(call)
@@ -65,10 +66,6 @@ class EpilogueBackwardTask(VectorTask):
         fused = self._activation in GATED or self.rows.operands["gate"] is not None
         own = {"width": bucket(self.rows.width), "activation": self._activation or "none", "fused": fused}
         return {**self.rows.key(), **own}
-
-    def fingerprint(self) -> str:
-        shared = ("_compat.py", "ops/activations.py", "ops/vector/addressing.py", "ops/vector/rows.py")
-        return tasks.fingerprint(*shared, "ops/matmul/backward")
 
     def short_list(self) -> list[tuple[int, int]]:
         return [(16, 4), (8, 4), (8, 8)]
@@ -89,8 +86,8 @@ class EpilogueBackwardTask(VectorTask):
             "ROWS": height,
             "COLUMNS": columns,
         }
-        programs, warps = rows.slices * row_tiles * column_tiles, {"num_warps": options["num_warps"]}
-        return Program([Launch(epilogue_backward, programs, arguments, warps)], self.call.outputs, list)
+        programs, warps = rows.slices * row_tiles * column_tiles, self.compiler_options(options["num_warps"])
+        return Program([early(self.arch, epilogue_backward, programs, arguments, warps)], self.call.outputs, list)
 
 
 LINEAR_BACKWARD = Operation("linear_backward", _outputs, _reference, EpilogueBackwardTask)

@@ -150,10 +150,14 @@ def hopper_matmul(
 ) -> None:
     """`batched` is 1 or 0 for each of `a`, `b` and the residual: whether it moves with the batch."""
     factors = (a, b) if half_b is None else (a, b, half_b)
-    ring = pipeline.allocate(a, STAGES * GROUPS), pipeline.allocate(b, STAGES), warpgroups.arrival_barriers(STAGES, 1)
+    ring = (
+        pipeline.allocate(a, STAGES * GROUPS),
+        pipeline.allocate(b, STAGES),
+        warpgroups.arrival_barriers(STAGES, 1),
+    )
     if piece_of_b is not None:
         pairs.create_barriers(STAGES)
-        ring = ring + ((),)
+        ring = ring + ((),)  # type: ignore[assignment]
     terms = (
         (out, pipeline.allocate(out, GROUPS)),
         () if saved is None else (saved, pipeline.allocate(saved, GROUPS)),
@@ -165,7 +169,7 @@ def hopper_matmul(
     )
     shared = (factors, ring, terms, (batch, m, n), walk, work)
     WIDTH: gl.constexpr = COLUMNS // HALVES
-    follow_predecessor()
+    follow_predecessor(True)
     if GROUPS == 1:
         gl.warp_specialize(
             [

@@ -11,7 +11,6 @@ import torch
 from triton import cdiv
 
 from torch_tunedops.arch import Arch
-from torch_tunedops.ops import launching
 from torch_tunedops.ops.matmul import arguments, tiles
 from torch_tunedops.ops.matmul.problem import RESIDUAL, A, B, Problem, describable
 from torch_tunedops.tuning.launch import Descriptor, Launch, Scalar
@@ -142,7 +141,7 @@ def launches(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> list[L
         "A_TRANSPOSED": p.a.transposed,
         "B_TRANSPOSED": p.b.transposed,
     }
-    compiler_options = {"num_warps": 4, "maxnreg": 168, **launching.EARLY}
+    compiler_options = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
     verify = check_layout if o["paired"] else check_numbering
     return [Launch(hopper_matmul, min(count + cut, teams), values, compiler_options, verify, blocks)]
 

@@ -36,23 +36,27 @@ def thin_matmul(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     matrix, row, column = locate(tl.program_id(0), walk)
     at = (matrix, row * ROWS, column * COLUMNS)
     rows, columns = at[1] + tl.arange(0, ROWS)[:, None, None], at[2] + tl.arange(0, COLUMNS)[None, :, None]
-    depths = tl.arange(0, DEPTH)[None, None, :]
+    depths = tl.arange(0, BLOCK)[None, None, :]
     lefts = addresses((a, a_strides), matrix, batch, rows, depths)
-    if EARLY:
-        follow_predecessor()
+    follow_predecessor(EARLY)
     acc: tl.tuple = ()
     for half in tl.static_range(HALVES):
         rights = addresses((b, b_strides), matrix, batch, half * n + columns, depths)
-        total = tl.zeros([ROWS, COLUMNS, DEPTH], tl.float32)
-        for depth in range(0, k, DEPTH):
-            right = tl.load(rights + depth, (columns < n) & (depths < k - depth), 0.0)
-            left = tl.load(lefts + depth, (rows < m) & (depths < k - depth), 0.0)
-            total += left.to(tl.float32) * right.to(tl.float32)
+        total = tl.zeros([ROWS, COLUMNS, BLOCK], tl.float32)
+        for start in range(0, k, DEPTH):
+            # All of a step's loads from the weight start before any is used.
+            blocks: tl.tuple = ()
+            for depth in tl.static_range(0, DEPTH, BLOCK):
+                blocks = blocks + (tl.load(rights + start + depth, (columns < n) & (depths < k - start - depth), 0.0),)
+            for i in tl.static_range(DEPTH // BLOCK):
+                left = tl.load(lefts + start + i * BLOCK, (rows < m) & (depths < k - start - i * BLOCK), 0.0)
+                total += left.to(tl.float32) * blocks[i].to(tl.float32)
         acc = acc + (tl.sum(total, 2),)
     terms = (bias, bias_strides), (gate, gate_strides), (residual, residual_strides)
     finish(acc, at, (batch, m, n), out, saved, *terms, ACTIVATION, ROUGH)

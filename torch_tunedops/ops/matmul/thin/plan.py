@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,30 +33,36 @@ def covers(problem: Problem, arch: Arch) -> bool:
 
 
 def fits(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> bool:
-    sums = bucket(problem.m) * options["columns"] * options["depth"]
-    return bool(sums <= 128 * arch.wave_size * options["num_warps"])
+    sums = bucket(problem.m) * options["columns"] * _block(arch, options)
+    return bool(max(sums, options["columns"] * options["depth"]) <= 128 * arch.wave_size * options["num_warps"])
+
+
+def _block(arch: Arch, options: Mapping[str, Any]) -> int:
+    """A thread takes eight elements of a row with each load."""
+    return int(min(options["depth"], 8 * arch.wave_size * options["num_warps"]))
 
 
 def short_list(problem: Problem, arch: Arch) -> list[dict[str, Any]]:
     if arch.is_interpreter:
         return [dict(columns=16, depth=256, num_warps=4)]
-    return _whole_accesses(problem, arch, [(4, 4), (2, 4), (4, 2), (4, 1)])
+    return _within_a_row(problem, [(2, 1024, 1), (4, 512, 1), (4, 1024, 2), (4, 256, 1)])
 
 
 def long_list(problem: Problem, arch: Arch) -> list[dict[str, Any]]:
-    return _whole_accesses(problem, arch, [(c, w) for c in OPTIONS["columns"] for w in OPTIONS["num_warps"]])
+    return _within_a_row(
+        problem, [(c, d, w) for c, d, w in itertools.product(*OPTIONS.values()) if 1 <= d // (256 * w) <= 4]
+    )
 
 
-def _whole_accesses(problem: Problem, arch: Arch, shapes: list[tuple[int, int]]) -> list[dict[str, Any]]:
-    """Each thread takes eight elements of each row in a step, and no step is far longer than a row."""
-    found = [dict(columns=columns, depth=8 * arch.wave_size * warps, num_warps=warps) for columns, warps in shapes]
-    return [options for options in found if options["num_warps"] == 1 or options["depth"] < 2 * problem.k]
+def _within_a_row(problem: Problem, shapes: list[tuple[int, int, int]]) -> list[dict[str, Any]]:
+    found = [dict(zip(OPTIONS, shape, strict=True)) for shape in shapes]
+    return [options for options in found if options["depth"] <= max(problem.k, OPTIONS["depth"][0])]
 
 
 def launches(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> list[Launch]:
     p, column_tiles = problem, cdiv(problem.n, options["columns"])
     shape = {"ROWS": bucket(p.m), "COLUMNS": options["columns"], "DEPTH": options["depth"]}
+    shape["BLOCK"] = _block(arch, options)
     walk = tiles.walk(1, column_tiles, {"order": "rows", "group": 1})
-    values = arguments.epilogue(p, arch) | arguments.factors(p) | shape | {"walk": walk, "EARLY": arch.has_tma}
-    compiler_options = {"num_warps": options["num_warps"], **(launching.EARLY if arch.has_tma else {})}
-    return [Launch(thin_matmul, p.slices * column_tiles, values, compiler_options)]
+    values = arguments.epilogue(p, arch) | arguments.factors(p) | shape | {"walk": walk}
+    return [launching.early(arch, thin_matmul, p.slices * column_tiles, values, {"num_warps": options["num_warps"]})]

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from torch_tunedops.ops.activations import activate
+from torch_tunedops.ops.launching import follow_predecessor
 from torch_tunedops.ops.vector.addressing import divide, load, place_of, split_index, store
 
 
@@ -33,8 +34,10 @@ def elementwise(
     ROUGH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Write `a * activation(b)` if there is an activation, `a + b * c` if there is a `c`, or else `a + b * alpha`."""
+    follow_predecessor(EARLY)
     index, column_tile = divide(tl.program_id(0), column_tiles)
     outer, middle, tile = split_index(index, middles, row_tiles)
     place = place_of(outer, middle, tile, count, ROWS)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+from torch_tunedops.ops.launching import early
 from torch_tunedops.ops.vector.elementwise.kernel import elementwise
 from torch_tunedops.ops.vector.rows import VECTOR, Dim, as_rows, ceil_div, dims_of, divisor, length, merged
 from torch_tunedops.ops.vector.task import Call, Options, Program, VectorTask
 from torch_tunedops.tuning.calls import Layout
 from torch_tunedops.tuning.contract import Key, Unsupported, bucket
-from torch_tunedops.tuning.launch import Launch, Scalar
+from torch_tunedops.tuning.launch import Scalar
 
 _LINE = 64  # The elements in a cache line, below which a tile is not narrowed.
 
@@ -19,7 +20,7 @@ class ElementwiseTask(VectorTask):
 
     IMPLEMENTATION = "elementwise"
     OPTIONS: ClassVar = {"per_thread": (8, 16, 32), "num_warps": (2, 4, 8, 16)}
-    SOURCE = "elementwise"
+    SOURCE = "vector/elementwise"
     FIXED_DIM = None
 
     def __init__(self, call: Call) -> None:
@@ -58,7 +59,7 @@ class ElementwiseTask(VectorTask):
             "COLUMNS": columns,
         }
         programs = rows.slices * row_tiles * column_tiles
-        launch = Launch(elementwise, programs, arguments, self.compiler_options(options["num_warps"]))
+        launch = early(self.arch, elementwise, programs, arguments, self.compiler_options(options["num_warps"]))
         return Program([launch], self.call.outputs)
 
     def _columns(self, size: int) -> int:

@@ -14,6 +14,7 @@ import triton.language as tl
 
 from torch_tunedops._compat import narrow
 from torch_tunedops.ops.activations import slope
+from torch_tunedops.ops.launching import follow_predecessor
 from torch_tunedops.ops.vector.group_norm.tiles import (
     load_group_pair,
     load_parameter,
@@ -57,8 +58,10 @@ def group_backward(
     PIECES: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ROUGH: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Go over every `splits`-th step, and write either each channel's `sums` or, given the groups' `means`, `to_x`."""
+    follow_predecessor(EARLY)
     unit, split = locate(tl.program_id(0), units, C, SLAB, CHANNELS)
     gain = per_channel(load_parameter(weight, weight_step, unit, SLAB, 1.0), LAST)
     offset = per_channel(load_parameter(bias, bias_step, unit, SLAB, 0.0), LAST)
@@ -109,8 +112,10 @@ def group_totals(
     C: tl.constexpr,
     GROUP: tl.constexpr,
     CHANNELS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Add up one group's `sums`: of all samples for the parameters in the first programs, and then of one sample."""
+    follow_predecessor(EARLY)
     group, sample = tl.program_id(0) % (C // GROUP), tl.program_id(0) // (C // GROUP) - 1
     parts = tl.where(sample < 0, samples * splits, splits)
     sums += 2 * (tl.maximum(sample, 0).to(tl.int64) * splits * C + group * GROUP)

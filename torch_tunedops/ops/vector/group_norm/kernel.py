@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from torch_tunedops.ops.activations import activate
+from torch_tunedops.ops.launching import follow_predecessor
 from torch_tunedops.ops.vector.group_norm.tiles import (
     load_group_pair,
     load_parameter,
@@ -41,8 +42,10 @@ def group_moments(
     CHANNELS: tl.constexpr,
     POSITIONS: tl.constexpr,
     PIECES: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Write each channel's moments over every `splits`-th step, so that all programs reach the tensor's end last."""
+    follow_predecessor(EARLY)
     unit, split = locate(tl.program_id(0), units, C, SLAB, CHANNELS)
     moments = _channel_moments(x, x_strides, x_step, unit, split, splits, count, 1, LAST, POSITIONS, PIECES)
     sample, slab, channels, width = unit
@@ -52,8 +55,11 @@ def group_moments(
 
 
 @triton.jit
-def group_statistics(statistics: tl.tensor, partials: tl.tensor, entries: tl.tensor, eps: tl.tensor) -> None:
+def group_statistics(
+    statistics: tl.tensor, partials: tl.tensor, entries: tl.tensor, eps: tl.tensor, EARLY: tl.constexpr
+) -> None:
     """Write one group's mean, and the factor that normalises it."""
+    follow_predecessor(EARLY)
     group = tl.program_id(0).to(tl.int64)
     mean, factor = _merge(partials, group, entries, eps, _MERGED_AT_ONCE)
     tl.store(statistics + 2 * group, mean)
@@ -88,11 +94,13 @@ def group_norm(
     PIECES: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ROUGH: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Normalise `run` steps with the given `statistics`, or else from `partials`, or else from the whole slab.
 
     Programs start from the tensor's end, which is what the pass before has left in the L2 cache.
     """
+    follow_predecessor(EARLY)
     unit, part = locate(tl.num_programs(0) - 1 - tl.program_id(0), units, C, SLAB, CHANNELS)
     gain = load_parameter(weight, weight_step, unit, SLAB, 1.0)
     offset = load_parameter(bias, bias_step, unit, SLAB, 0.0)

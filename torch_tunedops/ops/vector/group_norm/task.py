@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from torch_tunedops.ops.launching import early
 from torch_tunedops.ops.vector import shapes
 from torch_tunedops.ops.vector.gradients import chosen
 from torch_tunedops.ops.vector.group_norm.backward_kernel import group_backward, group_totals
@@ -63,7 +64,7 @@ def is_channels_last(x: torch.Tensor | Layout) -> bool:
 class _GroupTask(VectorTask):
     """A thread loads `pieces` times 16 bytes at once. `occupancy` is the warps to launch for each processor."""
 
-    SOURCE = "group_norm"
+    SOURCE = "vector/group_norm"
     FIXED_DIM = 1
 
     def __init__(self, call: Call, first: int, **more: Layout) -> None:
@@ -185,11 +186,13 @@ class _GroupTask(VectorTask):
         arguments |= {"partials": None, "statistics": None}
         if how_many > 0:
             arguments["partials"] = self._scratch(buffers, 3 * self._channel.size * splits)
-            launches.append(Launch(group_moments, tiling.units * splits, dict(arguments), self._options(tiling)))
+            launches.append(
+                early(self.arch, group_moments, tiling.units * splits, dict(arguments), self._options(tiling))
+            )
         if how_many > 1:
             arguments["statistics"] = self._scratch(buffers, 2 * self._given["groups"])
             groups = self._sample.size * self._given["groups"]
-            launches.append(Launch(group_statistics, groups, dict(arguments), {"num_warps": 4}))
+            launches.append(early(self.arch, group_statistics, groups, dict(arguments), {"num_warps": 4}))
         return launches
 
 
@@ -235,7 +238,7 @@ class GroupNormTask(_GroupTask):
         launches = self._first_passes(tiling, splits, arguments, buffers, options["launches"] - 1)
         run = options["run"] if options["launches"] == 3 else ceil_div(tiling.steps, splits)
         programs = tiling.units * ceil_div(tiling.steps, run)
-        last = Launch(group_norm, programs, arguments | {"run": Scalar(run)}, self._options(tiling))
+        last = early(self.arch, group_norm, programs, arguments | {"run": Scalar(run)}, self._options(tiling))
         return Program([*launches, last], buffers)
 
 
@@ -276,10 +279,12 @@ class GroupNormBackwardTask(_GroupTask):
             totals[f"to_{name}"] = Pointer(results[name], self._given[name].dtype) if name in results else None
 
         programs, compiler = tiling.units * splits, self._options(tiling)
-        launches.append(Launch(group_backward, programs, arguments | {"to_x": None}, compiler))
-        launches.append(Launch(group_totals, (self._sample.size + 1) * groups, arguments | totals, {"num_warps": 4}))
+        launches.append(early(self.arch, group_backward, programs, arguments | {"to_x": None}, compiler))
+        launches.append(
+            early(self.arch, group_totals, (self._sample.size + 1) * groups, arguments | totals, {"num_warps": 4})
+        )
         if "x" in results:
-            launches.append(Launch(group_backward, programs, arguments, compiler))
+            launches.append(early(self.arch, group_backward, programs, arguments, compiler))
         return Program(launches, buffers, lambda found: found[: len(results)])
 
 

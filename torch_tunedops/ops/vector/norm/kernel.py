@@ -11,6 +11,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from torch_tunedops.ops.launching import follow_predecessor
 from torch_tunedops.ops.vector.addressing import load, place_of, split_index, store
 
 
@@ -44,8 +45,10 @@ def norm(
     BLOCK: tl.constexpr,
     PIECES: tl.constexpr,
     LOOPED: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """A row too wide for the registers is `LOOPED` over: once for each statistic, and once to write it."""
+    follow_predecessor(EARLY)
     outer, middle, tile = split_index(tl.program_id(0), middles, tiles)
     place = place_of(outer, middle, tile, count, ROWS)
     if LOOPED:
@@ -194,11 +197,13 @@ def norm_backward(
     PIECES: tl.constexpr,
     SUM_SCALE: tl.constexpr,
     SUM_SHIFT: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """A program takes every `splits`-th tile of a slice, and writes one row of partial sums for each parameter.
 
     The gradient of a modulation that differs from row to row is not summed, and is written for each row.
     """
+    follow_predecessor(EARLY)
     outer, middle, split = split_index(tl.program_id(0), middles, splits)
     columns = tl.arange(0, BLOCK)[None, :]
     zeros = ()

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from torch_tunedops.ops.launching import early
 from torch_tunedops.ops.vector import shapes
 from torch_tunedops.ops.vector.gradients import chosen
 from torch_tunedops.ops.vector.norm.kernel import norm, norm_backward
@@ -25,7 +26,7 @@ from torch_tunedops.ops.vector.rows import (
 from torch_tunedops.ops.vector.task import MOST_THREADS, Call, Options, Program, VectorTask
 from torch_tunedops.tuning.calls import Layout
 from torch_tunedops.tuning.contract import Key, Unsupported, bucket
-from torch_tunedops.tuning.launch import Launch, Scalar
+from torch_tunedops.tuning.launch import Scalar
 
 WIDEST_HELD = 16384
 """Wider rows do not fit in one program's registers. The backward holds four times as much for each element."""
@@ -49,7 +50,7 @@ class _RowNormTask(VectorTask):
     A program has `num_warps` warps, or more if one row takes more.
     """
 
-    SOURCE = "norm"
+    SOURCE = "vector/norm"
     rows: Rows
 
     def __init__(self, call: Call, first: int) -> None:
@@ -117,7 +118,9 @@ class NormTask(_RowNormTask):
         tensors = {name: self._positions[name] for name in _TENSORS} | {"out": len(self.call.arguments)}
         arguments = rows.arguments(tensors) | self._shared_arguments(tiling)
         arguments |= {"tiles": divisor(tiles), "LOOPED": self._looped}
-        return Program([Launch(norm, rows.slices * tiles, arguments, {"num_warps": tiling.warps})], self.call.outputs)
+        return Program(
+            [early(self.arch, norm, rows.slices * tiles, arguments, {"num_warps": tiling.warps})], self.call.outputs
+        )
 
     def _tiling(self, options: Options) -> Tiling:
         if self._looped:
@@ -172,7 +175,7 @@ class NormBackwardTask(_RowNormTask):
                 totals.append(total)
             arguments |= operand_arguments(f"to_{name}", tensor, operand)
 
-        launch = Launch(norm_backward, rows.slices * splits, arguments, {"num_warps": tiling.warps})
+        launch = early(self.arch, norm_backward, rows.slices * splits, arguments, {"num_warps": tiling.warps})
         return Program([launch], buffers, lambda found: [total(x) for total, x in zip(totals, found, strict=True)])
 
     def _destination(self, result: Layout, operand: Operand, count: int) -> tuple[Layout, Operand, Callable[..., Any]]:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from torch_tunedops.ops.launching import follow_predecessor
 from torch_tunedops.ops.vector.addressing import load, place_of, split_index, store
 
 
@@ -42,8 +43,10 @@ def rope(
     BLOCK: tl.constexpr,
     HEADS: tl.constexpr,
     ALL_HEADS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """The middle dim is the heads. A program takes `HEADS` of them at once, and then the rest if `ALL_HEADS`."""
+    follow_predecessor(EARLY)
     outer, run, tile = split_index(tl.program_id(0), runs, tiles)
     place = place_of(outer, run * HEADS, tile, count, ROWS)
 

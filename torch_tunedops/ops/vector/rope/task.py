@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+from torch_tunedops.ops.launching import early
 from torch_tunedops.ops.vector.rope.kernel import rope
 from torch_tunedops.ops.vector.rows import VECTOR, as_rows, ceil_div, dims_of, divisor, merged, operand_arguments
 from torch_tunedops.ops.vector.task import Call, Options, Program, VectorTask
 from torch_tunedops.tuning.contract import Key, Unsupported, bucket
-from torch_tunedops.tuning.launch import Launch, Scalar
+from torch_tunedops.tuning.launch import Scalar
 
 WIDEST = 8192
 _MOST_WARPS = 16
@@ -24,7 +25,7 @@ class RopeTask(VectorTask):
         "num_warps": (1, 2, 4, 8),
         "occupancy": (16, 32),
     }
-    SOURCE = "rope"
+    SOURCE = "vector/rope"
 
     def __init__(self, call: Call) -> None:
         super().__init__(call)
@@ -80,7 +81,9 @@ class RopeTask(VectorTask):
             "HEADS": heads,
             "ALL_HEADS": all_heads,
         }
-        launch = Launch(rope, rows.outer * runs * tiles, arguments, self.compiler_options(warps, options["occupancy"]))
+        launch = early(
+            self.arch, rope, rows.outer * runs * tiles, arguments, self.compiler_options(warps, options["occupancy"])
+        )
         return Program([launch], self.call.outputs)
 
     def _tiling(self, options: Options) -> tuple[int, int, bool, int]:
