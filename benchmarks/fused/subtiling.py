@@ -31,8 +31,8 @@ def measure(case: Case, device: str, *, training: bool, effort: Effort) -> Json:
     task = dispatcher.describe(*arguments, training)  # Whether the pre-activation is saved too.
 
     starts = {"winner": Config.of(kernel["implementation"], **kernel["config"])}
-    if kernel["config"].get("halve_last_wave"):  # That takes two subtiles or more, which would leave no baseline.
-        starts["winner unhalved"] = Config.of(kernel["implementation"], **kernel["config"] | {"halve_last_wave": False})
+    if kernel["config"].get("last_wave") == "halved":  # That takes two subtiles or more, which would leave no baseline.
+        starts["winner unhalved"] = Config.of(kernel["implementation"], **kernel["config"] | {"last_wave": "whole"})
     if (portable := _portable(task)) is not None:
         starts["portable"] = portable
     options = ("subtiles", "saved_subtiles") if training else ("subtiles",)

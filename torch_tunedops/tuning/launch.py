@@ -66,8 +66,6 @@ class Launch:
     options: Mapping[str, Any]
     verify: Callable[[Any], None] | None = None
     """Raises if the compiled kernel is not safe to run."""
-    cluster: int = 1
-    """The blocks in a cluster, for a kernel that is compiled as one block. `programs` then counts clusters."""
 
     def compile(self, target: GPUTarget) -> Any:
         """Return the `CompiledKernel`. Needs no GPU, and may be called from several threads."""
@@ -112,8 +110,6 @@ class Launch:
         metadata = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
         fillers = [_filler(operand, metadata) for operand in operands]
         programs, packed, index = self.programs, compiled.packed_metadata, device.index
-        if self.cluster > 1:
-            packed = (packed[0], self.cluster, *packed[2:])
         current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
         def launch(*tensors: Any) -> None:

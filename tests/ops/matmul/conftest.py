@@ -6,23 +6,23 @@ import torch_tunedops as tt
 from tests.ops.matmul.kernels import available
 from torch_tunedops.ops.registry import dispatcher_for
 
-HOPPER = [pytest.param(name, marks=pytest.mark.gpu) for name in ("hopper", "paired")]
+HOPPER = pytest.param("hopper", marks=pytest.mark.gpu)
 
 
-@pytest.fixture(params=["pointers", "descriptors", "split", *HOPPER])
+@pytest.fixture(params=["pointers", "descriptors", "split", HOPPER])
 def tiled(request, device):
     """The kernels that take any number of rows."""
     return available(request.param, device)
 
 
-@pytest.fixture(params=["pointers", "descriptors", "split", "thin", *HOPPER])
+@pytest.fixture(params=["pointers", "descriptors", "split", "thin", HOPPER])
 def kernel(request, device):
     return available(request.param, device)
 
 
-@pytest.fixture(params=HOPPER)
-def hopper(request, device):
-    return available(request.param, device)
+@pytest.fixture
+def hopper(device):
+    return available("hopper", device)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ _WALK = dict(order="rows", group=4, subtiles=1, saved_subtiles=1)
 _PORTABLE = dict(
     rows=64, columns=128, depth=32, num_warps=4, num_stages=2, descriptors=False, persistent=False, splits=1
 )
-_HOPPER = dict(rows=128, columns=256, most_stages=8, paired=False, halve_last_wave=True, subtiles=4, saved_subtiles=4)
+_HOPPER = dict(rows=128, columns=256, most_stages=8, last_wave="halved", subtiles=4, saved_subtiles=4)
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,12 @@ KERNELS = {
     "split": POINTERS.but(splits=4),
     "thin": Kernel("thin", dict(columns=16, depth=256, num_warps=4)),
     "hopper": Kernel("hopper", _WALK | _HOPPER),
-    "paired": Kernel("hopper", _WALK | _HOPPER | {"paired": True}),
 }
 
 
 def available(name, device):
     arch = detect(torch.device(device))
-    needs = {"hopper": arch.has_wgmma, "paired": arch.has_wgmma, "descriptors": arch.has_tma or arch.is_interpreter}
+    needs = {"hopper": arch.has_wgmma, "descriptors": arch.has_tma or arch.is_interpreter}
     if not needs.get(name, arch.has_matrix_units):
         pytest.skip(f"{arch.name} cannot run the {name} kernel")
     return KERNELS[name]

@@ -34,11 +34,25 @@ def test_every_kind_of_last_wave(hopper, device, name):
             assert all(same_bits(hopper.run(call), first) for _ in range(3))
 
 
+@pytest.mark.parametrize("name", CALLS)
+def test_a_last_wave_that_is_split_along_k(hopper, device, name):
+    """In two, three and four parts, of which the last is short, and then with no tile left over."""
+    kernel, processors = hopper.but(last_wave="split"), detect(torch.device(device)).processors
+    for left_over, k, launches in [(8, 1608, 2), (20, 2376, 2), (4, 3144, 2), (0, 1608, 1)]:
+        call = CALLS[name](128 * (3 * processors + left_over // 2) - 8, 496, k)
+        assert len(dispatcher_for("linear").describe(*call).launches(kernel.config)) == launches
+        assert same_bits(kernel.check(call), kernel.run(call))
+    call = CALLS[name](128 * (3 * processors + 4), 496, 1608)
+    out, saved = kernel.run(call, saves=True)
+    assert_right(out, call)
+    assert_right(saved, type(call)(*call[:3]))
+
+
 @pytest.mark.parametrize(
     "options",
     [
         dict(columns=128, subtiles=2, order="columns"),
-        dict(columns=64, subtiles=1, halve_last_wave=False, group=1),
+        dict(columns=64, subtiles=1, last_wave="whole", group=1),
         dict(rows=64, columns=128, subtiles=2, most_stages=4),
         dict(rows=64, columns=256, subtiles=4, group=32),
     ],
@@ -51,7 +65,7 @@ def test_other_tiles(device, options):
 @pytest.mark.parametrize(("subtiles", "saved"), [(1, 2), (2, 4)])
 def test_each_store_has_its_own_subtiles(hopper, subtiles, saved):
     call = CALLS["geglu"](5000, 1104, 328)
-    kernel = hopper.but(subtiles=subtiles, saved_subtiles=saved, halve_last_wave=subtiles > 1)
+    kernel = hopper.but(subtiles=subtiles, saved_subtiles=saved, last_wave="halved" if subtiles > 1 else "whole")
     assert all(map(same_bits, kernel.run(call, saves=True), hopper.run(call, saves=True)))
 
 

@@ -23,7 +23,7 @@ from torch_tunedops.tuning.contract import NATIVE, Config, Key, Runner, Unsuppor
 from torch_tunedops.tuning.launch import Launch
 
 IMPLEMENTATIONS: dict[str, ModuleType] = {thin.NAME: thin, hopper.NAME: hopper, portable.NAME: portable}
-"""Each module has `OPTIONS`, `COMPILER_OPTIONS`, `covers`, `fits` and `launches`."""
+"""Each module has `OPTIONS`, `COMPILER_OPTIONS`, `covers`, `fits`, `partial_sums` and `launches`."""
 
 _SPACES: dict[str, ModuleType] = IMPLEMENTATIONS | {portable.NAME: portable_space}
 _FEW_ROWS = 32
@@ -179,7 +179,7 @@ class MatmulTask:
             return native.linear_with_lt_epilogue
         p, shape, device = self.problem, self.out_shape, self.device
         launches = [launch.bind(self.arch.target, device) for launch in self.launches(config)]
-        sums = portable.partial_sums(p, config.as_dict()) if config.implementation == portable.NAME else 0
+        sums = IMPLEMENTATIONS[config.implementation].partial_sums(p, self.arch, config.as_dict())
         saved_shape = (*shape[:-1], p.halves * p.n) if p.saves else None
         dtype, out_dtype = p.dtype, p.out_dtype
 

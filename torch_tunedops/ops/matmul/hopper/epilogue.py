@@ -1,7 +1,7 @@
 """A warpgroup's finished rows: how they are held in registers, and how a subtile of them is written out.
 
 `terms` holds the output, the saved pre-activation and the residual, each as its descriptor and buffers, then the bias
-and the gate, each as its pointer and strides. Those that the call lacks are empty tuples.
+and the gate, each as its pointer and strides, and the pointer for partial sums. A missing one is an empty tuple.
 """
 
 from triton.experimental import gluon
@@ -74,7 +74,7 @@ def write_subtile(
     HALVES: gl.constexpr,
 ) -> gl.tuple:
     """Write the first of `held`, and return the rest with their place. `more` says whether any is left."""
-    out, saved, residual, _bias, gate = terms
+    out, saved, residual, _bias, gate, _partial = terms
     WIDTH: gl.constexpr = 2 * held[0].shape[1]
     layout: gl.constexpr = accumulator_layout(WIDTH)
     if len(at) == 4:
@@ -108,6 +108,16 @@ def write_subtile(
     for i in gl.static_range(len(held)):
         rest = rest + (held[min(i + HALVES, len(held) - 1)],)
     return rest, following, phase ^ 1
+
+
+@gluon.jit
+def write_part(partial: gl.tensor, number: gl.tensor, sums: gl.tensor) -> None:
+    layout: gl.constexpr = accumulator_layout(sums.shape[1])
+    rows, columns = (
+        gl.arange(0, ROWS, gl.SliceLayout(1, layout)),
+        gl.arange(0, sums.shape[1], gl.SliceLayout(0, layout)),
+    )
+    gl.store(partial + (number * ROWS + rows[:, None]) * sums.shape[1] + columns[None, :], sums)
 
 
 @gluon.jit

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_
 
 from torch_tunedops.ops import warpgroups
 from torch_tunedops.ops.launching import follow_predecessor
-from torch_tunedops.ops.matmul.hopper import epilogue, pairs, pipeline
+from torch_tunedops.ops.matmul.hopper import epilogue, pipeline
 from torch_tunedops.ops.matmul.hopper.pipeline import ROWS
 from torch_tunedops.ops.warpgroups import accumulator_layout
 
@@ -21,6 +21,33 @@ def _zeros(COLUMNS: gl.constexpr) -> gl.tensor:
     """Given constants, LLVM sets them again wherever a loop is skipped, and ptxas then waits for every product."""
     like = gl.zeros([ROWS, COLUMNS], gl.int32, accumulator_layout(COLUMNS))
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,n", [like], gl.float32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def _start_tile(
+    acc: gl.tensor,
+    state: gl.tuple,
+    steps: gl.tensor,
+    b: gl.tensor,
+    shared: gl.tuple,
+    GROUP: gl.constexpr,
+    ACTIVATION: gl.constexpr,
+    HALVES: gl.constexpr,
+    A_TRANSPOSED: gl.constexpr,
+    B_TRANSPOSED: gl.constexpr,
+) -> gl.tuple:
+    """Write the `count` held subtiles, each after its share of a new tile's steps. Says how many steps that took."""
+    _factors, ring, terms, sizes, _walk, _work = shared
+    turn, held, at, count, phase = state
+    done = gl.to_tensor(0)
+    for subtile in range(count):
+        end = steps * (subtile + 1) // (len(held) // HALVES + 1)
+        acc, turn = pipeline.multiply(acc, turn, done, end, b, ring, GROUP, A_TRANSPOSED, B_TRANSPOSED)
+        done, more = end, subtile + 1 < count
+        held, at, phase = epilogue.write_subtile(
+            held, at, more, phase, terms, sizes, b.dtype, GROUP, ACTIVATION, HALVES
+        )
+    return acc, turn, phase, done
 
 
 @gluon.jit
@@ -38,21 +65,17 @@ def _compute_tile(
     A_TRANSPOSED: gl.constexpr,
     B_TRANSPOSED: gl.constexpr,
 ) -> gl.tuple:
-    """Sum one tile or half tile, and meanwhile write the `count` subtiles of the one before."""
+    """Sum one tile or half tile and hold it, and meanwhile write the one before."""
     _factors, ring, terms, sizes, walk, work = shared
-    turn, held, at, count, phase = state
-    SUBTILES: gl.constexpr = len(held) // HALVES
-    steps, done = work[2], gl.to_tensor(0)
-    for subtile in range(count):
-        end = steps * (subtile + 1) // (SUBTILES + 1)
-        acc, turn = pipeline.multiply(acc, turn, done, end, b, ring, GROUP, A_TRANSPOSED, B_TRANSPOSED)
-        done, more = end, subtile + 1 < count
-        held, at, phase = epilogue.write_subtile(
-            held, at, more, phase, terms, sizes, b.dtype, GROUP, ACTIVATION, HALVES
-        )
+    SUBTILES: gl.constexpr = len(state[1]) // HALVES
+    steps = work[2]
+    acc, turn, phase, done = _start_tile(
+        acc, state, steps, b, shared, GROUP, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED
+    )
 
     # The last steps hide these divisions and loads.
-    number, row, column = pipeline.place(tile, side, walk, ring, COLUMNS // HALVES)
+    GROUPS: gl.constexpr = ring[0].shape[0] // ring[2].shape[0]
+    number, row, column = pipeline.place(tile, side, walk, GROUPS * ROWS, COLUMNS // HALVES)
     at = epilogue.request_subtile(terms, (number, row + GROUP * ROWS, column), sizes, GROUP, gl.to_tensor(True))
     if len(terms[3]):
         bias = epilogue.request_bias(terms[3], column, sizes[2], acc.shape[1], HALVES)
@@ -63,7 +86,7 @@ def _compute_tile(
     pipeline.release(ring, turn[2])
 
     sums = acc + bias.to(gl.float32) if len(terms[3]) else acc
-    held = epilogue.hold(sums, b.dtype, 2 * held[0].shape[1], HALVES)
+    held = epilogue.hold(sums, b.dtype, terms[0][1].shape[4], HALVES)
     if acc.shape[1] == COLUMNS:
         return acc, (turn, held, at, gl.to_tensor(SUBTILES), phase)
     else:
@@ -83,36 +106,33 @@ def _consume(
     factors, ring, terms, sizes, _walk, work = shared
     dtype: gl.constexpr = factors[0].dtype
     STAGES: gl.constexpr = ring[2].shape[0]
-    if len(ring) == 4:
-        pairs.meet()
     for slot in gl.static_range(STAGES):
         pipeline.release(ring, slot)
 
-    first, teams = pipeline.team(ring)
-    zero, acc = gl.to_tensor(0), _zeros(COLUMNS)
+    zero, program, acc = gl.to_tensor(0), gl.program_id(0), _zeros(COLUMNS)
     nowhere = epilogue.request_subtile(terms, (zero, zero, zero), sizes, GROUP, gl.to_tensor(False))
     state = (zero, zero, zero), epilogue.hold(acc, dtype, terms[0][1].shape[4], HALVES), nowhere, zero, zero
-    for tile in range(first, work[0], teams):
+    for tile in range(program, work[0], gl.num_programs(0)):
         acc, state = _compute_tile(
             acc, state, tile, 0, factors[1], shared, GROUP, COLUMNS, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED
         )
     if len(factors) == 3:
-        if first < work[1]:
-            half, cut, side = _zeros(COLUMNS // 2), work[0] + first // 2, first % 2
+        if program < work[1]:
+            half, cut, side, b = _zeros(COLUMNS // 2), work[0] + program // 2, program % 2, factors[2]
             state = _compute_tile(
-                half,
-                state,
-                cut,
-                side,
-                factors[2],
-                shared,
-                GROUP,
-                COLUMNS,
-                ACTIVATION,
-                HALVES,
-                A_TRANSPOSED,
-                B_TRANSPOSED,
+                half, state, cut, side, b, shared, GROUP, COLUMNS, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED
             )[1]
+    if len(terms[5]):
+        if program < work[1]:
+            b, steps = factors[1], work[4]
+            acc, turn, _phase, done = _start_tile(
+                acc, state, steps, b, shared, GROUP, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED
+            )
+            acc, turn = pipeline.multiply(acc, turn, done, steps, b, ring, GROUP, A_TRANSPOSED, B_TRANSPOSED)
+            acc = warpgroup_mma_wait(0, deps=[acc])
+            pipeline.release(ring, turn[2])
+            epilogue.write_part(terms[5][0], program * (ring[0].shape[0] // STAGES) + GROUP, acc)
+            state = state[0], state[1], state[2], zero, state[4]
 
     _turn, held, at, count, phase = state
     for subtile in range(count):
@@ -124,7 +144,6 @@ def _consume(
 @gluon.jit
 def hopper_matmul(
     a: gl.tensor,
-    piece_of_b: gl.tensor,
     b: gl.tensor,
     half_b: gl.tensor,
     out: gl.tensor,
@@ -132,6 +151,7 @@ def hopper_matmul(
     residual: gl.tensor,
     bias: gl.tensor,
     gate: gl.tensor,
+    partial: gl.tensor,
     bias_strides: gl.tuple,
     gate_strides: gl.tuple,
     batched: gl.tuple,
@@ -150,14 +170,7 @@ def hopper_matmul(
 ) -> None:
     """`batched` is 1 or 0 for each of `a`, `b` and the residual: whether it moves with the batch."""
     factors = (a, b) if half_b is None else (a, b, half_b)
-    ring = (
-        pipeline.allocate(a, STAGES * GROUPS),
-        pipeline.allocate(b, STAGES),
-        warpgroups.arrival_barriers(STAGES, 1),
-    )
-    if piece_of_b is not None:
-        pairs.create_barriers(STAGES)
-        ring = ring + ((),)  # type: ignore[assignment]
+    ring = pipeline.allocate(a, STAGES * GROUPS), pipeline.allocate(b, STAGES), warpgroups.arrival_barriers(STAGES, 1)
     terms = (
         (out, pipeline.allocate(out, GROUPS)),
         () if saved is None else (saved, pipeline.allocate(saved, GROUPS)),
@@ -166,6 +179,7 @@ def hopper_matmul(
         else (residual, pipeline.allocate(residual, GROUPS), warpgroups.arrival_barriers(GROUPS, 1), batched[2]),
         () if bias is None else (bias, bias_strides),
         () if gate is None else (gate, gate_strides),
+        () if partial is None else (partial,),
     )
     shared = (factors, ring, terms, (batch, m, n), walk, work)
     WIDTH: gl.constexpr = COLUMNS // HALVES
@@ -178,19 +192,6 @@ def hopper_matmul(
             ],
             [1],
             [40],
-        )
-    elif piece_of_b is not None:
-        # Triton rounds the warps up to a multiple of four, and each of those has to meet the other block.
-        gl.warp_specialize(
-            [
-                (_consume, (shared, 0, COLUMNS, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED)),
-                (_consume, (shared, 1, COLUMNS, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED)),
-                (pipeline.produce, (factors, ring, batched, walk, work, WIDTH, A_TRANSPOSED, B_TRANSPOSED)),
-                (pairs.meet, ()),
-                (pairs.meet, ()),
-            ],
-            [4, 1, 1, 2],
-            [232, 40, 40, 40],
         )
     else:
         gl.warp_specialize(

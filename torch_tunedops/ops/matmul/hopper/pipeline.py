@@ -1,9 +1,8 @@
 """The ring of stages between the loading warp and the warpgroups that compute, and the loading warp itself.
 
-`ring` holds the buffers of `a` and of `b`, their barriers, and in paired blocks a fourth item as a mark.
-
-`work` is the number of whole tiles, the number of half tiles that follow them, and the steps along K. When the last
-wave of tiles would leave half of the GPU idle, each of its tiles is cut into a left and a right half.
+`work` is the number of whole tiles, the number of pieces of tiles that follow them, and the steps along K. When the
+last wave would leave half of the GPU idle, its tiles are cut into a left and a right half, or else split along K. In
+that case `work` also has the parts in a tile, and the steps in a part.
 """
 
 from triton.experimental import gluon
@@ -12,7 +11,6 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup
 
 from torch_tunedops import _compat
 from torch_tunedops.ops import warpgroups
-from torch_tunedops.ops.matmul.hopper import pairs
 from torch_tunedops.ops.matmul.tiles import locate
 
 ROWS = gl.constexpr(64)
@@ -46,19 +44,10 @@ def _stage(buffers: gl.shared_memory_descriptor, slot: gl.tensor, descriptor: gl
 
 
 @gluon.jit
-def team(ring: gl.tuple) -> gl.tuple:
-    """Return the number of this block, or of its pair, and how many of those there are."""
-    BLOCKS: gl.constexpr = len(ring) - 2
-    return gl.program_id(0) // BLOCKS, gl.num_programs(0) // BLOCKS
-
-
-@gluon.jit
-def place(tile: gl.tensor, side: gl.tensor, walk: gl.tuple, ring: gl.tuple, WIDTH: gl.constexpr) -> gl.tuple:
-    """Return this block's matrix, first row and first column in a tile, or with a `side` of 1, in its right half."""
-    BLOCKS: gl.constexpr = len(ring) - 2
-    HEIGHT: gl.constexpr = ring[0].shape[0] // ring[2].shape[0] * ROWS
+def place(tile: gl.tensor, side: gl.tensor, walk: gl.tuple, HEIGHT: gl.constexpr, WIDTH: gl.constexpr) -> gl.tuple:
+    """Return the matrix, first row and first column of a tile, or with a `side` of 1, of its right half."""
     number, row, column = locate(tile, walk)
-    return number, (row * BLOCKS + gl.program_id(0) % BLOCKS) * HEIGHT, column * WIDTH + side * (WIDTH // 2)
+    return number, row * HEIGHT, column * WIDTH + side * (WIDTH // 2)
 
 
 @gluon.jit
@@ -66,33 +55,29 @@ def _load_tile(
     a: gl.tensor,
     b: gl.tensor,
     ring: gl.tuple,
-    turn: gl.tuple,
+    slot: gl.tensor,
     at: gl.tuple,
     batched: gl.tuple,
+    first: gl.tensor,
     steps: gl.tensor,
     A_TRANSPOSED: gl.constexpr,
     B_TRANSPOSED: gl.constexpr,
-) -> gl.tuple:
-    STAGES: gl.constexpr = ring[2].shape[0]
-    GROUPS: gl.constexpr = ring[0].shape[0] // STAGES
-    HALVES: gl.constexpr = b.block_type.shape[1]
-    PIECES: gl.constexpr = b.block_type.nbytes // a.block_type.nbytes
-    numbers = at[0] * batched[0], at[0] * batched[1]
-    for depth in range(0, steps * DEPTH, DEPTH):
-        warpgroups.wait(STAGE_FREE + turn[0], 128 * GROUPS + 32)
-        if len(ring) == 4:
-            pairs.load_stage(turn, numbers, at, depth, STAGES, PIECES, HALVES, A_TRANSPOSED, B_TRANSPOSED)
-        else:
-            arrived = ring[2].index(turn[0])
-            mbarrier.expect(arrived, GROUPS * a.block_type.nbytes + b.block_type.nbytes)
-            corner = [numbers[1], 0, at[2], depth] if B_TRANSPOSED else [numbers[1], 0, depth, at[2]]
-            tma_load(b, corner, arrived, _stage(ring[1], turn[0], b))
-            for group in gl.static_range(GROUPS):
-                row = at[1] + group * ROWS
-                corner = [numbers[0], 0, depth, row] if A_TRANSPOSED else [numbers[0], 0, row, depth]
-                tma_load(a, corner, arrived, ring[0].index(turn[0] * GROUPS + group))
-        turn = warpgroups.advance(turn, STAGES)
-    return turn
+) -> gl.tensor:
+    a_smem, b_smem, full = ring
+    GROUPS: gl.constexpr = a_smem.shape[0] // full.shape[0]
+    a_number, b_number = at[0] * batched[0], at[0] * batched[1]
+    for depth in range(first * DEPTH, (first + steps) * DEPTH, DEPTH):
+        warpgroups.wait(STAGE_FREE + slot, 128 * GROUPS + 32)
+        arrived = full.index(slot)
+        mbarrier.expect(arrived, GROUPS * a.block_type.nbytes + b.block_type.nbytes)
+        corner = [b_number, 0, at[2], depth] if B_TRANSPOSED else [b_number, 0, depth, at[2]]
+        tma_load(b, corner, arrived, _stage(b_smem, slot, b))
+        for group in gl.static_range(GROUPS):
+            row = at[1] + group * ROWS
+            corner = [a_number, 0, depth, row] if A_TRANSPOSED else [a_number, 0, row, depth]
+            tma_load(a, corner, arrived, a_smem.index(slot * GROUPS + group))
+        slot = warpgroups.advance((slot, slot), full.shape[0])[0]
+    return slot
 
 
 @gluon.jit
@@ -106,20 +91,21 @@ def produce(
     A_TRANSPOSED: gl.constexpr,
     B_TRANSPOSED: gl.constexpr,
 ) -> None:
-    tiles, half_tiles, steps = work
+    tiles, pieces, steps = work[0], work[1], work[2]
     STAGES: gl.constexpr = ring[2].shape[0]
     GROUPS: gl.constexpr = ring[0].shape[0] // STAGES
-    if len(ring) == 4:
-        pairs.meet()
-    first, teams = team(ring)
-    turn = gl.to_tensor(0), gl.to_tensor(0)
-    for tile in range(first, tiles, teams):
-        at = place(tile, 0, walk, ring, WIDTH)
-        turn = _load_tile(factors[0], factors[1], ring, turn, at, batched, steps, A_TRANSPOSED, B_TRANSPOSED)
+    slot, program = gl.to_tensor(0), gl.program_id(0)
+    for tile in range(program, tiles, gl.num_programs(0)):
+        at = place(tile, 0, walk, GROUPS * ROWS, WIDTH)
+        slot = _load_tile(factors[0], factors[1], ring, slot, at, batched, 0, steps, A_TRANSPOSED, B_TRANSPOSED)
     if len(factors) == 3:
-        if first < half_tiles:
-            at = place(tiles + first // 2, first % 2, walk, ring, WIDTH)
-            _load_tile(factors[0], factors[2], ring, turn, at, batched, steps, A_TRANSPOSED, B_TRANSPOSED)
+        if program < pieces:
+            at = place(tiles + program // 2, program % 2, walk, GROUPS * ROWS, WIDTH)
+            _load_tile(factors[0], factors[2], ring, slot, at, batched, 0, steps, A_TRANSPOSED, B_TRANSPOSED)
+    if len(work) == 5:
+        if program < pieces:
+            at, first = place(tiles + program // work[3], 0, walk, GROUPS * ROWS, WIDTH), program % work[3] * work[4]
+            _load_tile(factors[0], factors[1], ring, slot, at, batched, first, work[4], A_TRANSPOSED, B_TRANSPOSED)
 
     # Leave no barrier half full.
     for i in gl.static_range(STAGES):
@@ -144,15 +130,12 @@ def multiply(
     B_TRANSPOSED: gl.constexpr,
 ) -> gl.tuple:
     """Issue some of a tile's steps, and return with the last one running. `turn` is (slot, phase, the slot before)."""
-    a_smem, b_smem, full = ring[0], ring[1], ring[2]
+    a_smem, b_smem, full = ring
     slot, phase, before = turn
     for step in range(first, end):
         left = matrix(a_smem.index(slot * (a_smem.shape[0] // full.shape[0]) + GROUP))
         right = matrix(_stage(b_smem, slot, b))
-        if len(ring) == 4:
-            pairs.wait(slot, phase)
-        else:
-            mbarrier.wait(full.index(slot), phase)
+        mbarrier.wait(full.index(slot), phase)
         running = warpgroup_mma(
             left.permute((1, 0)) if A_TRANSPOSED else left,
             right.permute((1, 0)) if B_TRANSPOSED else right,

@@ -11,9 +11,11 @@ import torch
 from triton import cdiv
 
 from torch_tunedops.arch import Arch
+from torch_tunedops.ops import launching
 from torch_tunedops.ops.matmul import arguments, tiles
-from torch_tunedops.ops.matmul.problem import RESIDUAL, A, B, Problem, describable
-from torch_tunedops.tuning.launch import Descriptor, Launch, Scalar
+from torch_tunedops.ops.matmul.hopper.last_wave import MOST_PARTS, STRIP, finish_last_wave
+from torch_tunedops.ops.matmul.problem import PARTIAL, RESIDUAL, A, B, Problem, describable
+from torch_tunedops.tuning.launch import Descriptor, Launch, Pointer, Scalar
 
 NAME = "hopper"
 OPTIONS: dict[str, tuple[Any, ...]] = {
@@ -21,8 +23,7 @@ OPTIONS: dict[str, tuple[Any, ...]] = {
     "columns": (64, 128, 256),
     "most_stages": (3, 4, 6, 8),
     **tiles.OPTIONS,
-    "paired": (False, True),
-    "halve_last_wave": (False, True),
+    "last_wave": ("whole", "halved", "split"),
     "subtiles": (1, 2, 4),
     "saved_subtiles": (1, 2, 4),
 }
@@ -31,7 +32,9 @@ COMPILER_OPTIONS: dict[str, tuple[int, ...]] = {}
 
 Options = dict[str, Any]
 _ROWS = _DEPTH = 64  # Of a warpgroup's step.
-_SMALL_BUFFERS = 3072  # Barriers, and room to pass the bias and the gate between threads.
+_MOST_PIECES = {"whole": 1, "halved": 2, "split": MOST_PARTS.value}
+_SHORTEST_PART = 768  # Any less of K is summed sooner than the parts are added up.
+_SMALL_BUFFERS = 2560  # Barriers, and room to pass the bias and the gate between threads.
 
 
 def covers(problem: Problem, arch: Arch) -> bool:
@@ -45,9 +48,7 @@ def fits(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> bool:
     p, o = problem, options
     if p.saves and o["saved_subtiles"] < o["subtiles"]:  # The pre-activation leaves with the subtile that it makes.
         return False
-    if o["paired"] and ((o["rows"], o["columns"]) != (128, 256) or arch.processors % 2):
-        return False
-    if o["halve_last_wave"] and (o["subtiles"] == 1 or o["columns"] == 64):
+    if o["last_wave"] == "halved" and (o["subtiles"] == 1 or o["columns"] == 64):
         return False
     return o["columns"] >= 16 * p.halves * o["saved_subtiles" if p.saves else "subtiles"] and _stages(p, arch, o) >= 3
 
@@ -61,17 +62,39 @@ def _stages(p: Problem, arch: Arch, o: Mapping[str, Any]) -> int:
     return int(min(o["most_stages"], room // (2 * _DEPTH * (o["rows"] + o["columns"]))))
 
 
+def _last_wave(p: Problem, arch: Arch, o: Mapping[str, Any]) -> tuple[int, int, int]:
+    """Return how many tiles stay whole, how many are cut, and into how many pieces each."""
+    count = p.batch * cdiv(p.m, o["rows"]) * cdiv(p.n, o["columns"] // p.halves)
+    left_over = count % arch.processors
+    pieces = min(arch.processors // left_over, _MOST_PIECES[o["last_wave"]]) if left_over else 1
+    if o["last_wave"] == "split" and left_over:
+        # The partial sums stay within half of the output's size.
+        room = p.batch * p.m * p.n * p.out_dtype.itemsize // 2
+        pieces = min(pieces, p.k // _SHORTEST_PART, room // (4 * left_over * o["rows"] * o["columns"]))
+    return (count - left_over, left_over, pieces) if pieces > 1 else (count, 0, 1)
+
+
+def partial_sums(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> int:
+    """Count the floats that the launches need beside their output."""
+    _, cut, pieces = _last_wave(problem, arch, options)
+    return max(cut * pieces * options["rows"] * options["columns"], 1) if options["last_wave"] == "split" else 0
+
+
 def short_list(problem: Problem, arch: Arch) -> list[Options]:
     found = [_usual(problem, *tile) for tile in _tiles(problem)[:2]]
-    return [*found, *(found[0] | walk for walk in _walks(problem)[:2])]
+    split = [options for usual in found[:1] if _last_wave(problem, arch, options := usual | {"last_wave": "split"})[1]]
+    return [*found, *split, *(options | walk for options in split or found[:1] for walk in _walks(problem)[:2])]
 
 
 def long_list(problem: Problem, arch: Arch) -> list[Options]:
     found: list[Options] = []
     for usual in (_usual(problem, *tile) for tile in _tiles(problem)):
-        found += [usual, usual | {"halve_last_wave": False}, *(usual | walk for walk in _walks(problem))]
-        for ours, saved in itertools.product((1, 2, 4), (1, 2, 4) if problem.saves else (4,)):
-            found.append(usual | {"subtiles": ours, "saved_subtiles": saved, "halve_last_wave": ours > 1})
+        found += [usual | {"last_wave": kind} for kind in OPTIONS["last_wave"]]
+        found += [usual | walk for walk in _walks(problem)]
+        for ours, saved in itertools.product((1, 2, 4), (1, 2, 4) if problem.saves else (usual["saved_subtiles"],)):
+            found.append(
+                usual | {"subtiles": ours, "saved_subtiles": saved} | ({"last_wave": "whole"} if ours == 1 else {})
+            )
     return found
 
 
@@ -88,8 +111,15 @@ def _tiles(p: Problem) -> list[tuple[int, int]]:
 
 def _usual(p: Problem, rows: int, columns: int) -> Options:
     subtiles = 4 if columns == 256 else 2
-    options = dict(rows=rows, columns=columns, most_stages=8, order="rows", group=8, halve_last_wave=columns > 64)
-    return options | {"paired": False, "subtiles": subtiles, "saved_subtiles": subtiles}
+    options = dict(
+        rows=rows,
+        columns=columns,
+        most_stages=8,
+        order="rows",
+        group=8,
+        last_wave="halved" if columns > 64 else "whole",
+    )
+    return options | {"subtiles": subtiles, "saved_subtiles": subtiles}
 
 
 def _walks(p: Problem) -> list[Options]:
@@ -105,22 +135,19 @@ def launches(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> list[L
     from triton.experimental.gluon.language import NVMMASharedLayout
 
     from torch_tunedops.ops.matmul.hopper.kernel import hopper_matmul
-    from torch_tunedops.ops.matmul.hopper.pairs import check_layout
     from torch_tunedops.ops.warpgroups import check_numbering
 
     p, o = problem, options
-    width, blocks = o["columns"] // p.halves, 2 if o["paired"] else 1
-    row_tiles, column_tiles, teams = cdiv(p.m, blocks * o["rows"]), cdiv(p.n, width), arch.processors // blocks
-    count = p.batch * row_tiles * column_tiles
-    last_wave = count % teams
-    cut = last_wave if o["halve_last_wave"] and 2 * last_wave <= teams else 0
+    width = o["columns"] // p.halves
+    row_tiles, column_tiles = cdiv(p.m, o["rows"]), cdiv(p.n, width)
+    whole, cut, pieces = _last_wave(p, arch, o)
+    splits, steps = o["last_wave"] == "split", cdiv(p.k, _DEPTH)
 
     subtile = (_ROWS, width // o["subtiles"])
     descriptors = {
         "a": arguments.by_descriptor(p, A, p.a, (p.m, p.k), (_ROWS, _DEPTH)),
-        "piece_of_b": replace(_halves_of_b(p, 64), block=(1, 1, 64, 64)) if o["paired"] else None,
         "b": _halves_of_b(p, width),
-        "half_b": _halves_of_b(p, width // 2) if o["halve_last_wave"] else None,
+        "half_b": _halves_of_b(p, width // 2) if o["last_wave"] == "halved" else None,
         "out": arguments.out_by_descriptor(p, subtile),
         "saved": arguments.saved_by_descriptor(p, (_ROWS, width // o["saved_subtiles"])),
         "residual": p.residual and arguments.by_descriptor(p, RESIDUAL, p.residual, (p.m, p.n), subtile),
@@ -130,20 +157,27 @@ def launches(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> list[L
         size = x.dtype.itemsize
         return replace(x, layout=NVMMASharedLayout(min(128, size * x.block[-1]), 8 * size, rank=4))
 
-    values = arguments.epilogue(p, arch) | {name: x and swizzled(x) for name, x in descriptors.items()}
+    shared = arguments.epilogue(p, arch) | {
+        "partial": Pointer(PARTIAL, torch.float32, True) if splits else None,
+        "walk": tiles.walk(row_tiles, column_tiles, o),
+        "work": Scalar((whole, cut * pieces, steps, *((pieces, cdiv(steps, pieces)) if splits else ()))),
+        "COLUMNS": o["columns"],
+    }
+    values = shared | {name: x and swizzled(x) for name, x in descriptors.items()}
     values |= {
         "batched": Scalar(tuple(int(bool(x and x.batch)) for x in (p.a, p.b, p.residual))),
-        "walk": tiles.walk(row_tiles, column_tiles, o),
-        "work": Scalar((count - cut, 2 * cut, cdiv(p.k, _DEPTH))),
         "GROUPS": o["rows"] // _ROWS,
-        "COLUMNS": o["columns"],
         "STAGES": _stages(p, arch, o),
         "A_TRANSPOSED": p.a.transposed,
         "B_TRANSPOSED": p.b.transposed,
     }
     compiler_options = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
-    verify = check_layout if o["paired"] else check_numbering
-    return [Launch(hopper_matmul, min(count + cut, teams), values, compiler_options, verify, blocks)]
+    programs = min(whole + cut * pieces, arch.processors)
+    found = [Launch(hopper_matmul, programs, values, compiler_options, check_numbering)]
+    if splits and cut:
+        strips = cut * o["rows"] // STRIP.value
+        found.append(launching.early(arch, finish_last_wave, strips, shared | {"ROWS": o["rows"]}, {"num_warps": 4}))
+    return found
 
 
 def _halves_of_b(p: Problem, width: int) -> Descriptor:

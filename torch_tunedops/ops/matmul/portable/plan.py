@@ -58,7 +58,7 @@ def fits(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> bool:
     return bool(o["rows"] * o["columns"] <= 128 * arch.wave_size * o["num_warps"] and shared <= arch.shared_memory)
 
 
-def partial_sums(problem: Problem, options: Mapping[str, Any]) -> int:
+def partial_sums(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> int:
     """Count the floats that the launches need beside their output."""
     p, splits = problem, options["splits"]
     return 0 if splits == 1 else int(splits * p.slices * p.halves * p.m * p.n)

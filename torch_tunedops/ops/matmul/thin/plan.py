@@ -45,7 +45,9 @@ def _block(arch: Arch, options: Mapping[str, Any]) -> int:
 def short_list(problem: Problem, arch: Arch) -> list[dict[str, Any]]:
     if arch.is_interpreter:
         return [dict(columns=16, depth=256, num_warps=4)]
-    return _within_a_row(problem, [(2, 1024, 1), (4, 512, 1), (4, 1024, 2), (4, 256, 1)])
+    return _within_a_row(
+        problem, [(4, 1024, 1), (2, 1024, 1), (4, 256, 1)] if problem.m == 1 else [(4, 512, 1), (4, 256, 1)]
+    )
 
 
 def long_list(problem: Problem, arch: Arch) -> list[dict[str, Any]]:
@@ -57,6 +59,10 @@ def long_list(problem: Problem, arch: Arch) -> list[dict[str, Any]]:
 def _within_a_row(problem: Problem, shapes: list[tuple[int, int, int]]) -> list[dict[str, Any]]:
     found = [dict(zip(OPTIONS, shape, strict=True)) for shape in shapes]
     return [options for options in found if options["depth"] <= max(problem.k, OPTIONS["depth"][0])]
+
+
+def partial_sums(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> int:
+    return 0
 
 
 def launches(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> list[Launch]:

@@ -1,0 +1,54 @@
+"""The second kernel of a product whose last wave was split along K."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from torch_tunedops.ops.launching import follow_predecessor
+from torch_tunedops.ops.matmul.epilogue import finish
+from torch_tunedops.ops.matmul.tiles import locate
+
+MOST_PARTS = tl.constexpr(4)
+STRIP = tl.constexpr(8)
+
+
+@triton.jit
+def finish_last_wave(
+    partial: tl.tensor,
+    out: tl.tensor,
+    saved: tl.tensor,
+    bias: tl.tensor,
+    gate: tl.tensor,
+    residual: tl.tensor,
+    bias_strides: tl.tuple,
+    gate_strides: tl.tuple,
+    residual_strides: tl.tuple,
+    batch: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    walk: tl.tuple,
+    work: tl.tuple,
+    ACTIVATION: tl.constexpr,
+    HALVES: tl.constexpr,
+    ROUGH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """Add up one strip of a tile's parts in a fixed order, and write it. `pipeline` describes `work`."""
+    WIDTH: tl.constexpr = COLUMNS // HALVES
+    tile, first_row = tl.program_id(0) // (ROWS // STRIP), tl.program_id(0) % (ROWS // STRIP) * STRIP
+    matrix, row, column = locate(work[0] + tile, walk)
+    rows = tile * work[3] * ROWS + first_row + tl.arange(0, STRIP)[:, None]
+    pointers = partial + rows * COLUMNS + tl.arange(0, WIDTH)[None, :]
+    follow_predecessor(EARLY)
+    acc: tl.tuple = ()
+    for half in tl.static_range(HALVES):
+        total = tl.zeros([STRIP, WIDTH], tl.float32)
+        for part in tl.static_range(MOST_PARTS):
+            total += tl.load(pointers + part * ROWS * COLUMNS + half * WIDTH, part < work[3], 0.0)
+        acc = acc + (total,)
+    terms = (bias, bias_strides), (gate, gate_strides), (residual, residual_strides)
+    at = matrix, row * ROWS + first_row, column * WIDTH
+    finish(acc, at, (batch, m, n), out, saved, *terms, ACTIVATION, ROUGH)
