@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from torch_tunedops.ops import activations
+from torch_tunedops.ops.checks import check_devices, check_expands, check_floating, known
 from torch_tunedops.ops.matmul.problem import GATED
-from torch_tunedops.ops.vector.shapes import check_devices, check_expands, check_floating, known
 
 ACTIVATIONS = (None, *activations.FUNCTIONS, *GATED)
 

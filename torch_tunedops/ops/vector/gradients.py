@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from torch_tunedops.ops import fused
+from torch_tunedops.ops import checks, fused
 from torch_tunedops.ops.vector import shapes
 from torch_tunedops.ops.vector.operation import Operation
 from torch_tunedops.tuning.calls import Layout
@@ -55,9 +55,9 @@ def gradient_layouts(outputs: Callable[..., Sequence[Layout]]) -> Callable[..., 
     def layouts(grad: torch.Tensor, *rest: Any) -> list[Layout]:
         *args, wanted = rest
         (out,) = outputs(*args)
-        shapes.check_devices(input=args[0], grad=grad)
+        checks.check_devices(input=args[0], grad=grad)
         if grad.dim() != len(out.shape) or any(
-            shapes.known(a != b) for a, b in zip(grad.shape, out.shape, strict=True)
+            checks.known(a != b) for a, b in zip(grad.shape, out.shape, strict=True)
         ):
             raise RuntimeError(f"grad must have the shape of input, {out.shape}, but has shape {tuple(grad.shape)}")
         return [shapes.dense(x.shape, x.dtype) if index else out for index, x in chosen(wanted, list(enumerate(args)))]

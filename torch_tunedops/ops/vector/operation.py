@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from torch_tunedops.arch import Arch, detect
-from torch_tunedops.ops import fused, registry
+from torch_tunedops.ops import checks, fused, registry
 from torch_tunedops.ops.tasks import FLOATS
-from torch_tunedops.ops.vector import shapes
 from torch_tunedops.ops.vector.task import Call, VectorTask
 from torch_tunedops.tuning.calls import Layout
 from torch_tunedops.tuning.choices import make_room
@@ -42,7 +41,7 @@ class Operation:
         self._strides: dict[tuple[Any, ...], list[tuple[int, ...]]] = {}
 
     def describe(self, *args: Any) -> VectorTask:
-        device = shapes.home(args).device
+        device = checks.home(args).device
         return self.describe_for(detect(device), device, *args)
 
     def describe_for(self, arch: Arch, device: torch.device, *args: Any) -> VectorTask:
@@ -74,7 +73,7 @@ class Operation:
         return self.dispatcher(fused.signature(args), *args)
 
     def allocate(self, *args: Any) -> Any:
-        like = shapes.home(args)
+        like = checks.home(args)
         found = [like.new_empty_strided(x.shape, x.strides, dtype=x.dtype) for x in self._outputs(*args)]
         return found if self.is_backward else found[0]
 

@@ -1,60 +1,13 @@
-"""Check arguments and lay out results. Sizes may be symbolic, since the fake kernels run this too."""
+"""Lay out results. Sizes may be symbolic, since the fake kernels run this too."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 
+from torch_tunedops.ops.checks import known
 from torch_tunedops.tuning.calls import Layout
-
-
-def known(condition: bool | torch.SymBool) -> bool:
-    """A condition on a size that depends on data cannot be tested while tracing, and counts as false."""
-    if isinstance(condition, bool):
-        return condition
-    from torch.fx.experimental.symbolic_shapes import guard_or_false  # Slow to import, and loaded by now.
-
-    return guard_or_false(condition)
-
-
-def home(arguments: Iterable[object]) -> torch.Tensor:
-    """Return a tensor on the call's device. As in PyTorch, a scalar on the CPU may join tensors from elsewhere."""
-    tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
-    return next((x for x in tensors if not _is_host_scalar(x)), tensors[0])
-
-
-def check_devices(**tensors: torch.Tensor | None) -> None:
-    placed = [(name, x.device) for name, x in tensors.items() if x is not None and not _is_host_scalar(x)]
-    for name, device in placed[1:]:
-        if device != placed[0][1]:
-            raise RuntimeError(f"{name} must be on the device of {placed[0][0]}, {placed[0][1]}, but is on {device}")
-
-
-def check_floating(**tensors: torch.Tensor | None) -> None:
-    for name, x in tensors.items():
-        if x is not None and not x.dtype.is_floating_point:
-            raise RuntimeError(f"{name} must have a floating-point dtype, but is {x.dtype}")
-
-
-def check_rank(input: torch.Tensor, least: int) -> None:
-    if input.dim() < least:
-        raise RuntimeError(f"input must have {least} or more dims, but has shape {tuple(input.shape)}")
-
-
-def check_vectors(length: int, **tensors: torch.Tensor | None) -> None:
-    for name, x in tensors.items():
-        if x is not None and (x.dim() != 1 or known(x.shape[0] != length)):
-            raise RuntimeError(f"{name} must have shape ({length},), but has shape {tuple(x.shape)}")
-
-
-def check_expands(shape: Sequence[int], **tensors: torch.Tensor | None) -> None:
-    for name, x in tensors.items():
-        if x is None:
-            continue
-        pairs = zip(reversed(x.shape), reversed(shape), strict=False)
-        if x.dim() > len(shape) or any(known(size != 1) and known(size != wanted) for size, wanted in pairs):
-            raise RuntimeError(f"{name} of shape {tuple(x.shape)} does not broadcast to {tuple(shape)}")
 
 
 def broadcast(**tensors: torch.Tensor) -> tuple[int, ...]:
@@ -100,7 +53,3 @@ def dense(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None 
         strides[dim] = step
         step = step * torch.sym_max(shape[dim], 1)
     return Layout(tuple(shape), tuple(strides), dtype)
-
-
-def _is_host_scalar(x: torch.Tensor) -> bool:
-    return x.dim() == 0 and x.device.type == "cpu"

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_tunedops.ops import activations
+from torch_tunedops.ops import activations, checks
 from torch_tunedops.ops.vector import autocast, shapes
 from torch_tunedops.ops.vector.elementwise.task import ElementwiseTask
 from torch_tunedops.ops.vector.gradients import Gradients, through_activation, training
@@ -16,7 +16,7 @@ from torch_tunedops.tuning.calls import Layout
 
 
 def _outputs(dtype: torch.dtype, **tensors: torch.Tensor) -> list[Layout]:
-    shapes.check_devices(**tensors)
+    checks.check_devices(**tensors)
     shape = shapes.broadcast(**tensors)
     return [shapes.dense(shape, dtype, shapes.memory_order(len(shape), list(tensors.values())))]
 
@@ -56,7 +56,7 @@ ADD.define(
 
 
 def _gated_residual_outputs(residual: torch.Tensor, input: torch.Tensor, gate: torch.Tensor) -> list[Layout]:
-    shapes.check_floating(residual=residual, input=input, gate=gate)
+    checks.check_floating(residual=residual, input=input, gate=gate)
     return _outputs(residual.dtype, residual=residual, input=input, gate=gate)
 
 
@@ -81,7 +81,7 @@ GATED_RESIDUAL.define(
 
 def _gated_activation_outputs(value: torch.Tensor, gate: torch.Tensor, activation: str) -> list[Layout]:
     activations.require_known(activation, activations.FUNCTIONS)
-    shapes.check_floating(value=value, gate=gate)
+    checks.check_floating(value=value, gate=gate)
     return _outputs(value.dtype, value=value, gate=gate)
 
 

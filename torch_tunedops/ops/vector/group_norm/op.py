@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from torch_tunedops.ops import activations
-from torch_tunedops.ops.vector import autocast, shapes
+from torch_tunedops.ops import activations, checks
+from torch_tunedops.ops.vector import autocast
 from torch_tunedops.ops.vector.gradients import by_kernel, gradient_layouts, through_activation, training
 from torch_tunedops.ops.vector.group_norm.task import GroupNormBackwardTask, GroupNormTask, output_layout
 from torch_tunedops.ops.vector.norm.reference import alike, as_gradients
@@ -22,12 +22,12 @@ def _outputs(
     input: Tensor, num_groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, activation: str | None
 ) -> list[Layout]:
     activations.require_known(activation, (None, *activations.FUNCTIONS))
-    shapes.check_floating(input=input, weight=weight, bias=bias)
-    shapes.check_devices(input=input, weight=weight, bias=bias)
-    shapes.check_rank(input, 2)
-    if num_groups <= 0 or shapes.known(input.shape[1] % num_groups != 0):
+    checks.check_floating(input=input, weight=weight, bias=bias)
+    checks.check_devices(input=input, weight=weight, bias=bias)
+    checks.check_rank(input, 2)
+    if num_groups <= 0 or checks.known(input.shape[1] % num_groups != 0):
         raise RuntimeError(f"num_groups must be positive and divide the {input.shape[1]} channels, but is {num_groups}")
-    shapes.check_vectors(input.shape[1], weight=weight, bias=bias)
+    checks.check_vectors(input.shape[1], weight=weight, bias=bias)
     return [output_layout(input)]
 
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from torch_tunedops.ops import checks
 from torch_tunedops.ops.launching import early
 from torch_tunedops.ops.vector import shapes
 from torch_tunedops.ops.vector.gradients import chosen
@@ -55,10 +56,10 @@ class _Tiling:
 
 def is_channels_last(x: torch.Tensor | Layout) -> bool:
     strides = x.strides if isinstance(x, Layout) else x.stride()
-    steps = [stride for size, stride in zip(x.shape[2:], strides[2:], strict=True) if not shapes.known(size == 1)]
-    if not steps or shapes.known(x.shape[1] == 1) or shapes.known(strides[1] == 0):
+    steps = [stride for size, stride in zip(x.shape[2:], strides[2:], strict=True) if not checks.known(size == 1)]
+    if not steps or checks.known(x.shape[1] == 1) or checks.known(strides[1] == 0):
         return False
-    return all(shapes.known(strides[1] < step) for step in steps)
+    return all(checks.known(strides[1] < step) for step in steps)
 
 
 class _GroupTask(VectorTask):

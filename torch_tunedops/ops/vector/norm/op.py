@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torch_tunedops.ops import checks
 from torch_tunedops.ops.vector import autocast, shapes
 from torch_tunedops.ops.vector.gradients import by_kernel, gradient_layouts, training
 from torch_tunedops.ops.vector.norm import reference
@@ -20,11 +21,11 @@ def _outputs(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, scale: Tensor | None, shift: Tensor | None
 ) -> list[Layout]:
     tensors = {"input": input, "weight": weight, "bias": bias, "scale": scale, "shift": shift}
-    shapes.check_floating(**tensors)
-    shapes.check_devices(**tensors)
-    shapes.check_rank(input, 1)
-    shapes.check_vectors(input.shape[-1], weight=weight, bias=bias)
-    shapes.check_expands(input.shape, scale=scale, shift=shift)
+    checks.check_floating(**tensors)
+    checks.check_devices(**tensors)
+    checks.check_rank(input, 1)
+    checks.check_vectors(input.shape[-1], weight=weight, bias=bias)
+    checks.check_expands(input.shape, scale=scale, shift=shift)
     return [shapes.dense(input.shape, input.dtype)]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from torch_tunedops.ops import checks
 from torch_tunedops.ops.vector import autocast, shapes
 from torch_tunedops.ops.vector.gradients import Gradients, by_kernel, training
 from torch_tunedops.ops.vector.norm import reference as norms
@@ -21,18 +22,18 @@ Tensor = torch.Tensor
 def _outputs(
     input: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, norm_weight: Tensor | None, eps: float
 ) -> list[Layout]:
-    shapes.check_floating(input=input, cos=cos, sin=sin, norm_weight=norm_weight)
-    shapes.check_devices(input=input, cos=cos, sin=sin, norm_weight=norm_weight)
-    shapes.check_rank(input, 1)
+    checks.check_floating(input=input, cos=cos, sin=sin, norm_weight=norm_weight)
+    checks.check_devices(input=input, cos=cos, sin=sin, norm_weight=norm_weight)
+    checks.check_rank(input, 1)
     *leading, width = input.shape
-    if shapes.known(width % 2 != 0):
+    if checks.known(width % 2 != 0):
         raise RuntimeError(f"the last dim of input must be even, but its shape is {tuple(input.shape)}")
-    shapes.check_vectors(width, norm_weight=norm_weight)
-    if cos.dim() == 0 or (shapes.known(cos.shape[-1] != width) and shapes.known(2 * cos.shape[-1] != width)):
+    checks.check_vectors(width, norm_weight=norm_weight)
+    if cos.dim() == 0 or (checks.known(cos.shape[-1] != width) and checks.known(2 * cos.shape[-1] != width)):
         raise RuntimeError(f"the last dim of cos must be {width} or half that, but its shape is {tuple(cos.shape)}")
-    if sin.dim() == 0 or shapes.known(sin.shape[-1] != cos.shape[-1]):
+    if sin.dim() == 0 or checks.known(sin.shape[-1] != cos.shape[-1]):
         raise RuntimeError(f"the last dim of sin must be that of cos, but its shape is {tuple(sin.shape)}")
-    shapes.check_expands((*leading, cos.shape[-1]), cos=cos, sin=sin)
+    checks.check_expands((*leading, cos.shape[-1]), cos=cos, sin=sin)
     order = [dim for dim in shapes.memory_order(input.dim(), [input]) if dim != len(leading)]
     return [shapes.dense(input.shape, input.dtype, [*order, len(leading)])]
 
@@ -48,7 +49,7 @@ def _join(first: Tensor, second: Tensor, interleaved: bool) -> Tensor:
 
 
 def _is_half(table: Tensor, input: Tensor) -> bool:
-    return shapes.known(table.shape[-1] != input.shape[-1])
+    return checks.known(table.shape[-1] != input.shape[-1])
 
 
 def _reference(

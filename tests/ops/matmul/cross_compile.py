@@ -1,0 +1,69 @@
+"""Compile the tables' rows of `matmul` and `linear`, and print what the compiler made of each kernel, as JSON.
+
+python -m tests.ops.matmul.cross_compile sm90 gfx942:0,2
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+
+from tests.ops.attention.cross_compile import ARCHES
+from torch_tunedops.arch import load
+from torch_tunedops.arch.probe import MATRIX_INSTRUCTIONS
+from torch_tunedops.ops.matmul.survey import SURVEYS
+from torch_tunedops.tuning.contract import Config
+from torch_tunedops.tuning.resources import resources
+
+
+def served(name):
+    """Pair each of our configs in a table with the last surveyed call of its entry."""
+    found = []
+    for op, survey in SURVEYS.items():
+        regions = survey(ARCHES[name], torch.device("meta"))
+        for row in load(name).ops[op]:
+            if row.implementation != "native":
+                (region,) = [region for region in regions if (region.kind, region.when) == (row.kind, row.when)]
+                found.append((Config(row.implementation, row.options), region.tasks[-1]))
+    return found
+
+
+def inspect(task, config):
+    arch = task.arch
+    launches = task.launches(config) if hasattr(task, "launches") else task.program(config.as_dict()).launches
+    for launch in launches:
+        compiled = launch.compile(arch.target)
+        needs, code = resources(compiled), compiled.asm["amdgcn" if arch.vendor == "amd" else "ptx"]
+        tiled = compiled.name in ("portable_matmul", "hopper_matmul") and task.key()["kind"] != "fp32"
+        yield {
+            "name": f"{arch.name} {config} {compiled.name}",
+            "fits": needs.shared <= arch.shared_memory,
+            "spilled_bytes": needs.spilled,
+            "lacks_matrix_instructions": tiled and not MATRIX_INSTRUCTIONS.search(code),
+            "order": instruction_order(compiled) if compiled.name == "hopper_matmul" else None,
+        }
+
+
+def instruction_order(compiled):
+    """Spell products as M, stores as S, and each wait as the number of steps that it leaves running."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name]
+        code = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    found = re.findall(r"HG(M)MA|UTMA(S)TG|WARPGROUP\.DEPBAR\.LE gsb0, 0x(\d)", code)
+    return "".join(map("".join, found))
+
+
+if __name__ == "__main__":
+    kernels = []
+    for argument in sys.argv[1:]:
+        name, _, numbers = argument.partition(":")
+        rows = served(name)
+        for config, task in [rows[int(number)] for number in numbers.split(",")] if numbers else rows:
+            kernels += inspect(task, config)
+    print(json.dumps(kernels, indent=1))

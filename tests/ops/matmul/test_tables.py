@@ -1,0 +1,45 @@
+"""The shipped rows of `matmul` and `linear`, and what the compiler makes of them."""
+
+import json
+
+import pytest
+import torch
+
+from tests.ops.attention.cross_compile import ARCHES
+from tests.ops.matmul.cross_compile import served
+from tests.subprocesses import run_compiling
+from torch_tunedops.arch import lookup
+from torch_tunedops.ops.matmul.survey import SURVEYS
+from torch_tunedops.tuning.contest import HARMLESS_SPILL
+from torch_tunedops.tuning.contract import Config
+
+
+@pytest.mark.parametrize("name", ARCHES)
+def test_every_surveyed_call_has_a_row_and_pytorch_goes_before_an_untimed_product(name):
+    for op, survey in SURVEYS.items():
+        for region in survey(ARCHES[name], torch.device("meta")):
+            for task in region.tasks:
+                rows = lookup(task.arch, op, task.key())
+                assert any(task.accepts(Config(row.implementation, row.options)) for row in rows), (op, task.key())
+                assert op == "linear_backward" or rows[0].origin == "measured" or rows[0].implementation == "native"
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    """All rows on all targets take minutes to compile. So sm90 takes all of its own, and the others a third."""
+    thirds = [f"{name}:{','.join(map(str, range(i % 3, len(served(name)), 3)))}" for i, name in enumerate(ARCHES)]
+    return json.loads(run_compiling("tests.ops.matmul.cross_compile", "sm90", *thirds))
+
+
+def test_rows_fit_use_matrix_instructions_and_spill_little(kernels):
+    assert {kernel["name"].split()[0] for kernel in kernels} == set(ARCHES)
+    for kernel in kernels:
+        assert kernel["fits"] and kernel["spilled_bytes"] <= HARMLESS_SPILL, kernel
+        assert not kernel["lacks_matrix_instructions"], kernel
+
+
+def test_the_hopper_kernel_stores_while_a_product_runs(kernels):
+    orders = [kernel["order"] for kernel in kernels if kernel["order"]]
+    assert orders
+    for order in orders:
+        assert "MMMM1S" in order and "M0" not in order, order
