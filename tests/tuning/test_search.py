@@ -63,6 +63,20 @@ def test_pytorch_loses_if_it_raises(op, error):
     assert op.choice() == (B, "search")
 
 
+@pytest.mark.parametrize(("variant_time", "expected"), [(20, "variant"), (45, "plain"), (None, "plain")])
+def test_the_fastest_of_pytorchs_ways_stands_for_it(op, variant_time, expected):
+    variant = Config.of("native", epilogue="library")
+    op.microseconds |= {NATIVE: 40, variant: variant_time or 1}
+    if variant_time is None:
+        op.hooks["time", variant] = RuntimeError
+    winner = variant if expected == "variant" else NATIVE
+    assert op.choice() == (winner, "search")
+    op.dispatcher.forget()
+    assert op.choice() == (winner, "cache")
+    with settings(native="never"):
+        assert op.choice() == (B, "cache")
+
+
 def test_the_first_usable_row_is_the_incumbent_and_keeps_a_tie(op, ship_table):
     ship_table(NATIVE, Config("retired"), C, A)
     op.microseconds = {A: 100, B: 99.5, C: 100, NATIVE: 100}
@@ -87,6 +101,13 @@ def test_no_tensor_is_kept(op, no_collector, caplog, failure):
     op.hooks[failure] = RuntimeError
     assert op().source == "search"
     assert [tensor() for tensor in op.tensors] == [None]
+
+
+def test_a_dismissed_error_keeps_no_frames():
+    with pytest.raises(ValueError, match="no") as caught:
+        raise ValueError("no")
+    contest.dismiss(caught.value)
+    assert caught.value.__traceback__ is None
 
 
 def test_the_global_generators_are_left_alone(op):

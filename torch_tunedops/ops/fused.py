@@ -59,9 +59,13 @@ def define(op: Fused) -> Any:
 
     def route(keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> torch.Tensor:
         args = op.arguments(*args, **kwargs)
+        eager = keys.raw_repr() in registry.EAGER_KEYS
+        if not eager and any(isinstance(x, torch.Tensor) and (x.is_nested or x.layout != torch.strided) for x in args):
+            op.dispatcher.fallback("the kernels take no sparse or nested tensors")
+            return op.reference(*args)
         if _transformed() or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
             return differentiable(*args)
-        return infer(*args) if keys.raw_repr() in registry.EAGER_KEYS else opaque(*args)
+        return infer(*args) if eager else opaque(*args)
 
     named = [argument.name for argument in torch._C.parse_schema(op.schema).arguments if argument.kwarg_only]
 
@@ -113,6 +117,11 @@ def gradients_by_reference(
     with torch.autocast(grad.device.type, enabled=False):
         found = iter(torch.autograd.grad(reference(*args), wanted, grad, create_graph=create_graph))
     return tuple(next(found) if need else None for need in needed)
+
+
+def owned(x: torch.Tensor) -> torch.Tensor:
+    """PyTorch's kernel may give a view, and a view that an autograd function returns cannot be changed in place."""
+    return x.detach()
 
 
 def needs_reference(grad: torch.Tensor) -> bool:

@@ -120,6 +120,27 @@ def test_the_output_and_the_residual_may_be_changed_in_place():
     check(linear((2, 24), 40, 32, gate=(2, 1), residual=(2, 24)), run=run)
 
 
+@pytest.mark.parametrize(
+    "call", [lambda: linear((2, 5), 8, 8), lambda: linear((), 8, 8, "gelu"), lambda: matmul((8,), (2, 8, 8))]
+)
+def test_so_may_an_output_that_pytorchs_kernel_gave(call):
+    call = leaves(call())
+    with tt.settings(native="always"):
+        ours = gradients(call, lambda c: c.ours().relu_())
+    torch.testing.assert_close(ours, gradients(call, lambda c: c.theirs().relu()))
+
+
+def test_compiled_with_a_size_that_depends_on_the_data():
+    def run(x, w):
+        return torch.ops.tuned.matmul(x[x[:, 0] > 0], w.t())
+
+    torch.compiler.reset()
+    call = leaves(matmul((24, 16), (8, 16)))
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled = gradients(call, lambda c: torch.compile(run, backend="aot_eager", fullgraph=True)(*c))
+    torch.testing.assert_close(compiled, gradients(call, lambda c: run(*c)))
+
+
 def test_under_checkpointing():
     check(
         linear((2, 24), 40, 32, "geglu"), run=lambda c: torch.utils.checkpoint.checkpoint(c.ours, use_reentrant=False)

@@ -125,6 +125,17 @@ def test_an_uncovered_call_goes_to_pytorch_with_a_reason(make, reason, gradients
         torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.filterwarnings("ignore:.*(prototype|beta|invariant checks)")
+def test_sparse_and_nested_tensors_go_to_pytorch():
+    x, weight = linear(6, 4, 8, dtype=FP32)[:2]
+    jagged = torch.nested.nested_tensor([x[:2], x[2:]], layout=torch.jagged)
+    with tt.trace() as calls:
+        results = tuned.matmul(x.to_sparse(), weight.t()), tuned.linear(x, weight.to_sparse_csr())
+        results += (tuned.linear(jagged, weight).values(),)
+    assert ["sparse or nested" in call.reason for call in calls] == [True] * 3
+    torch.testing.assert_close(results, (F.linear(x, weight),) * 3)
+
+
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 8, 8), (8, 0, 8), (8, 8, 0)])
 def test_empty_calls(ours_only, m, n, k):
     for call in (linear(m, n, k, "silu", residual=(m,)), matmul((m, k), (k, n))):

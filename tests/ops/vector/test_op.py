@@ -158,3 +158,17 @@ def test_a_batch_of_gradients(op):
     grads = randn(2, *call.args[0].shape, dtype=FP32)
     found = torch.autograd.grad(call.ours(), call.tensors, grads, is_grads_batched=True)
     torch.testing.assert_close([x[1] for x in found], list(gradients(call, Call.pytorch, grads[1])))
+
+
+def test_an_output_of_pytorchs_kernel_may_be_changed_in_place(op):
+    call = typical(op, FP32, batch=1, length=1).leaves()
+    with tt.settings(native="always"):
+        ours = torch.autograd.grad(call.ours().mul_(2).sum(), call.tensors)
+    torch.testing.assert_close(ours, torch.autograd.grad(2 * call.pytorch().sum(), call.tensors), atol=1e-4, rtol=1e-4)
+
+
+def test_the_residual_may_be_changed_after_the_call():
+    residual, input, gate = typical("gated_residual", FP32).leaves([1]).args
+    out = tuned.gated_residual(residual, input, gate)
+    residual.add_(1)
+    assert torch.equal(torch.autograd.grad(out.sum(), input)[0], gate.expand_as(input))

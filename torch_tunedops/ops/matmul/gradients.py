@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torch_tunedops.ops import fused
+from torch_tunedops.ops.checks import known
 from torch_tunedops.ops.matmul import native
 from torch_tunedops.ops.matmul.backward.op import LINEAR_BACKWARD
 
@@ -17,14 +18,18 @@ def _rows(x: torch.Tensor) -> torch.Tensor:
     return x.unsqueeze(0).flatten(0, -2)
 
 
+def _is_transposed(x: torch.Tensor) -> bool:
+    return x.dim() > 1 and known(x.stride(-2) == 1) and known(x.stride(-1) != 1)
+
+
 class Matmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         needs_a, needs_b = ctx.needs_input_grad
         ctx.save_for_backward(a if needs_b else None, b if needs_a else None)
         ctx.shapes = a.shape, b.shape
-        ctx.transposed = [x.dim() > 1 and x.mT.is_contiguous() and not x.is_contiguous() for x in (a, b)]
-        return torch.ops.tuned._matmul_infer(a, b)
+        ctx.transposed = _is_transposed(a), _is_transposed(b)
+        return fused.owned(torch.ops.tuned._matmul_infer(a, b))
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Gradient, Gradient]:  # type: ignore[override]
@@ -65,12 +70,12 @@ class _Linear(torch.autograd.Function):
         needs_input, needs_weight, needs_bias, _, needs_gate, _ = ctx.needs_input_grad
         ctx.needs_product = needs_input or needs_weight or needs_bias
         if needs_gate or (activation is not None and ctx.needs_product):
-            out, saved = torch.ops.tuned._linear_train(*args)
+            out, saved = map(fused.owned, torch.ops.tuned._linear_train(*args))
         else:
-            out, saved = torch.ops.tuned._linear_infer(*args), None
+            out, saved = fused.owned(torch.ops.tuned._linear_infer(*args)), None
         ctx.save_for_backward(input if needs_weight else None, weight if needs_input else None, gate, saved)
         ctx.activation, ctx.dtype, ctx.is_vector = activation, input.dtype, weight.dim() == 1
-        ctx.transposed = weight.dim() == 2 and weight.mT.is_contiguous() and not weight.is_contiguous()
+        ctx.transposed = _is_transposed(weight)
         ctx.set_materialize_grads(False)
         return out, saved
 

@@ -48,7 +48,7 @@ def _linear_arguments(
 
 
 def _autocast(dtype: torch.dtype, *args: Any) -> tuple[Any, ...]:
-    """Only the product's operands are cast. A gate and a residual keep their precision, as they do in PyTorch."""
+    """Only the product's operands are cast. A gate and a residual are read in their own precision."""
     return *(registry.autocast_to(dtype, x) for x in args[:3]), *args[3:]
 
 

@@ -75,6 +75,8 @@ class MatmulTrial:
         if config == NATIVE:
             run: Callable[..., object] = native.linear if timed.task.is_linear else native.matmul
         else:
+            if config.is_native:  # The search checks only our configs.
+                self.check(config)
             run = timed.task.build(config)
         return lambda: run(*timed.args)
 

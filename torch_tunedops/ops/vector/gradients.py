@@ -24,7 +24,7 @@ def training(forward: Operation, backward: Backward) -> Callable[..., torch.Tens
     def run(ctx: Any, *args: Any) -> torch.Tensor:
         ctx.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in args))
         ctx.others = [None if isinstance(x, torch.Tensor) else x for x in args]
-        return forward.opaque(*args)
+        return fused.owned(forward.opaque(*args))
 
     def differentiate(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         args = [other if x is None else x for x, other in zip(ctx.saved_tensors, ctx.others, strict=True)]

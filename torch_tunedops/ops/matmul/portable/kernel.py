@@ -7,7 +7,7 @@ import triton.language as tl
 
 from torch_tunedops._compat import dot
 from torch_tunedops.ops.matmul.addressing import addresses, stride
-from torch_tunedops.ops.matmul.epilogue import finish
+from torch_tunedops.ops.matmul.epilogue import finish, subtiles
 from torch_tunedops.ops.matmul.tiles import locate
 
 
@@ -83,21 +83,21 @@ def _sum_by_pointer(
     B_TRANSPOSED: tl.constexpr,
     TF32: tl.constexpr,
 ) -> tl.tuple:
+    """Both halves of a gated activation go through one product, which takes far fewer registers than two."""
     batch, m, n = sizes
-    rows, columns = at[1] + tl.arange(0, acc[0].shape[0])[:, None], at[2] + tl.arange(0, acc[0].shape[1])[None, :]
+    WIDTH: tl.constexpr = acc[0].shape[1]
+    rows, index = at[1] + tl.arange(0, acc[0].shape[0])[:, None], tl.arange(0, len(acc) * WIDTH)[None, :]
+    inside, columns = at[2] + index % WIDTH < n, at[2] + index % WIDTH + index // WIDTH * n
     across, down = span[0] + tl.arange(0, DEPTH)[None, :], span[0] + tl.arange(0, DEPTH)[:, None]
     lefts = addresses(a, at[0], batch, across, rows) if A_TRANSPOSED else addresses(a, at[0], batch, rows, across)
     rights = addresses(b, at[0], batch, columns, down) if B_TRANSPOSED else addresses(b, at[0], batch, down, columns)
+    total = tl.zeros([acc[0].shape[0], len(acc) * WIDTH], tl.float32)
     for depth in range(0, span[1], DEPTH):
         left = tl.load(lefts, (rows < m) & (across < k - depth), 0.0)
-        sums: tl.tuple = ()
-        for half in tl.static_range(len(acc)):
-            right = tl.load(rights + half * n * stride(b[1], B_TRANSPOSED), (down < k - depth) & (columns < n), 0.0)
-            sums = sums + (_multiply(left, right, acc[half], TF32),)
-        acc = sums
+        total = _multiply(left, tl.load(rights, (down < k - depth) & inside, 0.0), total, TF32)
         lefts += DEPTH * stride(a[1], A_TRANSPOSED)
         rights += DEPTH * stride(b[1], not B_TRANSPOSED)
-    return acc
+    return subtiles(total, len(acc))
 
 
 @triton.jit

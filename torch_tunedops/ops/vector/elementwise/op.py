@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_tunedops.ops import activations, checks
+from torch_tunedops.ops import activations, checks, fused
 from torch_tunedops.ops.vector import autocast, shapes
 from torch_tunedops.ops.vector.elementwise.task import ElementwiseTask
 from torch_tunedops.ops.vector.gradients import Gradients, through_activation, training
@@ -33,12 +33,12 @@ def _add(input: torch.Tensor, other: torch.Tensor, alpha: Any) -> torch.Tensor:
 
 
 class _Add(torch.autograd.Function):
-    """Apart from the others, since it keeps neither argument alive."""
+    """Keeps neither argument alive."""
 
     @staticmethod
     def forward(ctx: Any, input: torch.Tensor, other: torch.Tensor, alpha: Any) -> torch.Tensor:
         ctx.alpha = alpha
-        return ADD.opaque(input, other, alpha)
+        return fused.owned(ADD.opaque(input, other, alpha))
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Gradients:  # type: ignore[override]
@@ -64,17 +64,27 @@ def _gated_residual(residual: torch.Tensor, input: torch.Tensor, gate: torch.Ten
     return (residual + gate * input).to(residual.dtype)
 
 
-def _gated_residual_backward(grad: torch.Tensor, args: Sequence[Any], needed: Sequence[bool]) -> Gradients:
-    _, input, gate = args
-    wide = grad.to(torch.promote_types(grad.dtype, torch.promote_types(input.dtype, gate.dtype)))
-    return grad, wide * gate if needed[1] else None, wide * input if needed[2] else None
+class _GatedResidual(torch.autograd.Function):
+    """Keeps a factor alive only for the other's gradient, and never the residual."""
+
+    @staticmethod
+    def forward(ctx: Any, residual: torch.Tensor, input: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+        _, needs_input, needs_gate = ctx.needs_input_grad
+        ctx.save_for_backward(gate if needs_input else None, input if needs_gate else None)
+        ctx.dtype = torch.promote_types(residual.dtype, torch.promote_types(input.dtype, gate.dtype))
+        return fused.owned(GATED_RESIDUAL.opaque(residual, input, gate))
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Gradients:  # type: ignore[override]
+        wide = grad.to(ctx.dtype)
+        return grad, *(None if factor is None else wide * factor for factor in ctx.saved_tensors)
 
 
 GATED_RESIDUAL = Operation("gated_residual", _gated_residual_outputs, _gated_residual, ElementwiseTask)
 GATED_RESIDUAL.define(
     "gated_residual(Tensor residual, Tensor input, Tensor gate) -> Tensor",
     lambda residual, input, gate: (residual, input, gate),
-    training(GATED_RESIDUAL, _gated_residual_backward),
+    _GatedResidual.apply,
     lambda dtype, residual, input, gate: (autocast.promoted(residual, input, gate), input, gate),
 )
 
