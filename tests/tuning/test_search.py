@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.tuning.fake_op import A, B, C, FakeStopwatch
+from tests.tuning.fake_op import A, B, C, FakeStopwatch, FakeTask
 from torch_tunedops._settings import settings
 from torch_tunedops.arch import detection
 from torch_tunedops.tuning import choices, contest, search, timing, verdict
@@ -75,6 +75,13 @@ def test_the_fastest_of_pytorchs_ways_stands_for_it(op, variant_time, expected):
     assert op.choice() == (winner, "cache")
     with settings(native="never"):
         assert op.choice() == (B, "cache")
+
+
+@pytest.mark.parametrize(("native", "expected"), [(49, NATIVE), (52, NATIVE), (56, B)])
+def test_a_cautious_op_leaves_pytorch_a_near_tie(op, monkeypatch, native, expected):
+    monkeypatch.setattr(FakeTask, "lead_needed", lambda self, seconds: 0.1 * seconds, raising=False)
+    op.microseconds[NATIVE] = native
+    assert op.choice() == (expected, "search")
 
 
 def test_the_first_usable_row_is_the_incumbent_and_keeps_a_tie(op, ship_table):

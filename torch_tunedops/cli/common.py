@@ -66,6 +66,8 @@ def speedup(baseline: float | None, microseconds: float | None) -> float | None:
 def gain(entry: Entry) -> str:
     """Compare the winner with PyTorch, or else with the config that would have run untuned."""
     ratio = speedup(entry.native_microseconds, entry.microseconds)
+    if entry.native_wins and ratio is not None and ratio > 1:
+        return f"PyTorch stays, as ours is only {ratio:.2f}x over it"
     if entry.native_wins:
         return "PyTorch wins" if ratio is None else f"PyTorch wins, {1 / ratio:.2f}x over ours"
     if ratio is not None:

@@ -75,7 +75,9 @@ class Entry:
         if self.native_microseconds is None:
             return ours
         theirs = f"PyTorch {self.native_microseconds:.1f} us"
-        return f"{theirs} beats {ours}" if self.native_wins else f"{ours} beats {theirs}"
+        if not self.native_wins:
+            return f"{ours} beats {theirs}"
+        return f"{theirs} {'beats' if self.native_microseconds < self.microseconds else 'is level with'} {ours}"
 
 
 class LockTimeout(Exception):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
@@ -100,6 +100,14 @@ class Task(Protocol):
 
     def build(self, config: Config) -> Runner:
         """Compile and load one of our configs, or raise. The result takes the op's arguments."""
+
+
+@runtime_checkable
+class Cautious(Protocol):
+    """A `Task` whose calls stay with PyTorch's kernel unless ours is clearly ahead."""
+
+    def lead_needed(self, seconds: float) -> float:
+        """Say by how many seconds ours has to beat a kernel of PyTorch's that takes `seconds`."""
 
 
 def bucket(size: int) -> int:

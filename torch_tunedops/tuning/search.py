@@ -13,7 +13,7 @@ from torch_tunedops.arch import detect
 from torch_tunedops.tuning import timing, verdict
 from torch_tunedops.tuning.cache import Entry
 from torch_tunedops.tuning.contest import Contest, dismiss
-from torch_tunedops.tuning.contract import NATIVE, Config, Task
+from torch_tunedops.tuning.contract import NATIVE, Cautious, Config, Task
 from torch_tunedops.tuning.exclusion import exclusive
 from torch_tunedops.tuning.progress import Progress, logger
 
@@ -178,7 +178,10 @@ class _Search:
         seconds = self._coarse | {config: median(samples) for config, samples in times.items()}
         micros = {config: round(1e6 * value, 3) for config, value in seconds.items()}
         native = self._native
-        native_wins = seconds.get(native, inf) < seconds[best]
+        to_beat = seconds.get(native, inf)
+        if native in seconds and isinstance(self._task, Cautious):
+            to_beat -= self._task.lead_needed(to_beat)
+        native_wins = to_beat < seconds[best]
         return Entry(best, self._tune, micros[best], micros.get(native), native_wins, micros.get(untuned), native)
 
     @contextlib.contextmanager

@@ -15,7 +15,7 @@ from torch_tunedops.ops.matmul import trial
 from torch_tunedops.ops.matmul.survey import Probe
 from torch_tunedops.ops.matmul.task import MatmulTask
 from torch_tunedops.ops.registry import dispatcher_for
-from torch_tunedops.tuning.contract import NATIVE, WrongAnswer
+from torch_tunedops.tuning.contract import NATIVE, Cautious, WrongAnswer
 
 META = torch.device("meta")
 
@@ -90,6 +90,13 @@ def test_the_trial_rejects_a_wrong_kernel_even_after_a_right_one(monkeypatch, fa
     monkeypatch.setattr(MatmulTask, "launches", lambda t, c: launches(replace(t, problem=fault(t.problem)), c))
     with pytest.raises(WrongAnswer):
         found.check(config)
+
+
+def test_only_a_plain_product_needs_a_clear_lead_over_cublas():
+    plain, fused = (Probe(512, 1280, 1280, activation).task(ARCHES["sm90"], META) for activation in (None, "gelu"))
+    assert isinstance(plain, Cautious)
+    assert plain.lead_needed(7e-6) > 1e-6 and plain.lead_needed(1e-3) > 2e-5
+    assert fused.lead_needed(1e-3) == 0
 
 
 def test_200_lengths_share_a_few_keys():

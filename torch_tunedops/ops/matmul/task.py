@@ -27,6 +27,8 @@ IMPLEMENTATIONS: dict[str, ModuleType] = {thin.NAME: thin, hopper.NAME: hopper, 
 
 _SPACES: dict[str, ModuleType] = IMPLEMENTATIONS | {portable.NAME: portable_space}
 _FEW_ROWS = 32
+_DOUBT = 0.025
+_LAUNCH_GAP = 1.5e-6
 
 
 def allows_tf32() -> bool:
@@ -167,6 +169,13 @@ class MatmulTask:
         """A model has dozens of keys, so where a specialised kernel serves, the short list has to do."""
         kernels = self._kernels()
         return self._configs("long_list", kernels) if kernels == [portable.NAME] and self.key()["aligned"] else []
+
+    def lead_needed(self, seconds: float) -> float:
+        """A plain product is often level with cuBLAS, and a search's small lead may not hold where the call is used.
+
+        Other sizes of the key fill the last wave differently, and in a CUDA graph cuBLAS's launch costs less.
+        """
+        return 0.0 if self.key()["fused"] else _DOUBT * seconds + _LAUNCH_GAP
 
     def trial(self) -> MatmulTrial:
         return MatmulTrial(self)
