@@ -56,10 +56,12 @@ def search(op: str, task: Task, incumbent: Config | None, tune: str) -> Outcome:
     entry = failure = None
     with Progress(op, ", ".join(f"{name}={value}" for name, value in task.key().items())) as progress:
         try:
-            configs = _usable(task, [*([] if incumbent is None else [incumbent]), *task.candidates(tune == "max")])
+            candidates = task.candidates(tune == "max")
+            configs = _usable(task, [*([] if incumbent is None else [incumbent]), *candidates])
+            variants = [config for config in candidates if config.is_native]
             if configs:
                 with timing.on_device(task.device):
-                    entry = _Search(task, tune, progress, rejected).run(configs)
+                    entry = _Search(task, tune, progress, rejected).run(configs, variants)
             progress.outcome = "no candidate works" if entry is None else str(entry)
         except Exception as error:
             failure = dismiss(error)
@@ -86,8 +88,8 @@ class _Search:
         self._native = NATIVE
         self._contest = Contest(task, progress, rejected)
 
-    def run(self, configs: list[Config]) -> Entry | None:
-        """Search `configs`. The first of them that works is the incumbent."""
+    def run(self, configs: list[Config], variants: list[Config]) -> Entry | None:
+        """Search `configs`, beside `NATIVE` and its `variants`. The first config that works is the incumbent."""
         if detect(self._task.device).is_interpreter:
             # The interpreter's speed says nothing of a GPU's, so this only goes through the motions.
             for start in range(0, len(configs), 2):
@@ -104,7 +106,7 @@ class _Search:
                 break
             self._explore(list(wave or pool))
             pool = [config for config in pool if wave and config not in wave]
-        return self._decide(configs[0]) if self._coarse else None
+        return self._decide(configs[0], variants) if self._coarse else None
 
     def _out_of_time(self) -> bool:
         return bool(self._coarse) and time.monotonic() >= self._stop_exploring
@@ -128,14 +130,14 @@ class _Search:
                 self._coarse |= self._contest.sweep(right, self._effort.coarse, self._grace())
             configs = [] if self._coarse else [config for config in configs if config not in self._rejected]
 
-    def _decide(self, untuned: Config) -> Entry | None:
+    def _decide(self, untuned: Config, variants: list[Config]) -> Entry | None:
         effort, ranked = self._effort, sorted(self._coarse, key=self._coarse.__getitem__)
         cutoff = _HOPELESS * self._coarse[ranked[0]]
         incumbent = next(config for config, seconds in self._coarse.items() if seconds <= cutoff)
         others = [config for config in ranked if config != incumbent and self._coarse[config] <= cutoff]
         with self._alone():
             # Times from different sweeps do not compare well, so the best of them all meet in one more.
-            swept = self._sweep_with_pytorch([incumbent, *others[:_SEMIFINALISTS]])
+            swept = self._sweep_with_pytorch([incumbent, *others[:_SEMIFINALISTS]], variants)
             self._coarse |= swept
             native = self._native
             ours = sorted(swept.keys() - {native}, key=lambda config: (swept[config], ranked.index(config)))
@@ -153,9 +155,8 @@ class _Search:
                 del self._coarse[native]
             return self._entry(times, self._winner(times), untuned)
 
-    def _sweep_with_pytorch(self, ours: Sequence[Config]) -> dict[Config, float]:
+    def _sweep_with_pytorch(self, ours: list[Config], variants: list[Config]) -> dict[Config, float]:
         """Of PyTorch's ways to run the call, keep only the fastest."""
-        variants = [config for config in self._task.candidates(False) if config.is_native]
         swept = self._contest.sweep([*ours, NATIVE, *variants], self._effort.coarse)
         self._native = min([NATIVE, *variants], key=lambda config: swept.get(config, inf))
         return {config: seconds for config, seconds in swept.items() if config == self._native or not config.is_native}

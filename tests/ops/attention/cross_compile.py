@@ -67,15 +67,18 @@ def inspect(task, config):
     }
 
 
-def instruction_order(compiled):
-    """Spell a Hopper kernel's products as M, its exponentials as e and its waits as w."""
+def disassemble(compiled):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name]
-        code = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def instruction_order(compiled):
+    """Spell a Hopper kernel's products as M, its exponentials as e and its waits as w."""
     letters = {"HGMMA": "M", "MUFU.EX2": "e", "WARPGROUP.DEPBAR": "w"}
-    return "".join(letters[name] for name in re.findall("|".join(map(re.escape, letters)), code))
+    return "".join(letters[name] for name in re.findall("|".join(map(re.escape, letters)), disassemble(compiled)))
 
 
 def main(cases):

@@ -5,14 +5,11 @@ python -m tests.ops.matmul.cross_compile sm90 gfx942:0,2
 
 import json
 import re
-import subprocess
 import sys
-import tempfile
 
 import torch
-import triton
 
-from tests.ops.attention.cross_compile import ARCHES
+from tests.ops.attention.cross_compile import ARCHES, disassemble
 from torch_tunedops.arch import load
 from torch_tunedops.arch.probe import MATRIX_INSTRUCTIONS
 from torch_tunedops.ops.matmul.survey import SURVEYS
@@ -50,12 +47,7 @@ def inspect(task, config):
 
 def instruction_order(compiled):
     """Spell products as M, stores as S, and each wait as the number of steps that it leaves running."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(compiled.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name]
-        code = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    found = re.findall(r"HG(M)MA|UTMA(S)TG|WARPGROUP\.DEPBAR\.LE gsb0, 0x(\d)", code)
+    found = re.findall(r"HG(M)MA|UTMA(S)TG|WARPGROUP\.DEPBAR\.LE gsb0, 0x(\d)", disassemble(compiled))
     return "".join(map("".join, found))
 
 

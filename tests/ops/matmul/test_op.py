@@ -57,13 +57,12 @@ def test_pytorchs_own_samples(device, name, kind):
 
     (info,) = [op for op in op_db if op.name == name]
     calls = [kind(sample.input, *sample.args) for sample in info.sample_inputs(device, torch.float16)]
-    served = 0
+    assert len(calls) >= 10
     for call in calls:
         covered = kind is Matmul or (call.weight.dim() == 2 and (call.bias is None or call.bias.dim() <= 1))
         with tt.settings(native="never" if covered else "race"), tt.trace() as records:
             assert_right(call.ours(), call)
-        served += records[0].implementation != "native"
-    assert served >= 0.7 * len(calls) > 0
+        assert (records[0].implementation != "native") == (covered and all(x.numel() for x in call[:2]))
 
 
 @pytest.mark.parametrize("gradients", [False, True])

@@ -28,7 +28,7 @@ def covers(problem: Problem, arch: Arch) -> bool:
 
 def fits(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> bool:
     """A loose test: the compiler has the last word on shared memory, and a kernel that asks too much does not load."""
-    if not vendor_options.apply_to(arch, options):
+    if not vendor_options.apply_to(arch, options, OPTIONS):
         return False
     rows, keys, warps, stages = (options[name] for name in OPTIONS)
     qk_width, v_width = map(sum, _blocks(problem, arch))

@@ -47,7 +47,7 @@ def fits(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> bool:
     """A loose test: the compiler has the last word on shared memory, and a kernel that asks too much does not load."""
     p, o = problem, options
     pieces = max(o["subtiles"], o["saved_subtiles"])
-    if not vendor_options.apply_to(arch, o) or o["columns"] < 16 * p.halves * pieces:
+    if not vendor_options.apply_to(arch, o, OPTIONS) or o["columns"] < 16 * p.halves * pieces:
         return False
     if not has_descriptors(p, arch) if o["descriptors"] else pieces > 1:
         return False
