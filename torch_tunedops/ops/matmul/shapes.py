@@ -44,7 +44,7 @@ def linear_shape(
         raise RuntimeError(f"{shapes} must agree in their last dim")
     if bias is not None and bias.dtype != input.dtype:
         raise RuntimeError(f"bias must have the dtype of input, {input.dtype}, but is {bias.dtype}")
-    shape = (*input.shape[:-1], *weight.shape[:-1])
+    shape = saved_shape(input, weight)
     check_expands(shape, bias=bias)
     if activation in GATED:
         if weight.dim() != 2 or known(shape[-1] % 2 != 0):
@@ -62,6 +62,7 @@ def linear_dtype(input: torch.Tensor, residual: torch.Tensor | None) -> torch.dt
 
 
 def saved_shape(input: torch.Tensor, weight: torch.Tensor) -> tuple[int, ...]:
+    """The pre-activation's."""
     return (*input.shape[:-1], *weight.shape[:-1])
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from triton import cdiv
 
 from torch_tunedops.ops.tasks import dtype_name
 from torch_tunedops.tuning.calls import ALIGNMENT, Layout
@@ -111,7 +112,7 @@ def divisor(value: int) -> Scalar:
     A true division takes about 30 instructions, and a thread has only a few hundred before it holds up the memory.
     """
     shift = 31 + (value - 1).bit_length()
-    return Scalar((value, ceil_div(1 << shift, value), shift), "i64")
+    return Scalar((value, cdiv(1 << shift, value), shift), "i64")
 
 
 def dims_of(shape: Sequence[int], layouts: Sequence[Layout | None]) -> list[Dim]:
@@ -149,10 +150,6 @@ def as_rows(leading: Sequence[Dim], last: Dim, layouts: Mapping[str, Layout | No
         for (name, x), a, b, c, step in zip(layouts.items(), *(dim.strides for dim in (*dims, last)), strict=True)
     }
     return Rows(dims[0].size, middle.size, tiled.size, last.size, operands)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def floor_power(size: int) -> int:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+from triton import cdiv
+
 from torch_tunedops.ops.launching import early
 from torch_tunedops.ops.vector.elementwise.kernel import elementwise
-from torch_tunedops.ops.vector.rows import VECTOR, Dim, as_rows, ceil_div, dims_of, divisor, length, merged
+from torch_tunedops.ops.vector.rows import VECTOR, Dim, as_rows, dims_of, divisor, length, merged
 from torch_tunedops.ops.vector.task import Call, Options, Program, VectorTask
 from torch_tunedops.tuning.calls import Layout
 from torch_tunedops.tuning.contract import Key, Unsupported, bucket
@@ -45,7 +47,7 @@ class ElementwiseTask(VectorTask):
     def program(self, options: Options) -> Program:
         rows, size = self.rows, self.threads(options) * options["per_thread"]
         columns = self._columns(size)
-        row_tiles, column_tiles = ceil_div(rows.count, size // columns), ceil_div(rows.width, columns)
+        row_tiles, column_tiles = cdiv(rows.count, size // columns), cdiv(rows.width, columns)
         arguments = rows.arguments({"a": 0, "b": 1, "c": 2, "out": 3}) | {
             "middles": rows.middles,
             "row_tiles": divisor(row_tiles),
@@ -70,6 +72,6 @@ class ElementwiseTask(VectorTask):
         if any(x is not None and x.step > 1 and x.strides[2] == 1 for x in rows.operands.values()):
             size = _LINE
         columns = min(size, max(bucket(rows.width), VECTOR))
-        while columns > _LINE and ceil_div(rows.width, columns) * columns > 1.125 * rows.width:
+        while columns > _LINE and cdiv(rows.width, columns) * columns > 1.125 * rows.width:
             columns //= 2
         return columns

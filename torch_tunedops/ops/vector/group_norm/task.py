@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+from triton import cdiv
 
 from torch_tunedops.ops import checks
 from torch_tunedops.ops.launching import early
@@ -19,7 +20,6 @@ from torch_tunedops.ops.vector.rows import (
     VECTOR,
     Dim,
     Operand,
-    ceil_div,
     dims_of,
     divisor,
     length,
@@ -107,10 +107,10 @@ class _GroupTask(VectorTask):
             slab, channels = self._slab(narrow)
         else:
             slab, channels = self._group, min(bucket(self._group), size // _LINE)
-            while ceil_div(slab, channels) * channels > 1.25 * slab:
+            while cdiv(slab, channels) * channels > 1.25 * slab:
                 channels //= 2
-        units = self._sample.size * ceil_div(self._channel.size, slab) * ceil_div(slab, channels)
-        steps = ceil_div(self._position.size, size // channels * options["pieces"])
+        units = self._sample.size * cdiv(self._channel.size, slab) * cdiv(slab, channels)
+        steps = cdiv(self._position.size, size // channels * options["pieces"])
         return _Tiling(
             slab,
             channels,
@@ -132,12 +132,12 @@ class _GroupTask(VectorTask):
         slabs = [min(min(width, _MOST_GROUPS * group) // least * least, total) for width in widths]
         # Any narrower, a warp would touch part of each cache line.
         slabs = slabs[:1] if narrow else [slab for slab in reversed(slabs) if slab >= min(_LINE, slabs[-1])]
-        slab = min(slabs, key=lambda slab: ceil_div(total, slab) * bucket(slab))
+        slab = min(slabs, key=lambda slab: cdiv(total, slab) * bucket(slab))
         return slab, bucket(slab)
 
     def _splits(self, tiling: _Tiling) -> int:
         programs = self.arch.processors * max(tiling.occupancy // tiling.warps, 1)
-        return ceil_div(tiling.steps, ceil_div(tiling.steps, max(programs // tiling.units, 1)))
+        return cdiv(tiling.steps, cdiv(tiling.steps, max(programs // tiling.units, 1)))
 
     def _options(self, tiling: _Tiling) -> dict[str, int]:
         return self.compiler_options(tiling.warps, tiling.occupancy)
@@ -237,8 +237,8 @@ class GroupNormTask(_GroupTask):
         splits, buffers = self._splits(tiling), list(self.call.outputs)
         arguments = self._arguments(tiling, splits, out=len(self.call.arguments))
         launches = self._first_passes(tiling, splits, arguments, buffers, options["launches"] - 1)
-        run = options["run"] if options["launches"] == 3 else ceil_div(tiling.steps, splits)
-        programs = tiling.units * ceil_div(tiling.steps, run)
+        run = options["run"] if options["launches"] == 3 else cdiv(tiling.steps, splits)
+        programs = tiling.units * cdiv(tiling.steps, run)
         last = early(self.arch, group_norm, programs, arguments | {"run": Scalar(run)}, self._options(tiling))
         return Program([*launches, last], buffers)
 

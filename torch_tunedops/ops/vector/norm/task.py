@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from triton import cdiv
 
 from torch_tunedops.ops.launching import early
 from torch_tunedops.ops.vector import shapes
@@ -16,7 +17,6 @@ from torch_tunedops.ops.vector.rows import (
     Operand,
     Rows,
     as_rows,
-    ceil_div,
     dims_of,
     divisor,
     floor_power,
@@ -74,11 +74,11 @@ class _RowNormTask(VectorTask):
     def _tiling(self, options: Options) -> Tiling:
         width, per_thread, wave = self.rows.width, options["per_thread"], self.arch.wave_size
         # Eight lanes read one cache line.
-        lanes = min(max(bucket(ceil_div(width, per_thread)), 8), _MOST_LANES)
+        lanes = min(max(bucket(cdiv(width, per_thread)), 8), _MOST_LANES)
         block = min(lanes * VECTOR, bucket(width))
-        while block > 2 * VECTOR and ceil_div(width, block) * block > 1.34 * width and width <= 4 * block:
+        while block > 2 * VECTOR and cdiv(width, block) * block > 1.34 * width and width <= 4 * block:
             block //= 2
-        pieces, lanes = ceil_div(width, block), ceil_div(block, VECTOR)
+        pieces, lanes = cdiv(width, block), cdiv(block, VECTOR)
         threads = max(self.threads(options), lanes)
         return Tiling(threads // lanes * floor_power(per_thread // (pieces * VECTOR)), block, pieces, threads // wave)
 
@@ -114,7 +114,7 @@ class NormTask(_RowNormTask):
 
     def program(self, options: Options) -> Program:
         rows, tiling = self.rows, self._tiling(options)
-        tiles = ceil_div(rows.count, tiling.rows)
+        tiles = cdiv(rows.count, tiling.rows)
         tensors = {name: self._positions[name] for name in _TENSORS} | {"out": len(self.call.arguments)}
         arguments = rows.arguments(tensors) | self._shared_arguments(tiling)
         arguments |= {"tiles": divisor(tiles), "LOOPED": self._looped}
@@ -199,4 +199,4 @@ class NormBackwardTask(_RowNormTask):
     def _splits(self, options: Options) -> int:
         tiling = self._tiling(options)
         programs = self.arch.processors * max(options["occupancy"] // tiling.warps, 1)
-        return min(max(programs // self.rows.slices, 1), ceil_div(self.rows.count, tiling.rows))
+        return min(max(programs // self.rows.slices, 1), cdiv(self.rows.count, tiling.rows))

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+from triton import cdiv
+
 from torch_tunedops.ops.launching import early
 from torch_tunedops.ops.vector.rope.kernel import rope
-from torch_tunedops.ops.vector.rows import VECTOR, as_rows, ceil_div, dims_of, divisor, merged, operand_arguments
+from torch_tunedops.ops.vector.rows import VECTOR, as_rows, dims_of, divisor, merged, operand_arguments
 from torch_tunedops.ops.vector.task import Call, Options, Program, VectorTask
 from torch_tunedops.tuning.contract import Key, Unsupported, bucket
 from torch_tunedops.tuning.launch import Scalar
@@ -63,7 +65,7 @@ class RopeTask(VectorTask):
     def program(self, options: Options) -> Program:
         rows = self.rows
         tile_rows, heads, all_heads, warps = self._tiling(options)
-        runs, tiles = 1 if all_heads else ceil_div(rows.middle, heads), ceil_div(rows.count, tile_rows)
+        runs, tiles = 1 if all_heads else cdiv(rows.middle, heads), cdiv(rows.count, tile_rows)
         arguments = rows.arguments({"x": 0, "cos": 1, "sin": 2, "weight": 4, "out": 6})
         # Heads beyond the last are masked through the rows, so the input needs a row stride even if that is 0.
         arguments |= operand_arguments("x", 0, rows.operands["x"], may_share=False)
