@@ -92,12 +92,7 @@ class AttentionTask:
         return tasks.fingerprint("_compat.py", "ops/warpgroups.py", *sources)
 
     def accepts(self, config: Config) -> bool:
-        module, options = IMPLEMENTATIONS.get(config.implementation), config.as_dict()
-        if module is None or options.keys() - module.COMPILER_OPTIONS.keys() != module.OPTIONS.keys():
-            return False
-        if not tasks.are_legal(options, module.OPTIONS):
-            return False
-        return bool(module.covers(self.problem, self.arch) and module.fits(self.problem, self.arch, options))
+        return tasks.runs(IMPLEMENTATIONS, config, self.problem, self.arch)
 
     def defaults(self) -> list[Config]:
         """With no measurement to go by, PyTorch's kernel is the one that is known not to be slower."""

@@ -78,16 +78,10 @@ def linear_task(
 
 
 def _require_covered(arch: Arch, *tensors: torch.Tensor | None) -> None:
-    if arch.obstacle is not None:
-        raise Unsupported(arch.obstacle)
     given = [x for x in tensors if x is not None]
-    for x in given:
-        if x.dtype not in tasks.FLOATS:
-            raise Unsupported(f"the kernels take float16, bfloat16 and float32, not {x.dtype}")
-        if x.device != given[0].device:
-            raise Unsupported("the kernels cannot read a scalar that is on the CPU")
-        if 0 in x.shape:
-            raise Unsupported("there is nothing to compute")
+    tasks.require_readable(arch, given)
+    if any(0 in x.shape for x in given):
+        raise Unsupported("there is nothing to compute")
 
 
 def _tf32(arch: Arch, x: torch.Tensor) -> bool:
@@ -140,12 +134,7 @@ class MatmulTask:
     def accepts(self, config: Config) -> bool:
         if config.is_native:
             return config in self._pytorch_variants()
-        module, options = IMPLEMENTATIONS.get(config.implementation), config.as_dict()
-        if module is None or options.keys() - module.COMPILER_OPTIONS.keys() != module.OPTIONS.keys():
-            return False
-        if not tasks.are_legal(options, module.OPTIONS):
-            return False
-        return bool(module.covers(self.problem, self.arch) and module.fits(self.problem, self.arch, options))
+        return tasks.runs(IMPLEMENTATIONS, config, self.problem, self.arch)
 
     def defaults(self) -> list[Config]:
         """With no measurement to go by, PyTorch's kernel is the one that is known not to be slower."""

@@ -9,7 +9,7 @@ import torch
 
 from torch_tunedops.arch import Arch, detect
 from torch_tunedops.ops import checks, fused, registry
-from torch_tunedops.ops.tasks import FLOATS
+from torch_tunedops.ops.tasks import require_readable
 from torch_tunedops.ops.vector.task import Call, VectorTask
 from torch_tunedops.tuning.calls import Layout
 from torch_tunedops.tuning.choices import make_room
@@ -48,15 +48,9 @@ class Operation:
         """Describe the call as if its tensors, which may be meta tensors, were on `device`."""
         outputs = tuple(self._outputs(*args))
         tensors = [x for x in args if isinstance(x, torch.Tensor)]
-        if arch.obstacle is not None:
-            raise Unsupported(arch.obstacle)
-        for x in tensors:
-            if x.numel() == 0:
-                raise Unsupported("the call has no elements")
-            if x.dtype not in FLOATS:
-                raise Unsupported(f"the kernels take float16, bfloat16 and float32, not {x.dtype}")
-            if x.device != tensors[0].device:
-                raise Unsupported("the kernels cannot read a scalar that is on the CPU")
+        require_readable(arch, tensors)
+        if any(x.numel() == 0 for x in tensors):
+            raise Unsupported("the call has no elements")
         if any(isinstance(x, int | float) and not abs(x) < 2**127 for x in args):
             raise Unsupported("a number is beyond the range of float32")
         if any(torch.Size(x.shape).numel() > _MOST_ELEMENTS for x in outputs):
