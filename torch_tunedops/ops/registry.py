@@ -9,6 +9,7 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch.autograd import forward_ad
 
+from torch_tunedops.ops import stub
 from torch_tunedops.tuning.calls import RecordedCall
 from torch_tunedops.tuning.contract import Task, Unsupported
 from torch_tunedops.tuning.dispatch import Dispatcher
@@ -26,10 +27,12 @@ def define_opaque(
 
     An exported graph may be given inputs that need gradients. `differentiable` then runs in the op's place.
     """
-    name = library.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
+    name = stub.define(library, schema, (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"tuned::{name}", fake, lib=library)
     op = getattr(torch.ops.tuned, name).default
+    for device_type, key in _AUTOCAST_KEYS.items():  # A graph has its casts written out, and relies on `fake`'s dtype.
+        library.impl(name, _autocast_kernel(op, lambda dtype, *args: (args, {}), device_type, key), key)
     if differentiable is None:
         library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         return op
@@ -53,7 +56,7 @@ def define_public(schema: str, route: Callable[..., Any], dispatcher: Dispatcher
         route: takes the call's dispatch keys, then its arguments.
         autocast: takes the ambient dtype and the call's arguments. Returns them cast: by position, and by name.
     """
-    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    name = stub.define(library, schema, (torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.tuned, name).default
     library.impl(name, route, "CompositeImplicitAutograd", with_keyset=True)
     library.impl(name, route, "FuncTorchBatchedDecomposition", with_keyset=True)
