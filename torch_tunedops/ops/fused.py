@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -63,6 +64,8 @@ def define(op: Fused) -> Any:
         if not eager and any(isinstance(x, torch.Tensor) and (x.is_nested or x.layout != torch.strided) for x in args):
             op.dispatcher.fallback("the kernels take no sparse or nested tensors")
             return op.reference(*args)
+        if not eager and torch.compiler.is_exporting() and any(map(_defeats_aotinductor, args)):
+            return with_strides(op.reference(*args), op.allocate(*args).stride())
         if _transformed() or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
             return differentiable(*args)
         return infer(*args) if eager else opaque(*args)
@@ -141,6 +144,12 @@ def _obstacle_to_training(args: Sequence[Any]) -> str | None:
         if isinstance(x, torch.Tensor) and x.dtype not in FLOATS:
             return f"the kernels take float16, bfloat16 and float32, not {x.dtype}"
     return detect(args[0].device).obstacle
+
+
+def _defeats_aotinductor(argument: Any) -> bool:
+    """A package keeps a custom op's numbers in JSON, which has no infinity, and cannot always pass a symbolic one."""
+    symbolic = isinstance(argument, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return symbolic or (isinstance(argument, float) and not math.isfinite(argument))
 
 
 def _private_schema(public: str) -> str:
