@@ -1,12 +1,12 @@
 """Autotuned Triton kernels for PyTorch. Importing this registers `torch.ops.tuned.*` and touches no GPU and no file."""
 
-import torch_tunedops.integrations.transformers
 import torch_tunedops.ops.matmul.ops
 import torch_tunedops.ops.vector.ops  # noqa: F401
 from torch_tunedops._settings import settings
 from torch_tunedops._trace import trace
 from torch_tunedops._version import __version__
 from torch_tunedops.integrations import dtensor as _dtensor
+from torch_tunedops.integrations import transformers as _transformers
 from torch_tunedops.integrations.sdpa import patch_sdpa
 from torch_tunedops.ops import batching as _batching
 from torch_tunedops.ops import flops as _flops
@@ -16,5 +16,6 @@ from torch_tunedops.tuning.autotune import max_autotune
 _batching.register()
 _dtensor.register()
 _flops.register()
+_transformers.register()
 
 __all__ = ["__version__", "max_autotune", "patch_sdpa", "scaled_dot_product_attention", "settings", "trace"]

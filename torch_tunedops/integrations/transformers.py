@@ -7,18 +7,18 @@ import inspect
 import re
 import sys
 import warnings
-from types import ModuleType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from torch_tunedops.integrations._imports import when_imported
 from torch_tunedops.ops.attention.functional import scaled_dot_product_attention
 from torch_tunedops.ops.attention.op import dispatcher
 from torch_tunedops.ops.attention.problem import MAX_HEAD_DIM
+from torch_tunedops.ops.imports import when_imported
 
 NAME = "tuned"
+_MODELING, _MASKING = "transformers.modeling_utils", "transformers.masking_utils"
 
 # As in `if config._attn_implementation == "sdpa"` and `ATTENTION_CLASSES[config._attn_implementation]`.
 _ASKS_FOR_SDPA = re.compile(
@@ -176,7 +176,7 @@ def _obstacle(model: Any) -> str | None:
     if not model._supports_sdpa:
         return "it does not support SDPA"
     modules = {cls.__module__ for cls in type(model).__mro__ if hasattr(cls, "_supports_sdpa")}
-    if any(map(_asks_for_sdpa, modules - {"transformers.modeling_utils"})):
+    if any(map(_asks_for_sdpa, modules - {_MODELING})):
         return 'its code knows SDPA only by the name "sdpa"'
     return None
 
@@ -193,9 +193,10 @@ def _is_supported_release() -> bool:
     return int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5
 
 
-def _register_attention(modeling_utils: ModuleType) -> None:
+def _register_attention() -> None:
     if not _is_supported_release():
         return
+    modeling_utils = sys.modules[_MODELING]
     # transformers checks its own names against the model, but takes any other on trust. A model with attention code
     # of its own, such as BLOOM, would then add a boolean mask to its scores, or get no mask and see the future.
     choose = modeling_utils.PreTrainedModel.get_correct_attn_implementation
@@ -213,11 +214,14 @@ def _register_attention(modeling_utils: ModuleType) -> None:
     modeling_utils.AttentionInterface.register(NAME, attention)
 
 
-def _register_masks(masking_utils: ModuleType) -> None:
+def _register_masks() -> None:
     # Without this, transformers makes no mask at all, and padding is attended to.
     if _is_supported_release():
+        masking_utils = sys.modules[_MASKING]
         masking_utils.AttentionMaskInterface.register(NAME, masking_utils.sdpa_mask)
 
 
-when_imported("transformers.masking_utils", _register_masks)
-when_imported("transformers.modeling_utils", _register_attention)
+def register() -> None:
+    """Register the name with transformers now if its models are loaded, and otherwise as soon as they are."""
+    when_imported(_MASKING, _register_masks)
+    when_imported(_MODELING, _register_attention)
