@@ -35,13 +35,13 @@ def inspect(task, config):
     for launch in launches:
         compiled = launch.compile(arch.target)
         needs, code = resources(compiled), compiled.asm["amdgcn" if arch.vendor == "amd" else "ptx"]
-        tiled = compiled.name in ("portable_matmul", "hopper_matmul") and task.key()["kind"] != "fp32"
+        tiled = compiled.name in ("tuned_matmul_portable", "tuned_matmul_hopper") and task.key()["kind"] != "fp32"
         yield {
             "name": f"{arch.name} {config} {compiled.name}",
             "fits": needs.shared <= arch.shared_memory,
             "spilled_bytes": needs.spilled,
             "lacks_matrix_instructions": tiled and not MATRIX_INSTRUCTIONS.search(code),
-            "order": instruction_order(compiled) if compiled.name == "hopper_matmul" else None,
+            "order": instruction_order(compiled) if compiled.name == "tuned_matmul_hopper" else None,
         }
 
 

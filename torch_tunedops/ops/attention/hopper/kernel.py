@@ -246,7 +246,7 @@ def _pieces(main: gl.tensor, tail: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def hopper_attention(
+def tuned_attention_hopper(
     q_main: gl.tensor,
     q_tail: gl.tensor,
     k_main: gl.tensor,

@@ -72,7 +72,7 @@ def launch(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> Launch:
     # Gluon is imported only where it is used, so that a Triton without it still has the portable kernel.
     from triton.experimental.gluon.language import NVMMASharedLayout
 
-    from torch_tunedops.ops.attention.hopper.kernel import hopper_attention
+    from torch_tunedops.ops.attention.hopper.kernel import tuned_attention_hopper
     from torch_tunedops.ops.warpgroups import check_numbering
 
     p, groups, keys = problem, options["warpgroups"], options["keys"]
@@ -105,4 +105,4 @@ def launch(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> Launch:
         "TURNS": groups if options["take_turns"] else 0,
     }
     compiler_options = {"num_warps": 4, "maxnreg": 168 if groups == 2 else 128}
-    return Launch(hopper_attention, tiles.programs, arguments, compiler_options, check_numbering)
+    return Launch(tuned_attention_hopper, tiles.programs, arguments, compiler_options, check_numbering)

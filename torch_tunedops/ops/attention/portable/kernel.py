@@ -101,7 +101,7 @@ def _signed(q: tl.tensor, sign: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def portable_attention(
+def tuned_attention_portable(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,

@@ -10,7 +10,7 @@ import torch
 
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops import vendor_options
-from torch_tunedops.ops.attention.portable.kernel import portable_attention
+from torch_tunedops.ops.attention.portable.kernel import tuned_attention_portable
 from torch_tunedops.ops.attention.problem import KEY, LOG2_E, MASK, OUT, QUERY, VALUE, Problem, Strides, split_dim
 from torch_tunedops.tuning.contract import Config, bucket
 from torch_tunedops.tuning.launch import Launch, Pointer, Scalar
@@ -140,4 +140,4 @@ def launch(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> Launch:
         arguments["mask"] = None
     programs = p.slices * -(-p.q_len // options["rows"])
     compiler_options = {name: value for name, value in options.items() if name not in ("rows", "keys")}
-    return Launch(portable_attention, programs, arguments, compiler_options)
+    return Launch(tuned_attention_portable, programs, arguments, compiler_options)

@@ -11,7 +11,7 @@ from torch_tunedops.ops.vector.addressing import divide, load, place_of, split_i
 
 
 @triton.jit
-def epilogue_backward(
+def tuned_linear_backward(
     inner: tl.tensor,
     product: tl.tensor,
     grad: tl.tensor,

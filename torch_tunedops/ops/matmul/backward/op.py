@@ -9,7 +9,7 @@ from triton import cdiv
 
 from torch_tunedops.ops.launching import early
 from torch_tunedops.ops.matmul import native
-from torch_tunedops.ops.matmul.backward.kernel import epilogue_backward
+from torch_tunedops.ops.matmul.backward.kernel import tuned_linear_backward
 from torch_tunedops.ops.matmul.problem import GATED
 from torch_tunedops.ops.vector.gradients import through_activation
 from torch_tunedops.ops.vector.operation import Operation
@@ -87,7 +87,7 @@ class EpilogueBackwardTask(VectorTask):
             "COLUMNS": columns,
         }
         programs, warps = rows.slices * row_tiles * column_tiles, self.compiler_options(options["num_warps"])
-        return Program([early(self.arch, epilogue_backward, programs, arguments, warps)], self.call.outputs, list)
+        return Program([early(self.arch, tuned_linear_backward, programs, arguments, warps)], self.call.outputs, list)
 
 
 LINEAR_BACKWARD = Operation("linear_backward", _outputs, _reference, EpilogueBackwardTask)

@@ -142,7 +142,7 @@ def _consume(
 
 
 @gluon.jit
-def hopper_matmul(
+def tuned_matmul_hopper(
     a: gl.tensor,
     b: gl.tensor,
     half_b: gl.tensor,

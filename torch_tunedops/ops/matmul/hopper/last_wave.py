@@ -14,7 +14,7 @@ STRIP = tl.constexpr(8)
 
 
 @triton.jit
-def finish_last_wave(
+def tuned_matmul_last_wave(
     partial: tl.tensor,
     out: tl.tensor,
     saved: tl.tensor,

@@ -13,7 +13,7 @@ from triton import cdiv
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops import launching
 from torch_tunedops.ops.matmul import arguments, tiles
-from torch_tunedops.ops.matmul.hopper.last_wave import MOST_PARTS, STRIP, finish_last_wave
+from torch_tunedops.ops.matmul.hopper.last_wave import MOST_PARTS, STRIP, tuned_matmul_last_wave
 from torch_tunedops.ops.matmul.problem import PARTIAL, RESIDUAL, A, B, Problem, describable
 from torch_tunedops.tuning.launch import Descriptor, Launch, Pointer, Scalar
 
@@ -134,7 +134,7 @@ def launches(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> list[L
     # Gluon is imported only where it is used, so that a Triton without it still has the other kernels.
     from triton.experimental.gluon.language import NVMMASharedLayout
 
-    from torch_tunedops.ops.matmul.hopper.kernel import hopper_matmul
+    from torch_tunedops.ops.matmul.hopper.kernel import tuned_matmul_hopper
     from torch_tunedops.ops.warpgroups import check_numbering
 
     p, o = problem, options
@@ -173,10 +173,12 @@ def launches(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> list[L
     }
     compiler_options = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
     programs = min(whole + cut * pieces, arch.processors)
-    found = [Launch(hopper_matmul, programs, values, compiler_options, check_numbering)]
+    found = [Launch(tuned_matmul_hopper, programs, values, compiler_options, check_numbering)]
     if splits and cut:
         strips = cut * o["rows"] // STRIP.value
-        found.append(launching.early(arch, finish_last_wave, strips, shared | {"ROWS": o["rows"]}, {"num_warps": 4}))
+        found.append(
+            launching.early(arch, tuned_matmul_last_wave, strips, shared | {"ROWS": o["rows"]}, {"num_warps": 4})
+        )
     return found
 
 

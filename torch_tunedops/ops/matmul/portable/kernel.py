@@ -109,7 +109,7 @@ def _part(partial: tl.tensor, part: tl.tensor, at: tl.tuple, sizes: tl.tuple, li
 
 
 @triton.jit
-def portable_matmul(
+def tuned_matmul_portable(
     a: tl.tensor,
     b: tl.tensor,
     out: tl.tensor,
@@ -172,7 +172,7 @@ def portable_matmul(
 
 
 @triton.jit
-def add_parts(
+def tuned_matmul_add_parts(
     partial: tl.tensor,
     out: tl.tensor,
     saved: tl.tensor,

@@ -11,7 +11,7 @@ from triton import cdiv
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops import vendor_options
 from torch_tunedops.ops.matmul import arguments, tiles
-from torch_tunedops.ops.matmul.portable.kernel import add_parts, portable_matmul
+from torch_tunedops.ops.matmul.portable.kernel import tuned_matmul_add_parts, tuned_matmul_portable
 from torch_tunedops.ops.matmul.problem import PARTIAL, A, B, Problem
 from torch_tunedops.tuning.launch import Launch, Pointer, Scalar
 
@@ -92,7 +92,7 @@ def launches(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> list[L
     compiler_options = {name: o[name] for name in ("num_warps", "num_stages", *COMPILER_OPTIONS) if name in o}
     programs = min(count, max(arch.processors, 1)) if o["persistent"] else count
     if splits == 1:
-        return [Launch(portable_matmul, programs, main, compiler_options)]
+        return [Launch(tuned_matmul_portable, programs, main, compiler_options)]
 
     # Without the epilogue's arguments, one kernel serves every epilogue.
     main |= dict.fromkeys(("out", "saved", "ACTIVATION", "ROUGH"))
@@ -100,6 +100,6 @@ def launches(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> list[L
     row_tiles, column_tiles = cdiv(p.m, 4), cdiv(p.n, 128)
     ending |= {"walk": tiles.walk(row_tiles, column_tiles, o), "splits": Scalar(splits), "ROWS": 4, "COLUMNS": 128}
     return [
-        Launch(portable_matmul, programs, main, compiler_options),
-        Launch(add_parts, p.slices * row_tiles * column_tiles, ending, {"num_warps": 2}),
+        Launch(tuned_matmul_portable, programs, main, compiler_options),
+        Launch(tuned_matmul_add_parts, p.slices * row_tiles * column_tiles, ending, {"num_warps": 2}),
     ]

@@ -12,7 +12,7 @@ from torch_tunedops.ops.matmul.tiles import locate
 
 
 @triton.jit
-def thin_matmul(
+def tuned_matmul_thin(
     a: tl.tensor,
     b: tl.tensor,
     out: tl.tensor,

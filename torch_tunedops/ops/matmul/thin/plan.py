@@ -12,7 +12,7 @@ from torch_tunedops.arch import Arch
 from torch_tunedops.ops import launching
 from torch_tunedops.ops.matmul import arguments, tiles
 from torch_tunedops.ops.matmul.problem import Problem
-from torch_tunedops.ops.matmul.thin.kernel import thin_matmul
+from torch_tunedops.ops.matmul.thin.kernel import tuned_matmul_thin
 from torch_tunedops.tuning.contract import bucket
 from torch_tunedops.tuning.launch import Launch
 
@@ -71,4 +71,6 @@ def launches(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> list[L
     shape["BLOCK"] = _block(arch, options)
     walk = tiles.walk(1, column_tiles, {"order": "rows", "group": 1})
     values = arguments.epilogue(p, arch) | arguments.factors(p) | shape | {"walk": walk}
-    return [launching.early(arch, thin_matmul, p.slices * column_tiles, values, {"num_warps": options["num_warps"]})]
+    return [
+        launching.early(arch, tuned_matmul_thin, p.slices * column_tiles, values, {"num_warps": options["num_warps"]})
+    ]

@@ -11,7 +11,7 @@ from torch_tunedops.ops.vector.addressing import divide, load, place_of, split_i
 
 
 @triton.jit
-def elementwise(
+def tuned_elementwise(
     out: tl.tensor,
     a: tl.tensor,
     b: tl.tensor,

@@ -7,7 +7,7 @@ from typing import ClassVar
 from triton import cdiv
 
 from torch_tunedops.ops.launching import early
-from torch_tunedops.ops.vector.elementwise.kernel import elementwise
+from torch_tunedops.ops.vector.elementwise.kernel import tuned_elementwise
 from torch_tunedops.ops.vector.rows import VECTOR, Dim, as_rows, dims_of, divisor, length, merged
 from torch_tunedops.ops.vector.task import Call, Options, Program, VectorTask
 from torch_tunedops.tuning.calls import Layout
@@ -61,7 +61,7 @@ class ElementwiseTask(VectorTask):
             "COLUMNS": columns,
         }
         programs = rows.slices * row_tiles * column_tiles
-        launch = early(self.arch, elementwise, programs, arguments, self.compiler_options(options["num_warps"]))
+        launch = early(self.arch, tuned_elementwise, programs, arguments, self.compiler_options(options["num_warps"]))
         return Program([launch], self.call.outputs)
 
     def _columns(self, size: int) -> int:

@@ -29,7 +29,7 @@ _PARTS = tl.constexpr(32)
 
 
 @triton.jit
-def group_backward(
+def tuned_group_norm_backward(
     sums: tl.tensor,
     to_x: tl.tensor,
     grad: tl.tensor,
@@ -99,7 +99,7 @@ def group_backward(
 
 
 @triton.jit
-def group_totals(
+def tuned_group_norm_backward_totals(
     means: tl.tensor,
     to_weight: tl.tensor,
     to_bias: tl.tensor,

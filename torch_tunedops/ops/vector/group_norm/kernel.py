@@ -28,7 +28,7 @@ _MERGED_AT_ONCE = tl.constexpr(512)
 
 
 @triton.jit
-def group_moments(
+def tuned_group_norm_moments(
     partials: tl.tensor,
     x: tl.tensor,
     x_strides: tl.tuple,
@@ -55,7 +55,7 @@ def group_moments(
 
 
 @triton.jit
-def group_statistics(
+def tuned_group_norm_statistics(
     statistics: tl.tensor, partials: tl.tensor, entries: tl.tensor, eps: tl.tensor, EARLY: tl.constexpr
 ) -> None:
     """Write one group's mean, and the factor that normalises it."""
@@ -67,7 +67,7 @@ def group_statistics(
 
 
 @triton.jit
-def group_norm(
+def tuned_group_norm(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,

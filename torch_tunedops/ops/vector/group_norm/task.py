@@ -13,8 +13,15 @@ from torch_tunedops.ops import checks
 from torch_tunedops.ops.launching import early
 from torch_tunedops.ops.vector import shapes
 from torch_tunedops.ops.vector.gradients import chosen
-from torch_tunedops.ops.vector.group_norm.backward_kernel import group_backward, group_totals
-from torch_tunedops.ops.vector.group_norm.kernel import group_moments, group_norm, group_statistics
+from torch_tunedops.ops.vector.group_norm.backward_kernel import (
+    tuned_group_norm_backward,
+    tuned_group_norm_backward_totals,
+)
+from torch_tunedops.ops.vector.group_norm.kernel import (
+    tuned_group_norm,
+    tuned_group_norm_moments,
+    tuned_group_norm_statistics,
+)
 from torch_tunedops.ops.vector.rows import (
     MOST_ROWS,
     VECTOR,
@@ -188,12 +195,14 @@ class _GroupTask(VectorTask):
         if how_many > 0:
             arguments["partials"] = self._scratch(buffers, 3 * self._channel.size * splits)
             launches.append(
-                early(self.arch, group_moments, tiling.units * splits, dict(arguments), self._options(tiling))
+                early(
+                    self.arch, tuned_group_norm_moments, tiling.units * splits, dict(arguments), self._options(tiling)
+                )
             )
         if how_many > 1:
             arguments["statistics"] = self._scratch(buffers, 2 * self._given["groups"])
             groups = self._sample.size * self._given["groups"]
-            launches.append(early(self.arch, group_statistics, groups, dict(arguments), {"num_warps": 4}))
+            launches.append(early(self.arch, tuned_group_norm_statistics, groups, dict(arguments), {"num_warps": 4}))
         return launches
 
 
@@ -239,7 +248,7 @@ class GroupNormTask(_GroupTask):
         launches = self._first_passes(tiling, splits, arguments, buffers, options["launches"] - 1)
         run = options["run"] if options["launches"] == 3 else cdiv(tiling.steps, splits)
         programs = tiling.units * cdiv(tiling.steps, run)
-        last = early(self.arch, group_norm, programs, arguments | {"run": Scalar(run)}, self._options(tiling))
+        last = early(self.arch, tuned_group_norm, programs, arguments | {"run": Scalar(run)}, self._options(tiling))
         return Program([*launches, last], buffers)
 
 
@@ -280,12 +289,18 @@ class GroupNormBackwardTask(_GroupTask):
             totals[f"to_{name}"] = Pointer(results[name], self._given[name].dtype) if name in results else None
 
         programs, compiler = tiling.units * splits, self._options(tiling)
-        launches.append(early(self.arch, group_backward, programs, arguments | {"to_x": None}, compiler))
+        launches.append(early(self.arch, tuned_group_norm_backward, programs, arguments | {"to_x": None}, compiler))
         launches.append(
-            early(self.arch, group_totals, (self._sample.size + 1) * groups, arguments | totals, {"num_warps": 4})
+            early(
+                self.arch,
+                tuned_group_norm_backward_totals,
+                (self._sample.size + 1) * groups,
+                arguments | totals,
+                {"num_warps": 4},
+            )
         )
         if "x" in results:
-            launches.append(early(self.arch, group_backward, programs, arguments, compiler))
+            launches.append(early(self.arch, tuned_group_norm_backward, programs, arguments, compiler))
         return Program(launches, buffers, lambda found: found[: len(results)])
 
 

@@ -16,7 +16,7 @@ from torch_tunedops.ops.vector.addressing import load, place_of, split_index, st
 
 
 @triton.jit
-def norm(
+def tuned_norm(
     out: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
@@ -160,7 +160,7 @@ def _exact_mean(x: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def norm_backward(
+def tuned_norm_backward(
     to_x: tl.tensor,
     to_weight: tl.tensor,
     to_bias: tl.tensor,

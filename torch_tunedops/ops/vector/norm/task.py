@@ -11,7 +11,7 @@ from triton import cdiv
 from torch_tunedops.ops.launching import early
 from torch_tunedops.ops.vector import shapes
 from torch_tunedops.ops.vector.gradients import chosen
-from torch_tunedops.ops.vector.norm.kernel import norm, norm_backward
+from torch_tunedops.ops.vector.norm.kernel import tuned_norm, tuned_norm_backward
 from torch_tunedops.ops.vector.rows import (
     VECTOR,
     Operand,
@@ -119,7 +119,8 @@ class NormTask(_RowNormTask):
         arguments = rows.arguments(tensors) | self._shared_arguments(tiling)
         arguments |= {"tiles": divisor(tiles), "LOOPED": self._looped}
         return Program(
-            [early(self.arch, norm, rows.slices * tiles, arguments, {"num_warps": tiling.warps})], self.call.outputs
+            [early(self.arch, tuned_norm, rows.slices * tiles, arguments, {"num_warps": tiling.warps})],
+            self.call.outputs,
         )
 
     def _tiling(self, options: Options) -> Tiling:
@@ -175,7 +176,7 @@ class NormBackwardTask(_RowNormTask):
                 totals.append(total)
             arguments |= operand_arguments(f"to_{name}", tensor, operand)
 
-        launch = early(self.arch, norm_backward, rows.slices * splits, arguments, {"num_warps": tiling.warps})
+        launch = early(self.arch, tuned_norm_backward, rows.slices * splits, arguments, {"num_warps": tiling.warps})
         return Program([launch], buffers, lambda found: [total(x) for total, x in zip(totals, found, strict=True)])
 
     def _destination(self, result: Layout, operand: Operand, count: int) -> tuple[Layout, Operand, Callable[..., Any]]:

@@ -15,7 +15,7 @@ from torch_tunedops.ops.vector.addressing import load, place_of, split_index, st
 
 
 @triton.jit
-def rope(
+def tuned_rope(
     out: tl.tensor,
     x: tl.tensor,
     cos: tl.tensor,

@@ -7,7 +7,7 @@ from typing import ClassVar
 from triton import cdiv
 
 from torch_tunedops.ops.launching import early
-from torch_tunedops.ops.vector.rope.kernel import rope
+from torch_tunedops.ops.vector.rope.kernel import tuned_rope
 from torch_tunedops.ops.vector.rows import VECTOR, as_rows, dims_of, divisor, merged, operand_arguments
 from torch_tunedops.ops.vector.task import Call, Options, Program, VectorTask
 from torch_tunedops.tuning.contract import Key, Unsupported, bucket
@@ -84,7 +84,11 @@ class RopeTask(VectorTask):
             "ALL_HEADS": all_heads,
         }
         launch = early(
-            self.arch, rope, rows.outer * runs * tiles, arguments, self.compiler_options(warps, options["occupancy"])
+            self.arch,
+            tuned_rope,
+            rows.outer * runs * tiles,
+            arguments,
+            self.compiler_options(warps, options["occupancy"]),
         )
         return Program([launch], self.call.outputs)
 
