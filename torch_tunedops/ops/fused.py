@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from torch_tunedops.arch import detect
-from torch_tunedops.ops import registry
+from torch_tunedops.ops import registry, transforms
 from torch_tunedops.ops.tasks import FLOATS
+from torch_tunedops.ops.transforms import active as transformed
 from torch_tunedops.tuning.dispatch import Dispatcher
 
 
@@ -29,6 +29,7 @@ class Fused:
         train: the call with gradients from our kernels, usually a `torch.autograd.Function`'s `apply`.
         autocast: takes the ambient dtype and the arguments, and returns them as autocast would pass them on.
         infer: runs a call without gradients, if that takes more than `dispatching(dispatcher)` does.
+        per_sample: the call under `vmap(grad(...))`, if there is a cheaper way than `transforms.recomputing`.
     """
 
     schema: str
@@ -39,6 +40,7 @@ class Fused:
     train: Callable[..., torch.Tensor]
     autocast: Callable[..., tuple[Any, ...]]
     infer: Callable[..., torch.Tensor] | None = None
+    per_sample: Callable[..., torch.Tensor] | None = None
 
 
 def define(op: Fused) -> Any:
@@ -50,23 +52,30 @@ def define(op: Fused) -> Any:
         if reason is None:
             return op.train(*args)
         strides = op.allocate(*args).stride()
-        if _transformed():
+        if transforms.wants_per_sample_gradients():
+            return per_sample(*args)
+        if transformed():
+            transforms.keep_tangents_out_of_graphs()
             op.dispatcher.fallback(reason)
         elif not torch.compiler.is_exporting():  # An exported graph of PyTorch's ops should not need this package.
             registry.report_fallback(args[0], name, reason)
         return with_strides(op.reference(*args), strides)
 
     opaque = registry.define_opaque(_private_schema(op.schema), infer, op.allocate, differentiable)
+    per_sample = op.per_sample or transforms.recomputing(opaque)
 
     def route(keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> torch.Tensor:
         args = op.arguments(*args, **kwargs)
         eager = keys.raw_repr() in registry.EAGER_KEYS
-        if not eager and any(isinstance(x, torch.Tensor) and (x.is_nested or x.layout != torch.strided) for x in args):
-            op.dispatcher.fallback("the kernels take no sparse or nested tensors")
-            return op.reference(*args)
+        if not eager:
+            if rule := registry.subclass_rule(args):
+                return rule(public, *args)
+            if any(isinstance(x, torch.Tensor) and (x.is_nested or x.layout != torch.strided) for x in args):
+                op.dispatcher.fallback("the kernels take no sparse or nested tensors")
+                return op.reference(*args)
         if not eager and torch.compiler.is_exporting() and any(map(_defeats_aotinductor, args)):
             return with_strides(op.reference(*args), op.allocate(*args).stride())
-        if _transformed() or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
+        if transformed() or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
             return differentiable(*args)
         return infer(*args) if eager else opaque(*args)
 
@@ -77,7 +86,7 @@ def define(op: Fused) -> Any:
         split = len(args) - len(named)
         return args[:split], dict(zip(named, args[split:], strict=True))
 
-    registry.define_public(op.schema, route, op.dispatcher, autocast)
+    public = registry.define_public(op.schema, route, op.dispatcher, autocast)
     return opaque
 
 
@@ -124,21 +133,17 @@ def gradients_by_reference(
 
 def owned(x: torch.Tensor) -> torch.Tensor:
     """PyTorch's kernel may give a view, and a view that an autograd function returns cannot be changed in place."""
-    return x.detach()
+    return x if torch._C._are_functorch_transforms_active() else x.detach()  # It would cut the graphs below too.
 
 
 def needs_reference(grad: torch.Tensor) -> bool:
     """Say whether a backward pass needs PyTorch's ops: to be differentiated again, or to take a batch of gradients."""
-    return torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(grad) or _transformed()
-
-
-def _transformed() -> bool:
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(grad) or transformed()
 
 
 def _obstacle_to_training(args: Sequence[Any]) -> str | None:
     """Compilers trace through this, so it decides by nothing that can change between runs of one graph."""
-    if _transformed():
+    if transformed():
         return "the call is under forward-mode AD or a torch.func transform"
     for x in args:
         if isinstance(x, torch.Tensor) and x.dtype not in FLOATS:

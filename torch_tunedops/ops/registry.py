@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 
-from torch_tunedops.ops import stub
+from torch_tunedops.ops import profiling, stub, transforms
 from torch_tunedops.tuning.calls import RecordedCall
 from torch_tunedops.tuning.contract import Task, Unsupported
 from torch_tunedops.tuning.dispatch import Dispatcher
@@ -18,6 +18,9 @@ library = torch.library.Library("tuned", "FRAGMENT")
 
 _AUTOCAST_KEYS = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU", "xpu": "AutocastXPU", "mps": "AutocastMPS"}
 _dispatchers: dict[str, Dispatcher] = {}
+
+subclass_rules: dict[type, Callable[..., torch.Tensor]] = {}
+"""Each takes over the calls that have a tensor of its class, above autograd. It is given the op, then its arguments."""
 
 
 def define_opaque(
@@ -28,7 +31,12 @@ def define_opaque(
     An exported graph may be given inputs that need gradients. `differentiable` then runs in the op's place.
     """
     name = stub.define(library, schema, (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
-    library.impl(name, run, "CompositeExplicitAutograd")
+    label = profiling.public_name(name)
+
+    def kernel(*args: Any) -> Any:
+        return profiling.run_named(label, run, args) if profiler._is_profiler_enabled else run(*args)
+
+    library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"tuned::{name}", fake, lib=library)
     op = getattr(torch.ops.tuned, name).default
     for device_type, key in _AUTOCAST_KEYS.items():  # A graph has its casts written out, and relies on `fake`'s dtype.
@@ -38,10 +46,15 @@ def define_opaque(
         return op
 
     def autograd(keys: DispatchKeySet, *args: Any) -> Any:
+        eager = keys.raw_repr() in EAGER_KEYS
+        if not eager and (rule := subclass_rule(args)):
+            return rule(op, *args)
         if forward_ad._current_level >= 0 or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
             return differentiable(*args)
-        if keys.raw_repr() in EAGER_KEYS:
-            return run(*args)
+        if eager:
+            return profiling.run_named(label, run, args) if profiler._is_profiler_enabled else run(*args)
+        if torch._C._are_functorch_transforms_active():  # A compiled `jvp` leaves Python's dual level unset.
+            return differentiable(*args)
         with torch._C._AutoDispatchBelowAutograd():
             return op(*args)
 
@@ -59,11 +72,19 @@ def define_public(schema: str, route: Callable[..., Any], dispatcher: Dispatcher
     name = stub.define(library, schema, (torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.tuned, name).default
     library.impl(name, route, "CompositeImplicitAutograd", with_keyset=True)
-    library.impl(name, route, "FuncTorchBatchedDecomposition", with_keyset=True)
+    profiling.public_bodies.add(route.__code__)
     for device_type, key in _AUTOCAST_KEYS.items():
         library.impl(name, _autocast_kernel(op, autocast, device_type, key), key)
     enrol(dispatcher)
     return op
+
+
+def subclass_rule(args: Sequence[Any]) -> Callable[..., torch.Tensor] | None:
+    """Under a transform there is none, since a rule that unwraps its tensors would leave their tangents behind."""
+    for cls, rule in subclass_rules.items():
+        if any(isinstance(x, cls) for x in args) and not transforms.active():
+            return rule
+    return None
 
 
 def enrol(dispatcher: Dispatcher) -> Dispatcher:
@@ -106,7 +127,7 @@ def unwatched() -> bool:
         or torch._C._is_tracing()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._is_any_autocast_enabled()
-        or torch.autograd.profiler._is_profiler_enabled
+        or profiler._is_profiler_enabled
     )
 
 

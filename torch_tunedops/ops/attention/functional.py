@@ -1,4 +1,4 @@
-"""`scaled_dot_product_attention`: the op, for ordinary tensors, and PyTorch's function for the rest."""
+"""`scaled_dot_product_attention`: the op, for ordinary and distributed tensors, and PyTorch's function for the rest."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from torch_tunedops.ops.attention.native import enabled_backends, pytorch_sdpa
 from torch_tunedops.ops.attention.op import attend, dispatcher, flash_attn
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+_DISTRIBUTED = ("DTensor", "AsyncCollectiveTensor")  # By name, since their modules are slow to import.
 _NUMBERS = (float, int)
 
 renaming = threading.RLock()
@@ -40,7 +41,7 @@ def scaled_dot_product_attention(
 
     args: tuple[Any, ...] = (query, key, value, attn_mask, dropout_p, is_causal)
     kwargs: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
-    if not all(type(tensor) in _ORDINARY and not tensor.is_nested for tensor in tensors):
+    if not all(_suits_the_op(tensor) for tensor in tensors):
         if not is_causal and _is_plain_causal(attn_mask):
             return scaled_dot_product_attention(
                 query, key, value, None, dropout_p, True, scale=scale, enable_gqa=enable_gqa
@@ -77,6 +78,13 @@ def _skips_dispatcher(tensors: tuple[Any, ...], dropout_p: Any, is_causal: Any, 
         and torch._C._get_flash_sdp_enabled()
         and registry.unwatched()
     )
+
+
+def _suits_the_op(tensor: Any) -> bool:
+    cls = type(tensor)
+    if cls in _ORDINARY:
+        return not tensor.is_nested
+    return cls.__name__ in _DISTRIBUTED and cls.__module__.startswith("torch.distributed.")
 
 
 def _for_subclasses(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:

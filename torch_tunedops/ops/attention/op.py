@@ -9,7 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 from torch_tunedops._trace import record
-from torch_tunedops.ops import registry
+from torch_tunedops.ops import registry, transforms
 from torch_tunedops.ops.attention import native, shapes
 from torch_tunedops.ops.attention.problem import DTYPES
 from torch_tunedops.ops.attention.task import describe
@@ -65,6 +65,9 @@ def _infer(query: torch.Tensor, *others: Any) -> torch.Tensor:
 
 
 def _infer_with_gradients(query: torch.Tensor, *others: Any) -> torch.Tensor:
+    if transforms.wants_per_sample_gradients():
+        return _per_sample(query, *others)
+    transforms.keep_tangents_out_of_graphs()
     dispatcher.fallback(_NEEDS_GRADIENTS)
     return shapes.in_output_layout(native.infer(query, *others), query)
 
@@ -76,6 +79,7 @@ _opaque_infer = registry.define_opaque(
     _allocate,
     _infer_with_gradients,
 )
+_per_sample = transforms.recomputing(_opaque_infer)  # PyTorch's fused backward would loop over the samples.
 
 
 def attend(
@@ -105,6 +109,7 @@ def attend(
     elif query.dtype not in DTYPES:
         reason = f"the kernels take float16 and bfloat16, not {query.dtype}"
     elif forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        transforms.keep_tangents_out_of_graphs()
         reason = "the call is under forward-mode AD or a torch.func transform"
     else:
         return infer(query, key, value, attn_mask, is_causal, scale, enable_gqa)
@@ -139,8 +144,13 @@ def _route(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    infer = _infer if keys.raw_repr() in registry.EAGER_KEYS else _opaque_infer
-    return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, infer)
+    if keys.raw_repr() in registry.EAGER_KEYS:
+        return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, _infer)
+    args = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    if transforms.wants_per_sample_gradients() and dropout_p == 0:
+        return _per_sample(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+    rule = registry.subclass_rule(args)
+    return attend(*args, _opaque_infer) if rule is None else rule(flash_attn, *args)
 
 
 flash_attn = registry.define_public(

@@ -57,6 +57,12 @@ def _product(a: torch.Tensor, b: torch.Tensor, rank: int, transposed: bool) -> t
     return torch.ops.tuned.matmul(b.mT, a.mT).mT if transposed else torch.ops.tuned.matmul(a, b)
 
 
+def linear_by_matmul(input: torch.Tensor, weight: torch.Tensor, bias: Gradient, *rest: Any) -> torch.Tensor:
+    """`tuned.linear` with its epilogue in PyTorch's ops, which take any transform."""
+    x = torch.ops.tuned.matmul(input, weight.t())
+    return native.finish(x if bias is None else x + bias.to(x.dtype), *rest)
+
+
 def train_linear(*args: Any) -> torch.Tensor:
     return _Linear.apply(*args)[0]
 

@@ -43,7 +43,7 @@ def reference(
     residual: torch.Tensor | None,
 ) -> torch.Tensor:
     """`tuned.linear`, differentiably."""
-    return _after(F.linear(input, weight, bias), activation, gate, residual)
+    return finish(F.linear(input, weight, bias), activation, gate, residual)
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -62,7 +62,7 @@ def linear(
     """Work in place where that is possible. With `saves`, return the pre-activation too."""
     x = F.linear(input, weight, bias)
     if saves:
-        return _after(x, activation, gate, residual).contiguous(), x.contiguous()
+        return finish(x, activation, gate, residual).contiguous(), x.contiguous()
     if activation in GATED:
         value, x = x.chunk(2, -1)
         x = value * _IN_PLACE[GATED[activation]](x)
@@ -85,9 +85,10 @@ def linear_with_lt_epilogue(
     return _scale_and_add(x.view(*input.shape[:-1], -1), gate, residual).contiguous()
 
 
-def _after(
+def finish(
     x: torch.Tensor, activation: str | None, gate: torch.Tensor | None, residual: torch.Tensor | None
 ) -> torch.Tensor:
+    """All that follows the bias, differentiably."""
     y = epilogue(x, activation, gate)
     return (y if residual is None else residual + y).to(linear_dtype(x, residual))
 

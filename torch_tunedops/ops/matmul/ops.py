@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_tunedops._trace import record
-from torch_tunedops.ops import fused, registry
+from torch_tunedops.ops import fused, registry, transforms
 from torch_tunedops.ops.matmul import gradients, native, shapes, task
 from torch_tunedops.tuning.dispatch import Dispatcher
 
@@ -62,6 +62,7 @@ fused.define(
         gradients.Matmul.apply,
         _autocast,
         _running(matmul, shapes.matmul_shape, native.matmul),
+        transforms.single_level(gradients.Matmul),
     )
 )
 
@@ -77,6 +78,7 @@ fused.define(
         gradients.train_linear,
         _autocast,
         _run_linear,
+        gradients.linear_by_matmul,
     )
 )
 registry.define_opaque(

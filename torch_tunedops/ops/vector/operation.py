@@ -66,6 +66,10 @@ class Operation:
                 return [gradient.zero_() for gradient in result] if self.is_backward else result
         return self.dispatcher(fused.signature(args), *args)
 
+    def layout(self, *args: Any) -> Layout:
+        """Check a forward op's arguments, and describe its result."""
+        return self._outputs(*args)[0]
+
     def allocate(self, *args: Any) -> Any:
         like = checks.home(args)
         found = [like.new_empty_strided(x.shape, x.strides, dtype=x.dtype) for x in self._outputs(*args)]
@@ -88,10 +92,11 @@ class Operation:
         arguments: Callable[..., tuple[Any, ...]],
         train: Callable[..., torch.Tensor],
         autocast: Callable[..., tuple[Any, ...]],
+        per_sample: Callable[..., torch.Tensor] | None = None,
     ) -> None:
         """Register a forward op. See `Fused`."""
         parts = fused.Fused(
-            schema, arguments, self.dispatcher, self.allocate, self.reference, train, autocast, self.run
+            schema, arguments, self.dispatcher, self.allocate, self.reference, train, autocast, self.run, per_sample
         )
         self.opaque = fused.define(parts)
 

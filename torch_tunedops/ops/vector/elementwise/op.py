@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_tunedops.ops import activations, checks, fused
+from torch_tunedops.ops import activations, checks, fused, transforms
 from torch_tunedops.ops.vector import autocast, shapes
 from torch_tunedops.ops.vector.elementwise.task import ElementwiseTask
 from torch_tunedops.ops.vector.gradients import Gradients, through_activation, training
@@ -52,6 +52,7 @@ ADD.define(
     lambda input, other, *, alpha=1: (input, other, alpha),
     _Add.apply,
     lambda dtype, *args: args,
+    transforms.single_level(_Add),
 )
 
 
@@ -86,6 +87,7 @@ GATED_RESIDUAL.define(
     lambda residual, input, gate: (residual, input, gate),
     _GatedResidual.apply,
     lambda dtype, residual, input, gate: (autocast.promoted(residual, input, gate), input, gate),
+    transforms.single_level(_GatedResidual),
 )
 
 
