@@ -1,0 +1,60 @@
+"""Tiny diffusers pipelines and denoisers, patched and compiled, against plain PyTorch."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.integrations import tiny_models, tiny_pipelines
+from tests.integrations.checks import assert_as_accurate, distance, only_our_kernels, served, through_our_ops
+
+# The attention calls of one forward pass. SDXL, Wan and PixArt have self- and cross-attention in each block.
+ATTENTIONS = dict(sdxl=4, sd3=2, flux=2, wan=2, pixart=2, qwen=1, cogvideox=1)
+SINGLE_FORWARDS = [name for name in tiny_models.NAMES if name not in tiny_pipelines.NAMES]
+
+
+@functools.cache
+def unpatched(name, device, dtype):
+    return run_plainly(name, device, dtype)
+
+
+def run_plainly(name, device, dtype):
+    if name in tiny_pipelines.NAMES:
+        return tiny_pipelines.generate(name, tiny_pipelines.pipeline(name, device, dtype))
+    model, inputs = tiny_models.denoiser(name, device, dtype)
+    return model(**inputs)[0]
+
+
+def assert_matches_pytorch(ours, name, device, dtype):
+    assert_as_accurate(ours, unpatched(name, device, dtype), unpatched(name, device, torch.float32))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", tiny_pipelines.NAMES)
+def test_a_patched_pipeline(name, dtype, device):
+    pipe = tiny_pipelines.pipeline(name, device, dtype)
+    with through_our_ops("patched"), only_our_kernels() as calls:
+        pixels = tiny_pipelines.generate(name, pipe)
+    others = tiny_pipelines.attentions_outside_the_denoiser(pipe)
+    assert served(calls) == {"flash_attn": tiny_pipelines.STEPS * ATTENTIONS[name] + others}
+    assert_matches_pytorch(pixels, name, device, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", SINGLE_FORWARDS)
+def test_a_patched_denoiser(name, dtype, device):
+    model, inputs = tiny_models.denoiser(name, device, dtype)
+    with through_our_ops("patched"), only_our_kernels() as calls:
+        prediction = model(**inputs)[0]
+    assert served(calls) == {"flash_attn": ATTENTIONS[name]}
+    assert_matches_pytorch(prediction, name, device, dtype)
+
+
+@pytest.mark.parametrize("name", tiny_models.NAMES)
+def test_wrong_attention_would_exceed_the_tolerance(name, device, monkeypatch):
+    """Random weights, or the clamping of pixels, could drown it out."""
+    exact, plain = unpatched(name, device, torch.float32), unpatched(name, device, torch.float16)
+    sdpa = F.scaled_dot_product_attention
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *a, scale=None, **k: sdpa(*a, scale=0.1, **k))
+    assert distance(run_plainly(name, device, torch.float16), exact) > 10 * distance(plain, exact)
