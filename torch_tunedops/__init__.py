@@ -5,6 +5,7 @@ import torch_tunedops.ops.vector.ops  # noqa: F401
 from torch_tunedops._settings import settings
 from torch_tunedops._trace import trace
 from torch_tunedops._version import __version__
+from torch_tunedops.compiler.decisions import rewrites
 from torch_tunedops.integrations import dtensor as _dtensor
 from torch_tunedops.integrations import transformers as _transformers
 from torch_tunedops.integrations.sdpa import patch_sdpa
@@ -18,4 +19,4 @@ _dtensor.register()
 _flops.register()
 _transformers.register()
 
-__all__ = ["__version__", "max_autotune", "patch_sdpa", "scaled_dot_product_attention", "settings", "trace"]
+__all__ = ["__version__", "max_autotune", "patch_sdpa", "rewrites", "scaled_dot_product_attention", "settings", "trace"]

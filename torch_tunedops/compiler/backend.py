@@ -1,0 +1,120 @@
+"""The backend that `torch.compile` finds through the `torch_dynamo_backends` entry point."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor import config as inductor_config
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+from torch_tunedops import _settings
+from torch_tunedops.compiler import decisions
+from torch_tunedops.compiler.driver import rewrite
+from torch_tunedops.compiler.rewrites import REWRITES
+
+_PASS = "post_grad_custom_pre_pass"
+
+
+class _Backend:
+    __name__ = "tuned"
+
+    def __init__(self) -> None:
+        self._with_cudagraphs: Any = None
+
+    def __call__(
+        self,
+        module: torch.fx.GraphModule,
+        inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        **others: Any,
+    ) -> Callable[..., Any]:
+        rest = {name.replace("-", "_"): value for name, value in (options or {}).items()}
+        skip, force = _skipped(rest.pop("skip_rewrites", ())), rest.pop("force_rewrites", None)
+        if not isinstance(force, bool | None):
+            raise TypeError(f"force_rewrites must be True or False, but is {force!r}")
+        # `torch.compile` refuses `mode` beside `options`, so the mode can be an option too.
+        inductor = torch._TorchCompileInductorWrapper(rest.pop("mode", mode), rest, None, **others)
+        cudagraphs = inductor.config.get("triton.cudagraphs", inductor_config.triton.cudagraphs)
+        if cudagraphs:
+            self._with_cudagraphs = inductor
+
+        if is_off():
+            _recompile_once_on()
+            found = [
+                decisions.Decision(name, False, 'the setting native is "always"', "everywhere") for name in REWRITES
+            ]
+        else:
+            found = rewrite(module, force=force, skip=skip, cudagraphs=cudagraphs)
+        inductor.config[_PASS] = _SourceKey(inductor.config.get(_PASS, getattr(inductor_config, _PASS)))
+        compiled: Callable[..., Any] = inductor(module, inputs)
+        decisions.publish(found)  # Not sooner: Inductor may make Dynamo trace the frame again.
+        return compiled
+
+    def reset(self) -> None:
+        """Called by `torch.compiler.reset()`."""
+        if self._with_cudagraphs is not None:
+            self._with_cudagraphs.reset()
+        self._with_cudagraphs = None
+
+
+tuned = _Backend()
+
+
+def _skipped(names: Any) -> frozenset[str]:
+    if isinstance(names, str):
+        names = [names]
+    if not isinstance(names, list | tuple | set | frozenset):
+        raise TypeError(f"skip_rewrites must be a name or a list of names, but is {names!r}")
+    for name in names:
+        if not isinstance(name, str) or name not in REWRITES:
+            raise ValueError(f"skip_rewrites has {name!r}, but the rewrites are {', '.join(REWRITES)}")
+    return frozenset(names)
+
+
+def is_off() -> bool:
+    return _settings.current().native == "always"
+
+
+def _recompile_once_on() -> None:
+    """A graph with our ops obeys the off switch as it runs. One that was compiled without them needs a guard."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, ImportSource
+
+    if torch._guards.TracingContext.try_get() is not None:
+        source: Any = ImportSource("torch_tunedops")
+        for name in (*__name__.split(".")[1:], is_off.__name__):
+            source = AttrSource(source, name)
+        install_guard(CallFunctionNoArgsSource(source).make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+class _SourceKey(CustomGraphPass):
+    """Puts our source into the keys of the compile caches, and runs the user's own passes.
+
+    The rewritten graph is in those keys already. What our ops expand to, forward and backward, is not.
+    """
+
+    def __init__(self, passes: Any) -> None:
+        self._passes = list(passes) if isinstance(passes, list | tuple) else [passes] if passes else []
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        for user_pass in self._passes:
+            user_pass(graph)
+
+    def uuid(self) -> Any:
+        theirs = [x.uuid() if isinstance(x, CustomGraphPass) else None for x in self._passes]
+        return None if None in theirs else (source_digest(), *theirs)  # None turns the caches off.
+
+
+@functools.cache
+def source_digest() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,95 @@
+"""Run every rewrite over a graph and its subgraphs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch.fx import GraphModule, Node
+
+from torch_tunedops.arch import detect
+from torch_tunedops.compiler import editing, effects
+from torch_tunedops.compiler.decisions import Decision, place_of
+from torch_tunedops.compiler.graph import Graph
+from torch_tunedops.compiler.rewrites import REWRITES
+from torch_tunedops.compiler.values import example
+
+# The bodies of other higher-order ops, such as a score function or a custom backward, are left as they were written.
+_WRAPPERS = ("tag_activation_checkpoint", "invoke_subgraph", "cond", "wrap")
+
+
+@dataclass(frozen=True)
+class _Choices:
+    force: bool | None
+    skip: Collection[str]
+    cudagraphs: bool
+
+
+def rewrite(
+    module: GraphModule, *, force: bool | None = None, skip: Collection[str] = (), cudagraphs: bool = False
+) -> list[Decision]:
+    """Rewrite one of Dynamo's graphs in place, and return the decisions in the graph's order.
+
+    Args:
+        force: apply each rewrite that matches, whether or not it pays. None: only in Triton's interpreter.
+        skip: names of rewrites to leave out.
+        cudagraphs: whether the graph will be replayed from a CUDA graph.
+    """
+    return _rewrite(module, effects.State.ambient(), _Choices(force, skip, cudagraphs), None, set())
+
+
+def _rewrite(
+    module: GraphModule, state: effects.State, choices: _Choices, veto: str | None, seen: set[GraphModule]
+) -> list[Decision]:
+    seen.add(module)
+    if any(map(effects.starts_transform, module.graph.nodes)):
+        veto = "the graph has forward-mode AD or a torch.func transform"
+    if "_checkpoint_context_fn" in module.meta:
+        veto = "selective checkpointing chooses what to keep by PyTorch's ops"
+    graph = Graph(module.graph, state, choices.cudagraphs)
+    found: list[tuple[int, Decision]] = []
+    for node in module.graph.nodes:
+        for body in _bodies(module, node):
+            if body not in seen:
+                found += [(graph.position[node], x) for x in _rewrite(body, graph.state[node], choices, veto, seen)]
+    for name, propose in REWRITES.items():
+        refusal = "skip_rewrites turns it off" if name in choices.skip else veto
+        for node in list(module.graph.nodes):
+            if node._erased or node in graph.retired or not isinstance(example(node), torch.Tensor):
+                continue
+            if offers := list(propose(graph, node)):
+                where = place_of(node)
+                applied, reason = (False, refusal) if refusal else _take_first(graph, node, offers, choices.force)
+                found.append((graph.position[node], Decision(name, applied, reason, where)))
+    module.graph.lint()
+    module.recompile()
+    return [decision for _, decision in sorted(found, key=lambda pair: pair[0])]
+
+
+def _take_first(graph: Graph, anchor: Node, offers: list[editing.Offer], force: bool | None) -> tuple[bool, str]:
+    """Apply the first proposal that can be. Otherwise explain what stopped the best."""
+    arch = detect(example(anchor).device)
+    if arch.obstacle:
+        return False, arch.obstacle
+    reasons = []
+    for offer in offers:
+        if isinstance(offer, str):
+            reasons.append(offer)
+            continue
+        try:
+            editing.apply(graph, anchor, offer, arch.is_interpreter if force is None else force)
+        except editing.Declined as declined:
+            reasons.append(str(declined))
+        else:
+            return True, offer.covers
+    return False, reasons[0]
+
+
+def _bodies(module: GraphModule, node: Node) -> Iterator[GraphModule]:
+    if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in _WRAPPERS:
+        for argument in node.all_input_nodes:
+            if argument.op == "get_attr" and isinstance(
+                body := getattr(module, str(argument.target), None), GraphModule
+            ):
+                yield body

@@ -1,0 +1,192 @@
+"""Put a rewrite's nodes into the graph, and take them out again unless they can stand in for the old ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import Node, map_arg
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torch_tunedops.compiler.graph import Graph
+from torch_tunedops.compiler.values import example, memory_order, same_shape
+from torch_tunedops.ops.checks import known
+from torch_tunedops.ops.registry import report_fallback
+
+_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """A way to compute `end` with our ops.
+
+    Attributes:
+        covers: the steps that it replaces, in words.
+        build: adds the new nodes, and returns the last.
+        objection: why it would not be faster, if so.
+        fills: the assignments that fill `end`, where that is an empty tensor.
+        may_copy: whether it still pays if its result has to be copied to the layout of `end`.
+    """
+
+    covers: str
+    end: Node
+    build: Callable[[Editor], Node]
+    objection: str | None = None
+    fills: tuple[Node, ...] = ()
+    may_copy: bool = False
+
+
+Offer = Proposal | str
+"""A proposal, or why a node that looks like a candidate has none."""
+
+
+class Declined(Exception):
+    """A proposal cannot be applied. The message says why."""
+
+
+class Editor:
+    """Adds nodes after one place in a graph, and works out the fake value of each."""
+
+    def __init__(self, graph: Graph, anchor: Node, place: Node) -> None:
+        self.added: list[Node] = []
+        self.fallback: str | None = None
+        self._graph, self._anchor, self._place = graph, anchor, place
+
+    def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        """Call a function, or the method that a string names."""
+        graph, fake = self._graph, example(self._anchor)
+        with graph.fx.inserting_after(self.added[-1] if self.added else self._place):
+            node = graph.fx.create_node(
+                "call_method" if isinstance(target, str) else "call_function", target, args, kwargs
+            )
+        self.added.append(node)
+        node.meta.update({key: self._anchor.meta[key] for key in _PROVENANCE if key in self._anchor.meta})
+        graph.state[node], graph.position[node] = graph.state[self._place], graph.position[self._place]
+        for operand in node.all_input_nodes:
+            require_ordinary(graph, operand)
+
+        from torch._dispatch.python import enable_python_dispatcher
+
+        function = getattr(torch.Tensor, target) if isinstance(target, str) else target
+        watcher = _FallbackWatcher()
+        try:
+            with graph.state[node].entered(fake.device.type), fake.fake_mode, enable_python_dispatcher(), watcher:
+                node.meta["example_value"] = function(*map_arg(args, example), **map_arg(kwargs, example))
+        except (RuntimeError, ValueError, TypeError) as error:
+            raise Declined(f"the op refuses these arguments: {str(error).splitlines()[0]}") from error
+        self.fallback = self.fallback or watcher.reason
+        return node
+
+    def repeat(self, node: Node, swaps: Mapping[Node, Node]) -> Node:
+        """Make the call that `node` makes, with some arguments swapped."""
+        args, kwargs = map_arg((node.args, node.kwargs), lambda x: swaps.get(x, x))
+        return self.call(node.target, *args, **kwargs)
+
+    def size(self, node: Node, dim: int) -> Node | int:
+        size = example(node).shape[dim]
+        return size if isinstance(size, int) else self.call("size", node, dim)
+
+    def converted(self, node: Node, dtype: torch.dtype) -> Node:
+        """Round a result to `dtype`. One that has been rounded further already cannot stand in."""
+        have = example(node).dtype
+        if have not in (dtype, torch.float32):
+            raise Declined(f"the result is {dtype}, where the op would round it to {have}")
+        return node if have == dtype else self.call("to", node, dtype)
+
+    def in_order(self, node: Node, order: Sequence[int], step: Callable[[Node], Node]) -> Node:
+        """Apply `step` to `node` with its dims permuted, and permute them back."""
+        if list(order) == sorted(order):
+            return step(node)
+        return self.call("permute", step(self.call("permute", node, *order)), *map(order.index, sorted(order)))
+
+
+class _FallbackWatcher(TorchDispatchMode):
+    reason: str | None = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is report_fallback:
+            self.reason = args[2]
+        return func(*args, **(kwargs or {}))
+
+
+def require_ordinary(graph: Graph, node: Node) -> None:
+    value = example(node)
+    if isinstance(value, torch.Tensor) and (type(value) is not FakeTensor or value.layout != torch.strided):
+        raise Declined("a tensor is a subclass, sparse or nested")
+    if graph.is_reshaped(node):
+        raise Declined("a tensor's shape is changed in place")
+
+
+def apply(graph: Graph, anchor: Node, proposal: Proposal, force: bool) -> None:
+    """Replace the chain from `anchor` to the proposal's end, or raise `Declined` and leave the graph as it was."""
+    end = proposal.end
+    place = proposal.fills[-1] if proposal.fills else end
+    if proposal.objection and not force:
+        raise Declined(proposal.objection)
+    require_ordinary(graph, end)
+    editor = Editor(graph, anchor, place)
+    try:
+        built = proposal.build(editor)
+        result = _conform(editor, built, end)
+        chain = _undisturbed_chain(graph, editor.added, [end, *proposal.fills])
+        if editor.fallback and not force:
+            raise Declined(f"the op would pass the call to PyTorch: {editor.fallback}")
+        if result is not built and not (proposal.may_copy or force):
+            raise Declined("the op's result would have to be copied to another dtype or layout")
+    except Declined:
+        for node in reversed(editor.added):
+            graph.fx.erase_node(node)
+        raise
+    for fill in proposal.fills:
+        graph.fx.erase_node(fill)
+    end.replace_all_uses_with(result)
+    graph.inherit_writes(result, end)
+    _clear_away(graph, chain.difference(proposal.fills))
+
+
+def _conform(editor: Editor, node: Node, end: Node) -> Node:
+    """Give `node` the dtype and strides of `end`, on which later views and the caller may depend."""
+    wanted, value = example(end), example(node)
+    if not same_shape(value.shape, wanted.shape):
+        raise Declined("an operand broadcasts the result to a larger shape")
+    node = editor.converted(node, wanted.dtype)
+    if not _same_strides(example(node), wanted):
+        node = editor.in_order(node, memory_order(end), lambda x: editor.call("contiguous", x))
+    if not _same_strides(example(node), wanted):
+        raise Declined("the result has gaps in memory")
+    return node
+
+
+def _same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return all(known(size == 1) or known(x == y) for size, x, y in zip(a.shape, a.stride(), b.stride(), strict=True))
+
+
+def _undisturbed_chain(graph: Graph, added: list[Node], last: list[Node]) -> set[Node]:
+    """Return the old nodes. The new ones do at the end what these did on the way, so nothing may have changed."""
+    operands = {x for node in added for x in node.all_input_nodes}.difference(added)
+    chain = graph.between(last, operands)
+    for node in chain:
+        for operand in operands.intersection(node.all_input_nodes):
+            if graph.is_written(operand, node, last[-1]):
+                raise Declined("an operand is changed in place in the middle of the chain")
+    steps = [node for node in chain if graph.origin(node) is node]
+    if len({graph.state[node].region for node in [*steps, *last]}) > 1:
+        raise Declined("the chain crosses the edge of a `with` block, such as autocast or no_grad")
+    return chain
+
+
+def _clear_away(graph: Graph, chain: set[Node]) -> None:
+    """Erase what nothing else needs of the old chain. Its calls change nothing outside it."""
+    pending = list(chain)
+    while pending:
+        node = pending.pop()
+        if node not in chain or node._erased or graph.readers(node):
+            continue
+        pending += node.all_input_nodes
+        if node.users:
+            graph.retired.add(node)
+        else:
+            graph.fx.erase_node(node)

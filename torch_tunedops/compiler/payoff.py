@@ -1,0 +1,64 @@
+"""Objections to a rewrite that would not make the graph faster. Each function returns one in words, or None.
+
+Inductor cannot fuse across our ops, and calling one takes the host longer than launching one of Inductor's kernels.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import Node
+
+from torch_tunedops.arch import detect
+from torch_tunedops.compiler import calls
+from torch_tunedops.compiler.graph import Graph
+from torch_tunedops.compiler.values import elements, example
+
+LEAST_ELEMENTS = {
+    "activation": 2**22,
+    "residual": 2**23,
+    "norm": 2**23,
+    "rope": 2**22,
+    "group_norm": 2**21,
+}
+"""The smallest result for which each kind of fusion gains."""
+
+_FUSED_BY_INDUCTOR = (*calls.POINTWISE, *calls.COPIES)
+
+
+def too_small(node: Node, kind: str) -> str | None:
+    count, least = elements(node), LEAST_ELEMENTS[kind]
+    return f"{count} elements are too few: it pays from {least}" if count < least else None
+
+
+def fuses_onward(graph: Graph, end: Node) -> str | None:
+    if all(calls.name_of(node) in _FUSED_BY_INDUCTOR for node in graph.consumers(end)):
+        return "Inductor fuses it into the pointwise ops that follow, which have to run anyway"
+    return None
+
+
+def fuses_operand(graph: Graph, operand: Node | None, end: Node) -> str | None:
+    if operand is None or calls.name_of(operand) not in calls.POINTWISE or len(graph.readers(operand)) > 1:
+        return None
+    if elements(operand) < elements(end):
+        return None
+    return "Inductor computes an operand on the fly that the op would need written out"
+
+
+def widened(graph: Graph, end: Node) -> str | None:
+    value = example(end)
+    if value.dtype == torch.float32 and value.device.type in graph.state[end].autocast:
+        return "under autocast Inductor rounds the result on the fly, where the op would write it in float32"
+    return None
+
+
+def norm(graph: Graph, end: Node) -> str | None:
+    return too_small(end, "norm") or widened(graph, end) or fuses_onward(graph, end)
+
+
+def slow_product(node: Node) -> str | None:
+    value = example(node)
+    if value.dtype == torch.float32:
+        return "cuBLAS is faster in float32"
+    if not detect(value.device).has_wgmma:
+        return "on this GPU the fused linear is not known to beat Inductor"
+    return None

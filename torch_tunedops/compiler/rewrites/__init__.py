@@ -1,0 +1,32 @@
+"""The rewrites. Each looks at one node, and offers ways to replace the chain around it, the best first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from torch.fx import Node
+
+from torch_tunedops.compiler.editing import Offer
+from torch_tunedops.compiler.graph import Graph
+from torch_tunedops.compiler.rewrites import (
+    attention,
+    group_norm,
+    layer_norm,
+    linear,
+    rejoin,
+    rms_norm,
+    rope,
+    split_linear,
+)
+
+REWRITES: dict[str, Callable[[Graph, Node], Iterator[Offer]]] = {
+    "rejoin": rejoin.propose,
+    "split_linear": split_linear.propose,
+    "attention": attention.propose,
+    "rope": rope.propose,
+    "rms_norm": rms_norm.propose,
+    "layer_norm": layer_norm.propose,
+    "group_norm": group_norm.propose,
+    "linear": linear.propose,
+}
+"""In the order in which they run. Whether one pays depends on what reads its result, so consumers come first."""

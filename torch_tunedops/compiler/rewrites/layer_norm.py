@@ -1,0 +1,57 @@
+"""`F.layer_norm`, with the `* (1 + scale) + shift` that follows it, becomes one `layer_norm`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch.fx import Node
+
+from torch_tunedops.compiler import calls, chains, payoff
+from torch_tunedops.compiler.editing import Editor, Offer, Proposal
+from torch_tunedops.compiler.graph import Graph
+from torch_tunedops.compiler.values import equals, is_float
+
+
+def propose(graph: Graph, node: Node) -> Iterator[Offer]:
+    call = calls.read(node, "layer_norm")
+    if call is None or not is_float(node):
+        return
+    if not calls.has_one_dim(call.normalized_shape):
+        yield "it normalises more than the last dim"
+        return
+
+    def proposal(last: Node, scale: list[Node], shift: Node | None) -> Proposal:
+        def build(editor: Editor) -> Node:
+            operands = map(graph.origin, (call.input, call.weight, call.bias))
+            modulation = dict(scale=_without_the_one(editor, *scale) if scale else None, shift=graph.origin(shift))
+            return editor.call(torch.ops.tuned.layer_norm.default, *operands, call.eps, **modulation)
+
+        end = chains.settled(graph, last)
+        covers = "layer_norm" + " + scale" * bool(scale) + " + shift" * bool(shift)
+        objection = payoff.norm(graph, end) or payoff.fuses_operand(graph, shift, end)
+        return Proposal(covers, end, build, objection)
+
+    last, scale, found = node, [], [proposal(node, [], None)]
+    if (product := chains.combined(graph, node, "mul")) and (scale := _scale(graph, product[1])):
+        found.append(proposal(last := product[0], scale, None))
+    if total := chains.combined(graph, last, "add"):
+        found.append(proposal(total[0], scale, total[1]))
+    yield from reversed(found)
+
+
+def _scale(graph: Graph, factor: Node) -> list[Node]:
+    """If `factor` is `1 + scale` or a view of that, return the scale, the sum, and then the views in order."""
+    path = [graph.origin(factor)]
+    while (view := calls.read(path[0], "reshape", "getitem")) and is_float(view.input):
+        path.insert(0, view.input)
+    for one, scale in calls.either_way(path[0], "add"):
+        if is_float(scale) and equals(one, 1) and not graph.is_written(path[0]):
+            return [graph.origin(scale), *path]
+    return []
+
+
+def _without_the_one(editor: Editor, scale: Node, total: Node, *views: Node) -> Node:
+    for view in views:
+        scale, total = editor.repeat(view, {total: scale}), view
+    return scale

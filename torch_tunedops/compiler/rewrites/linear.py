@@ -1,0 +1,135 @@
+"""`F.linear`, with the activation, gate and residual that follow it, becomes one `linear`."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+
+import torch
+from torch.fx import Node
+
+from torch_tunedops.compiler import calls, chains, pairs, payoff
+from torch_tunedops.compiler.editing import Editor, Offer, Proposal
+from torch_tunedops.compiler.graph import Graph
+from torch_tunedops.compiler.values import example, is_float
+
+_GATED = {"gelu": "geglu", "silu": "swiglu"}
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """The steps from a linear up to `last`.
+
+    Attributes:
+        activated_half: which half of the product is activated and multiplies the other, in a gated unit.
+    """
+
+    last: Node
+    activation: str | None = None
+    activated_half: int | None = None
+    gate: Node | None = None
+    residual: Node | None = None
+
+    def __str__(self) -> str:
+        activation = self.activation if self.activated_half is None else f"gated {self.activation}"
+        steps = ("linear", activation, self.gate and "gate", self.residual and "residual")
+        return " + ".join(str(step) for step in steps if step)
+
+    @property
+    def takes_two_calls(self) -> bool:
+        """The op's own gated units activate the second half, with the exact GELU or SiLU."""
+        return self.activated_half is not None and (self.activated_half == 0 or self.activation not in _GATED)
+
+
+def propose(graph: Graph, node: Node) -> Iterator[Offer]:
+    call = read_linear(node)
+    if call is None:
+        return
+    found = epilogues(graph, node)
+    if len(found) == 1:
+        yield chains.why_alone(graph, node)
+    for epilogue in reversed(found[1:]):
+        end = chains.settled(graph, epilogue.last)
+        objection = objection_to(graph, node, epilogue) or payoff.fuses_onward(graph, end)
+        yield Proposal(str(epilogue), end, functools.partial(_build, call, epilogue), objection)
+
+
+def read_linear(node: Node) -> SimpleNamespace | None:
+    call = calls.read(node, "linear")
+    return call if call and is_float(node) and example(call.weight).dim() == 2 else None
+
+
+def objection_to(graph: Graph, node: Node, epilogue: Epilogue) -> str | None:
+    return (
+        payoff.slow_product(node)
+        or payoff.too_small(node, "activation" if epilogue.activation else "residual")
+        or payoff.fuses_operand(graph, epilogue.gate, epilogue.last)
+        or payoff.fuses_operand(graph, epilogue.residual, epilogue.last)
+    )
+
+
+def epilogues(graph: Graph, node: Node) -> list[Epilogue]:
+    """List ever longer epilogues, starting with the empty one."""
+    found = [Epilogue(node)]
+    if activation := chains.activated(graph, node):
+        found.append(Epilogue(*activation))
+    elif unit := _gated_unit(graph, node):
+        found.append(unit)
+    if found[-1].takes_two_calls:  # The second call's gate is taken.
+        return found
+    if both := _multiplied_and_added(graph, found[-1].last):
+        return [*found, replace(found[-1], last=both[0], gate=graph.origin(both[1]), residual=graph.origin(both[2]))]
+    if gate := chains.combined(graph, found[-1].last, "mul"):
+        found.append(replace(found[-1], last=gate[0], gate=graph.origin(gate[1])))
+    if residual := chains.combined(graph, found[-1].last, "add"):
+        found.append(replace(found[-1], last=residual[0], residual=graph.origin(residual[1])))
+    return found
+
+
+def _gated_unit(graph: Graph, node: Node) -> Epilogue | None:
+    """Match `one_half * activation(other_half)`, where nothing else reads either half."""
+    whole, _ = chains.next_step(graph, node)
+    parts = graph.readers(whole)
+    if len(parts) == 1:
+        parts = graph.readers(parts[0])
+    halves = [pairs.member(graph, part) for part in parts]
+    if {(half.whole, half.interleaved) if half else None for half in halves} != {(graph.origin(whole), False)}:
+        return None
+    if sorted(half.which for half in halves if half) != [0, 1]:
+        return None
+    for half, part, other in zip(halves, parts, reversed(parts), strict=True):
+        activation = chains.activated(graph, part)
+        product = activation and chains.combined(graph, activation[0], "mul")
+        if half and activation and product and chains.next_step(graph, other) == (product[1], product[0]):
+            return Epilogue(product[0], activation[1], half.which)
+    return None
+
+
+def _multiplied_and_added(graph: Graph, node: Node) -> tuple[Node, Node, Node] | None:
+    """If the next step is an `addcmul`, return it, the gate and the residual."""
+    last, step = chains.next_step(graph, node)
+    call = calls.read(step, "addcmul")
+    if step is None or call is None:
+        return None
+    gate = call.tensor2 if call.tensor1 is last else call.tensor1
+    return (step, gate, call.input) if chains.fits(gate, last, step) and chains.fits(call.input, last, step) else None
+
+
+def _build(call: SimpleNamespace, epilogue: Epilogue, editor: Editor) -> Node:
+    op, activation = torch.ops.tuned.linear.default, epilogue.activation
+    if not epilogue.takes_two_calls:
+        activation = activation if epilogue.activated_half is None else _GATED[str(activation)]
+        rest = dict(activation=activation, gate=epilogue.gate, residual=epilogue.residual)
+        return editor.call(op, call.input, call.weight, call.bias, **rest)
+
+    def half(index: int) -> list[Node | None]:
+        return [
+            x and editor.call(operator.getitem, editor.call("chunk", x, 2), index) for x in (call.weight, call.bias)
+        ]
+
+    index = 1 if epilogue.activated_half else 0
+    value = editor.call(op, call.input, *half(1 - index))
+    return editor.call(op, call.input, *half(index), activation=activation, gate=value)

@@ -1,0 +1,101 @@
+"""What is known about a node's value while compiling. Sizes and numbers may be symbolic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from torch_tunedops.ops.tasks import FLOATS
+
+_UNKNOWN_SIZE = 4096
+
+
+class Cut(NamedTuple):
+    dim: int
+    start: Any
+    stop: Any
+    step: int
+
+
+def example(x: Any) -> Any:
+    """Return a node's fake value, or a constant as it is."""
+    return x.meta.get("example_value") if isinstance(x, Node) else x
+
+
+def is_float(x: Any) -> bool:
+    """Say whether `x` is a tensor of a dtype that the kernels take."""
+    value = example(x)
+    return isinstance(value, torch.Tensor) and value.dtype in FLOATS and not value.is_nested
+
+
+def is_number(x: Any) -> bool:
+    return isinstance(example(x), int | float | torch.SymInt | torch.SymFloat)
+
+
+def equals(x: Any, number: float) -> bool:
+    """Say whether `x` is this number. For a symbolic float, the graph is then guarded on the answer."""
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    value = example(x)
+    if isinstance(value, torch.SymFloat):
+        return guard_or_false(value == number)
+    return is_number(x) and same(value, number)
+
+
+def same(a: Any, b: Any) -> bool:
+    """Say whether two sizes are equal for every input that the graph accepts."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(a == b)
+
+
+def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def is_last_dim(dim: Any, x: Any) -> bool:
+    if isinstance(dim, list | tuple) and len(dim) == 1:
+        dim = dim[0]
+    return isinstance(dim, int) and dim in (-1, example(x).dim() - 1)
+
+
+def hint(size: Any) -> int:
+    """Return a size as it is in the call being compiled, with no guard."""
+    if isinstance(size, int):
+        return size
+    return _UNKNOWN_SIZE if size.node.hint is None else int(size.node.hint)
+
+
+def elements(x: Any) -> int:
+    return math.prod(map(hint, example(x).shape))
+
+
+def memory_order(x: Any) -> list[int]:
+    """List the dims from the outermost in memory to the innermost."""
+    value = example(x)
+    return sorted(range(value.dim()), key=lambda dim: (-hint(value.stride(dim)), hint(value.shape[dim]) == 1))
+
+
+def slice_of(index: Any, x: Any) -> Cut | None:
+    """If `x[index]` only slices one dim, describe the slice. A negative bound stays negative."""
+    value = example(x)
+    items = list(index) if isinstance(index, tuple) else [index]
+    if not isinstance(value, torch.Tensor) or not all(isinstance(item, slice) or item is ... for item in items):
+        return None
+    if any(item is ... for item in items):
+        at = next(i for i, item in enumerate(items) if item is ...)
+        items[at : at + 1] = [slice(None)] * (value.dim() - len(items) + 1)
+    cut = [(dim, item) for dim, item in enumerate(items) if item != slice(None)]
+    if len(cut) != 1 or cut[0][1] is ...:
+        return None
+    dim, item = cut[0]
+    start = 0 if item.start is None else example(item.start)
+    stop = value.shape[dim] if item.stop is None else example(item.stop)
+    step = 1 if item.step is None else item.step
+    if not (isinstance(step, int) and is_number(start) and is_number(stop)):
+        return None
+    return Cut(dim, start, stop, step)
