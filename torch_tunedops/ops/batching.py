@@ -98,7 +98,7 @@ def _add(batch: Batch) -> Tensor:
     """A scalar has less say in the result's dtype than the batch of them would."""
     terms = batch.aligned(*batch.batched)
     if batch.rank("input") == 0 or batch.rank("other") == 0:
-        terms = {name: terms.get(name, batch.arguments[name]).to(batch.sample.dtype) for name in ("input", "other")}
+        terms = {name: (batch.arguments | terms)[name].to(batch.sample.dtype) for name in ("input", "other")}
     return batch.call(**terms)
 
 
@@ -154,6 +154,7 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Any = None, scale: Any = Non
     return (y if shift is None else y + shift).to(x.dtype)
 
 
+@registry.hidden_from_dynamo
 def _apply(op: Op, overload: Any, *args: Any, **kwargs: Any) -> Tensor:
     """The kernel for batched tensors. `torch.library.register_vmap` takes no tensors that are passed by name."""
     level, arguments = _functorch.current_level(), op.bind(overload, args, kwargs)

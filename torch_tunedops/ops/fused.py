@@ -73,8 +73,8 @@ def define(op: Fused) -> Any:
             if any(isinstance(x, torch.Tensor) and (x.is_nested or x.layout != torch.strided) for x in args):
                 op.dispatcher.fallback("the kernels take no sparse or nested tensors")
                 return op.reference(*args)
-        if not eager and torch.compiler.is_exporting() and any(map(_defeats_aotinductor, args)):
-            return with_strides(op.reference(*args), op.allocate(*args).stride())
+            if torch.compiler.is_exporting() and any(map(_defeats_aotinductor, args)):
+                return with_strides(op.reference(*args), op.allocate(*args).stride())
         if transformed() or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
             return differentiable(*args)
         return infer(*args) if eager else opaque(*args)

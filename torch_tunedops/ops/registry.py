@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
+from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad, profiler
 
 from torch_tunedops.ops import profiling, stub, transforms
@@ -23,6 +24,17 @@ subclass_rules: dict[type, Callable[..., torch.Tensor]] = {}
 """Each takes over the calls that have a tensor of its class, above autograd. It is given the op, then its arguments."""
 
 
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep Dynamo out of a kernel that eager code calls inside `torch.compile`, as after a graph break in a loop.
+
+    It would compile every function from there down to the launch. Unlike `torch.compiler.disable`, this adds nothing
+    to a call and does not import Dynamo.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
 def define_opaque(
     schema: str, run: Callable[..., Any], fake: Callable[..., Any], differentiable: Callable[..., Any] | None = None
 ) -> Any:
@@ -33,6 +45,7 @@ def define_opaque(
     name = stub.define(library, schema, (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
     label = profiling.public_name(name)
 
+    @hidden_from_dynamo
     def kernel(*args: Any) -> Any:
         return profiling.run_named(label, run, args) if profiler._is_profiler_enabled else run(*args)
 
@@ -45,6 +58,7 @@ def define_opaque(
         library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         return op
 
+    @hidden_from_dynamo
     def autograd(keys: DispatchKeySet, *args: Any) -> Any:
         eager = keys.raw_repr() in EAGER_KEYS
         if not eager and (rule := subclass_rule(args)):
@@ -71,7 +85,7 @@ def define_public(schema: str, route: Callable[..., Any], dispatcher: Dispatcher
     """
     name = stub.define(library, schema, (torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.tuned, name).default
-    library.impl(name, route, "CompositeImplicitAutograd", with_keyset=True)
+    library.impl(name, hidden_from_dynamo(route), "CompositeImplicitAutograd", with_keyset=True)
     profiling.public_bodies.add(route.__code__)
     for device_type, key in _AUTOCAST_KEYS.items():
         library.impl(name, _autocast_kernel(op, autocast, device_type, key), key)
@@ -145,6 +159,7 @@ def autocast_to(dtype: torch.dtype, x: Any) -> Any:
 def _autocast_kernel(op: Any, cast: Callable[..., Any], device_type: str, key: str) -> Callable[..., Any]:
     keys = DispatchKeySet(getattr(DispatchKey, key))
 
+    @hidden_from_dynamo
     def kernel(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = cast(torch.get_autocast_dtype(device_type), *args, **kwargs)
         with torch._C._ExcludeDispatchKeyGuard(keys):

@@ -82,6 +82,7 @@ _opaque_infer = registry.define_opaque(
 _per_sample = transforms.recomputing(_opaque_infer)  # PyTorch's fused backward would loop over the samples.
 
 
+@registry.hidden_from_dynamo
 def attend(
     query: torch.Tensor,
     key: torch.Tensor,
