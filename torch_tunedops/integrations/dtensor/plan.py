@@ -35,10 +35,6 @@ class Plan:
             for split in self.splits
         )
 
-    def summed_dims(self) -> list[int]:
-        """List the dims of the mesh over which the ranks' results add up."""
-        return [dim for dim, split in enumerate(self.splits) if split is not None and split.out is None]
-
 
 def choose(mesh: DeviceMesh, tensors: Mapping[str, DTensor], splits: Sequence[Split], out: Layout) -> Plan:
     """Leave the arguments where they are if some split allows it, and otherwise move the fewest bytes."""
@@ -65,7 +61,7 @@ def estimate(size: int | torch.SymInt) -> int:
 def _placement(split: Split | None, name: str) -> Placement:
     if split is not None and name in split.dims:
         return Shard(split.dims[name])
-    return Partial() if split is not None and name in split.summands else Replicate()
+    return Partial() if split is not None and name in (*split.summands, *split.shared) else Replicate()
 
 
 def _gradient_placement(split: Split | None, name: str) -> Placement:
@@ -80,9 +76,10 @@ def _cost(
 ) -> tuple[bool, float]:
     moved = 0.0
     for name, x in tensors.items():
-        if split is not None and name in split.shared and not x.placements[mesh_dim].is_partial():
-            continue  # The sum can be reduced straight to wherever this is.
-        times = _traffic(x.placements[mesh_dim], _placement(split, name), ranks)
+        if split is not None and name in split.shared:  # The sum can be reduced straight to wherever this is.
+            times = _traffic(x.placements[mesh_dim], Replicate(), ranks) * x.placements[mesh_dim].is_partial()
+        else:
+            times = _traffic(x.placements[mesh_dim], _placement(split, name), ranks)
         moved += times * max(_bytes(x.shape, x.dtype), 1)
     summed = split is not None and split.out is None
     return moved > 0, moved + summed * 2 * _bytes(out.shape, out.dtype)

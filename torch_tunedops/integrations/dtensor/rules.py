@@ -6,11 +6,10 @@ fallback work on plain shards and need no rules of their own, and a linear can r
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Partial, Shard
 
 from torch_tunedops.integrations.dtensor import shards, splits
 from torch_tunedops.integrations.dtensor.plan import Plan, choose
@@ -45,7 +44,7 @@ def _call(overload: Any, *args: Any, **kwargs: Any) -> Tensor:
     mesh, tensors = shards.on_one_mesh(arguments)
     out = op.layout(arguments)  # On the global shapes, so that a bad call fails on every rank.
     plan = choose(mesh, tensors, splits.SPLITS[op.name](arguments, out.shape), out)
-    if op.name == "linear" and plan.summed_dims():
+    if op.name == "linear" and Partial() in plan.result_placements():
         return _row_parallel(op, arguments, tensors, plan, out)
     return shards.run(op.public, arguments, tensors, plan, out)
 
@@ -64,18 +63,7 @@ def _row_parallel(op: Op, arguments: Arguments, tensors: dict[str, DTensor], pla
     """Each rank has a summand of the product. As with `F.linear` it stays one, unless an epilogue needs the sum."""
     affine = arguments | dict.fromkeys(_EPILOGUE)
     factors = {name: x for name, x in tensors.items() if name not in _EPILOGUE}
-    summed = plan.summed_dims()
-    ranks = math.prod(plan.mesh.size(dim) for dim in summed)
-
-    def summand(bias: Tensor | None, **others: Any) -> Tensor:
-        if bias is None:
-            return op.public(**others)
-        if bias.is_floating_point() or bias.is_complex():
-            return op.public(bias=shards.Share.apply(bias, ranks), **others)
-        is_first = not any(plan.mesh.get_local_rank(dim) for dim in summed)
-        return op.public(bias=bias * is_first, **others)
-
-    product = shards.run(summand, affine, factors, plan, op.layout(affine))
+    product = shards.run(op.public, affine, factors, plan, op.layout(affine))
     if all(arguments[name] is None for name in _EPILOGUE):
         return product
     rest = {"input": product, **{name: tensors.get(name, arguments[name]) for name in _EPILOGUE}}

@@ -22,7 +22,7 @@ class Split:
         dims: the arguments that are cut, and along which of their dims.
         out: the dim along which the result is cut. With none, the ranks' results add up to it.
         summands: the arguments that are sums over the ranks, and may stay so because the op is linear in them.
-        shared: the arguments that act on the sum as a whole, and not on each summand.
+        shared: the arguments that act once on the sum as a whole. A rank that takes one gets a share of it.
         units: counts that the number of pieces must divide.
     """
 
