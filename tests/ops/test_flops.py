@@ -50,7 +50,8 @@ def test_forward(sample, native, mode):
 @pytest.mark.parametrize("trained", [1, 2], ids=["frozen weight", "both"])
 def test_backward(sample, trained):
     tensors = [x.requires_grad_(index < trained) for index, x in enumerate(sample.tensors())]
-    with sdpa_kernel(SDPBackend.MATH):  # Not every release counts the fused kernel for CPUs.
+    # Not every release counts the fused kernel for CPUs. The formulas do not depend on who serves the private ops.
+    with sdpa_kernel(SDPBackend.MATH), tt.settings(native="always"):
         assert count(sample.ours, tensors) == count(sample.theirs, tensors) > 0
 
 
@@ -63,7 +64,8 @@ def test_a_dtype_that_goes_to_pytorch(sample):
 
 def test_the_other_ops_count_nothing_as_in_pytorch():
     for sample in (x for x in SAMPLES.values() if x not in PRODUCTS):
-        assert count(sample.ours, sample.tensors()) == count(sample.theirs, sample.tensors()) == 0
+        with tt.settings(native="always"):
+            assert count(sample.ours, sample.tensors()) == count(sample.theirs, sample.tensors()) == 0
 
 
 def test_the_patched_function_on_its_first_call(tmp_path):

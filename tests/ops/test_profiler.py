@@ -58,8 +58,13 @@ def test_a_backward_pass():
 @pytest.mark.gpu
 @each_op
 def test_gpu_kernels(sample):
-    word = {"flash_attn": "tuned_attention", "matmul": "matmul", "linear": "matmul", "rope": "tuned_rope"}
-    word |= {"rms_norm": "tuned_norm", "layer_norm": "tuned_norm", "group_norm": "tuned_group_norm"}
+    word = {"flash_attn": "tuned_attention", "matmul": "tuned_matmul", "linear": "tuned_matmul"}
+    word |= {
+        "rope": "tuned_rope",
+        "rms_norm": "tuned_norm",
+        "layer_norm": "tuned_norm",
+        "group_norm": "tuned_group_norm",
+    }
     tensors = sample.tensors()
     with tt.settings(native="never"):
         sample.ours(*tensors)
