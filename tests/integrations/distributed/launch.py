@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import torch.distributed.run
+import torch
 
 import torch_tunedops  # noqa: F401
 from tests.subprocesses import ROOT
@@ -32,6 +32,8 @@ def torchrun(ranks, folder, *groups, **environment):
 
 def main(ranks, folder, *groups):
     """Imports take longer than the checks, so without a GPU the ranks are forked from a launcher that has done them."""
+    from torch.distributed import run
+
     assert "torch.distributed.tensor" not in sys.modules
     method = "spawn" if torch.cuda.is_available() else "fork"
     for group in groups:
@@ -41,7 +43,7 @@ def main(ranks, folder, *groups):
         port = probe.getsockname()[1]
     options = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
     options += [f"--start-method={method}", f"--log-dir={folder}", "--run-path"]
-    torch.distributed.run.main([*options, str(Path(__file__).with_name("rank.py")), folder, *groups])
+    run.main([*options, str(Path(__file__).with_name("rank.py")), folder, *groups])
 
 
 if __name__ == "__main__":
