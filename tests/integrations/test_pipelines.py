@@ -1,6 +1,7 @@
 """Tiny diffusers pipelines and denoisers, patched and compiled, against plain PyTorch."""
 
 import functools
+from collections import Counter
 
 import pytest
 import torch
@@ -8,9 +9,10 @@ import torch.nn.functional as F
 
 from tests.integrations import tiny_models, tiny_pipelines
 from tests.integrations.checks import assert_as_accurate, distance, only_our_kernels, served, through_our_ops
+from tests.integrations.tiny_models import denoiser_calls
 
-# The attention calls of one forward pass. SDXL, Wan and PixArt have self- and cross-attention in each block.
-ATTENTIONS = dict(sdxl=4, sd3=2, flux=2, wan=2, pixart=2, qwen=1, cogvideox=1)
+# The calls of decoding one result. SDXL and SD3 have FLUX's kind of VAE.
+DECODER_CALLS = {"flux": dict(flash_attn=1, group_norm=10), "wan": dict(flash_attn=2)}
 SINGLE_FORWARDS = [name for name in tiny_models.NAMES if name not in tiny_pipelines.NAMES]
 
 
@@ -37,7 +39,7 @@ def test_a_patched_pipeline(name, dtype, device):
     with through_our_ops("patched"), only_our_kernels() as calls:
         pixels = tiny_pipelines.generate(name, pipe)
     others = tiny_pipelines.attentions_outside_the_denoiser(pipe)
-    assert served(calls) == {"flash_attn": tiny_pipelines.STEPS * ATTENTIONS[name] + others}
+    assert served(calls) == denoiser_calls(name, "patched", tiny_pipelines.STEPS) + Counter(flash_attn=others)
     assert_matches_pytorch(pixels, name, device, dtype)
 
 
@@ -47,8 +49,31 @@ def test_a_patched_denoiser(name, dtype, device):
     model, inputs = tiny_models.denoiser(name, device, dtype)
     with through_our_ops("patched"), only_our_kernels() as calls:
         prediction = model(**inputs)[0]
-    assert served(calls) == {"flash_attn": ATTENTIONS[name]}
+    assert served(calls) == denoiser_calls(name, "patched")
     assert_matches_pytorch(prediction, name, device, dtype)
+
+
+@pytest.mark.parametrize("name", tiny_pipelines.NAMES)
+def test_a_compiled_pipeline(name, device):
+    pipe = tiny_pipelines.pipeline(name, device, torch.float16)
+    decoders = [pipe.vae.decoder] if name in DECODER_CALLS else []
+    with (
+        through_our_ops("compiled", tiny_pipelines.denoiser_of(pipe), inductor=name == "wan"),
+        through_our_ops("compiled", *decoders),
+        only_our_kernels() as calls,
+    ):
+        pixels = tiny_pipelines.generate(name, pipe)
+    assert served(calls) == denoiser_calls(name, "compiled", tiny_pipelines.STEPS) + Counter(DECODER_CALLS.get(name))
+    assert_matches_pytorch(pixels, name, device, torch.float16)
+
+
+@pytest.mark.parametrize("name", SINGLE_FORWARDS)
+def test_a_compiled_denoiser(name, device):
+    model, inputs = tiny_models.denoiser(name, device, torch.float16)
+    with through_our_ops("compiled", model), only_our_kernels() as calls:
+        prediction = model(**inputs)[0]
+    assert served(calls) == denoiser_calls(name, "compiled")
+    assert_matches_pytorch(prediction, name, device, torch.float16)
 
 
 @pytest.mark.parametrize("name", tiny_models.NAMES)

@@ -3,6 +3,8 @@
 Every dtype and device gets the same values: they are drawn on the CPU and rounded to float16 first.
 """
 
+from collections import Counter
+
 import diffusers
 import torch
 
@@ -173,3 +175,19 @@ def _inputs(name, device, dtype):
 def denoiser(name, device, dtype):
     """Return one of `NAMES` and the arguments of a forward pass: `model(**kwargs)[0]` is its prediction."""
     return randomised(_BUILDERS[name](), device, dtype), _inputs(name, device, dtype) | dict(return_dict=False)
+
+
+_CALLS = {
+    "sdxl": dict(flash_attn=4, linear=11, layer_norm=6, group_norm=19),
+    "sd3": dict(flash_attn=2, linear=12, layer_norm=8, rms_norm=8),
+    "flux": dict(flash_attn=2, linear=12, layer_norm=6, rms_norm=4, rope=4),
+    "wan": dict(flash_attn=2, linear=6, layer_norm=4, rms_norm=4, rope=2),
+    "pixart": dict(flash_attn=2, linear=6, layer_norm=3),
+    "qwen": dict(flash_attn=1, linear=7, layer_norm=5, rms_norm=1, rope=4),
+    "cogvideox": dict(flash_attn=1, linear=2, layer_norm=8, rope=2),
+}
+
+
+def denoiser_calls(name, way, passes=1):
+    """The calls that reach our ops when the model is "patched", or "compiled" with every rewrite forced."""
+    return Counter({op: passes * n for op, n in _CALLS[name].items() if way == "compiled" or op == "flash_attn"})
