@@ -93,22 +93,23 @@ def test_a_lora_takes_a_gradient_step(way, device):
 
 
 def offload(pipe, kind, device):
+    """Without a GPU the same hooks run, but only sequential offloading moves a weight: to and from "meta"."""
     accelerate = require("accelerate")
     if kind == "model":
         pipe.enable_model_cpu_offload(device=device)
-    elif kind == "sequential":
-        pipe.enable_sequential_cpu_offload(device=device)
-    else:
-        if kind == "group":
-            pipe.transformer.enable_group_offload(torch.device(device), num_blocks_per_group=1)
-        else:
-            accelerate.cpu_offload(pipe.transformer, torch.device(device))
+    elif kind == "group":
+        pipe.transformer.enable_group_offload(torch.device(device), num_blocks_per_group=1)
         for model in (pipe.text_encoder, pipe.text_encoder_2, pipe.vae):
             model.to(device)
+    elif device == "cpu":  # The pipeline's method would ask accelerate for "cpu:0", which it mishandles.
+        accelerate.cpu_offload(pipe.transformer, torch.device(device))
+    else:
+        pipe.enable_sequential_cpu_offload(device=device)
 
 
-def check_offloading(kind, way, device):
-    """Returns where the denoiser's weights are once the picture is made."""
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("kind", "resting"), [("model", "cpu"), ("sequential", "meta"), ("group", "cpu")])
+def test_an_offloaded_pipeline(kind, resting, way, device):
     exact = tiny_pipelines.generate("flux", tiny_pipelines.pipeline("flux", device, torch.float32))
     plain = tiny_pipelines.generate("flux", tiny_pipelines.pipeline("flux", device, torch.float16))
     pipe = tiny_pipelines.pipeline("flux", "cpu", torch.float16)
@@ -121,33 +122,38 @@ def check_offloading(kind, way, device):
     others = tiny_pipelines.attentions_outside_the_denoiser(pipe) if way == "patched" else 0
     assert served(calls)["flash_attn"] == denoiser_calls("flux", way, tiny_pipelines.STEPS)["flash_attn"] + others
     assert_as_accurate(ours, plain, exact)
-    return pipe.transformer.transformer_blocks[0].attn.to_q.weight.device.type
+    assert pipe.transformer.transformer_blocks[0].attn.to_q.weight.device.type == resting
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_weights_that_exist_only_while_their_layer_runs(way, device):
-    """These are the hooks of sequential offloading. Unlike the pipeline's method, they work without a GPU too."""
-    assert check_offloading("hooks", way, device) == "meta"
+def quantise_weights(model, chosen):
+    torchao = require("torchao.quantization")
+    torchao.quantize_(model, torchao.Float8WeightOnlyConfig(), chosen)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize(("kind", "resting"), [("model", "cpu"), ("sequential", "meta"), ("group", "cpu")])
-def test_a_pipeline_that_is_offloaded_from_the_gpu(kind, resting, way, device):
-    assert check_offloading(kind, way, device) == resting
+def quantise_weights_and_activations(model, chosen):
+    """Make the weights that `Float8DynamicActivationFloat8WeightConfig` makes. Unlike it, they work on a CPU too."""
+    torchao, workflows = require("torchao.quantization"), require("torchao.quantization.quantize_.workflows")
+    if torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs float8 matrix units")
+    options = dict(granularity=torchao.PerTensor(), mm_config=torchao.Float8MMConfig(use_fast_accum=True))
+    activations = workflows.QuantizeTensorToFloat8Kwargs(**options)
+    for name, module in model.named_modules():
+        if chosen(module, name):
+            weight = torchao.Float8Tensor.from_hp(module.weight, act_quant_kwargs=activations, **options)
+            module.weight = torch.nn.Parameter(weight, requires_grad=False)
 
 
-def check_float8(config, way, device, dtype):
-    from torchao.quantization import quantize_
+@torch.no_grad()
+def run_quantised(quantise, way, device):
+    """Quantise the linears in FLUX's blocks. Return our prediction, PyTorch's, and PyTorch's before quantising."""
+    model, inputs = denoiser("flux", device, torch.float16)
+    unquantised = model(**inputs)[0]
+    quantise(model, lambda module, name: isinstance(module, torch.nn.Linear) and "blocks" in name)
+    plain = model(**inputs)[0]
+    with through_our_ops(way, model), only_our_kernels() as calls:
+        ours = model(**inputs)[0]
 
-    model, inputs = denoiser("flux", device, dtype)
-    with torch.no_grad():
-        unquantised = model(**inputs)[0]
-        quantize_(model, config, lambda module, name: isinstance(module, torch.nn.Linear) and "blocks" in name)
-        plain = model(**inputs)[0]
-        with through_our_ops(way, model), only_our_kernels() as calls:
-            ours = model(**inputs)[0]
-
+    assert distance(plain, unquantised) > 1e-2
     assert other_than_linears(served(calls)) == other_than_linears(denoiser_calls("flux", way))
     # Only the three linears that embed the timestep and the pooled text are both unquantised and fused.
     assert served(calls)["linear"] == (3 if way == "compiled" else 0)
@@ -156,18 +162,12 @@ def check_float8(config, way, device, dtype):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_float8_weights(way, device):
-    config = require("torchao.quantization").Float8WeightOnlyConfig()
-    ours, plain, unquantised = check_float8(config, way, device, torch.float16)
+    ours, plain, _ = run_quantised(quantise_weights, way, device)
     assert distance(ours, plain) < 2e-3
-    assert distance(plain, unquantised) > 1e-2
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("way", WAYS)
 def test_float8_weights_and_activations(way, device):
-    config = require("torchao.quantization").Float8DynamicActivationFloat8WeightConfig()
-    if torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("needs float8 matrix units")
-    ours, plain, unquantised = check_float8(config, way, device, torch.bfloat16)
+    ours, plain, unquantised = run_quantised(quantise_weights_and_activations, way, device)
     # A change in an activation's last bit can change its float8 rounding, so the two differ by that much.
     assert distance(ours, unquantised) <= 2 * distance(plain, unquantised) < 0.3
