@@ -70,7 +70,7 @@ def race(runnables: Mapping[str, Runnable], effort: Effort, device: str) -> dict
             with runnables[name].context():
                 for _ in range(batch.settle_runs):
                     batch.run()
-                samples[name].append(1e3 * _ms_per_run(batch.run, batch.measure_runs, device) / batch.calls)
+                samples[name].append(1e3 * ms_per_run(batch.run, batch.measure_runs, device) / batch.calls)
     return samples
 
 
@@ -79,22 +79,35 @@ def summary(samples: list[float]) -> dict[str, Any]:
     return {"us": median, "spread": (max(samples) - min(samples)) / median, "samples_us": samples}
 
 
+def take_turns_with_inductor(alone: Callable[[], AbstractContextManager[object]]) -> None:
+    """Inductor keeps the configs that it timed fastest. Timed on a shared GPU, they would be a weak baseline."""
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    benchmark = benchmarker.benchmark_gpu
+
+    def in_turn(*args: Any, **kwargs: Any) -> Any:
+        with alone():
+            return benchmark(*args, **kwargs)
+
+    benchmarker.benchmark_gpu = in_turn  # type: ignore[method-assign]
+
+
 def _batch(call: Callable[[], object], effort: Effort, device: str) -> _Batch:
     """Put enough calls in one graph that the host's time to launch it is hidden."""
     run, calls = call, 1
     if device == "cuda":
-        calls = max(1, min(MAX_CALLS_PER_GRAPH, int(GRAPH_MS / _ms_per_run(call, 1, device))))
+        calls = max(1, min(MAX_CALLS_PER_GRAPH, int(GRAPH_MS / ms_per_run(call, 1, device))))
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             for _ in range(calls):
                 call()
         run = graph.replay
         run()  # The first replay also uploads the graph.
-    run_ms = _ms_per_run(run, 1, device)
+    run_ms = ms_per_run(run, 1, device)
     return _Batch(run, calls, math.ceil(effort.settle_ms / run_ms), max(1, math.ceil(effort.measure_ms / run_ms)))
 
 
-def _ms_per_run(run: Callable[[], object], repeats: int, device: str) -> float:
+def ms_per_run(run: Callable[[], object], repeats: int, device: str) -> float:
     if device != "cuda":
         started = time.perf_counter()
         for _ in range(repeats):

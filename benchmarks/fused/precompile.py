@@ -17,6 +17,7 @@ import torch
 from benchmarks.fused import cases, contenders
 from benchmarks.results import ROOT
 from benchmarks.runner import Options, measure_row
+from benchmarks.timing import take_turns_with_inductor
 
 TIMEOUT_SECONDS = 600
 
@@ -44,21 +45,9 @@ def run(jobs: Sequence[Job], processes: int, options: Options) -> bool:
         return all(list(pool.map(succeeds, shares)))
 
 
-def _take_turns_at_timing(path: str) -> None:
-    """Inductor caches the configs that it timed fastest. Timed on a shared GPU, they would be a weak baseline."""
-    from torch._inductor.runtime.benchmarking import benchmarker
-
-    lock, benchmark = filelock.FileLock(path), benchmarker.benchmark_gpu
-
-    def alone(*args: Any, **kwargs: Any) -> Any:
-        with lock:
-            return benchmark(*args, **kwargs)
-
-    benchmarker.benchmark_gpu = alone  # type: ignore[method-assign]
-
-
 def _child(jobs: Sequence[Job], device: str, smoke: bool, lock: str) -> int:
-    _take_turns_at_timing(lock)
+    turn = filelock.FileLock(lock)
+    take_turns_with_inductor(lambda: turn)
     known = {case.name: case for case in (*cases.EPILOGUES, *cases.VECTOR, *cases.OTHER_VECTOR)}
 
     def compile_one(name: str, contender: str) -> bool:

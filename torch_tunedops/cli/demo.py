@@ -13,7 +13,7 @@ from torch.torch_version import TorchVersion
 
 from torch_tunedops.cli.arguments import positive_int
 
-MODELS = ("wan", "flux", "sdxl")
+MODELS = ("wan", "flux", "sd35", "sdxl")
 
 
 def register(commands: argparse._SubParsersAction) -> None:

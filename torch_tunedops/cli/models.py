@@ -25,11 +25,11 @@ class Denoiser:
     conditioning: dict[str, Any]
     timestep_scale: float = 1.0
 
-    @torch.no_grad()
     def predict(self, latents: torch.Tensor, timestep: torch.Tensor) -> torch.Tensor:
         timesteps = (timestep.to(latents.device) * self.timestep_scale).expand(len(latents))
         return self.model(latents.to(self.dtype), timestep=timesteps, **self.conditioning).sample.float()
 
+    @torch.no_grad()
     def denoise(self, steps: int) -> torch.Tensor:
         """Run the scheduler's loop, always from the same noise, and return the last latents."""
         scheduler = self.scheduler
@@ -108,6 +108,27 @@ def _flux(device: str, dtype: torch.dtype, tiny: bool) -> Denoiser:
     )
 
 
+def _sd35(device: str, dtype: torch.dtype, tiny: bool) -> Denoiser:
+    if tiny:
+        title, side, text, layers, heads = "a tiny SD3.5", 12, (9, 32), 2, 1
+    else:
+        title, side, text, layers, heads = "SD3.5 large, 6 of 38 blocks, 1024 x 1024", 128, (333, 4096), 6, 38
+    size = dict(num_layers=layers, num_attention_heads=heads, caption_projection_dim=64 * heads)
+    size |= dict(joint_attention_dim=text[1], pos_embed_max_size=side * 3 // 2)
+    batch = 2  # The pipeline runs the prompt and the negative prompt together.
+    return Denoiser(
+        title,
+        _model(diffusers.SD3Transformer2DModel, device, dtype, qk_norm="rms_norm", **size),
+        dtype,
+        diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+        noise=torch.randn(batch, 16, side, side, device=device),
+        conditioning=dict(
+            encoder_hidden_states=_random(device, dtype, batch, *text),
+            pooled_projections=_random(device, dtype, batch, 2048),
+        ),
+    )
+
+
 def _sdxl(device: str, dtype: torch.dtype, tiny: bool) -> Denoiser:
     # This class calls the number of heads `attention_head_dim`.
     size: dict[str, Any]
@@ -146,5 +167,6 @@ def _sdxl(device: str, dtype: torch.dtype, tiny: bool) -> Denoiser:
 _BUILDERS: dict[str, tuple[Callable[[str, torch.dtype, bool], Denoiser], torch.dtype]] = {
     "wan": (_wan, torch.bfloat16),
     "flux": (_flux, torch.bfloat16),
+    "sd35": (_sd35, torch.bfloat16),
     "sdxl": (_sdxl, torch.float16),
 }

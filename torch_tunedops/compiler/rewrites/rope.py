@@ -66,8 +66,8 @@ def _by_swapping(graph: Graph, node: Node) -> _Rotation | None:
                 continue
             x = pairs.whole_of(graph, joined.second, negated.input, joined.interleaved)
             for input, cos in _factors(graph, straight):
-                if input is x and _are_tables(node, cos, sin):
-                    return _Rotation(input, (cos, sin), joined.interleaved)
+                if x and input is x and _are_tables(node, cos, sin):
+                    return _Rotation(x, (cos, sin), joined.interleaved)
     return None
 
 

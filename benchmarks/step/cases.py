@@ -1,0 +1,36 @@
+"""The models, and the ways to run them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+LABELS = {
+    "eager": "Eager",
+    "patched": "Patched eager",
+    "compile": "torch.compile",
+    "max-autotune": "max-autotune",
+    "tuned": 'backend="tuned"',
+}
+COMPILED = ("compile", "max-autotune", "tuned")
+
+
+@dataclass(frozen=True)
+class Case:
+    """`model` is one of `torch_tunedops.cli.models`. With `graphs`, every compiled contender uses CUDA graphs."""
+
+    name: str
+    model: str
+    graphs: bool = False
+    training: bool = False
+    contenders: tuple[str, ...] = tuple(LABELS)
+
+
+FLUX = Case("FLUX.1", "flux")
+SD35 = Case("SD3.5 large", "sd35")
+WAN = Case("Wan 1.3B", "wan")
+SDXL = Case("SDXL", "sdxl", graphs=True)
+STEPS = (FLUX, SD35, WAN, SDXL)
+OTHERS = (
+    Case("SDXL without CUDA graphs", "sdxl", contenders=("compile", "tuned")),
+    Case("FLUX.1 forward and backward", "flux", training=True, contenders=("compile", "tuned")),
+)

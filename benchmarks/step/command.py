@@ -1,0 +1,42 @@
+"""Measure a denoising step of whole models, print tables and targets, and write JSON."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+
+from benchmarks import runner
+from benchmarks.step import cases, race
+from benchmarks.step.report import REPORT
+from benchmarks.timing import Effort
+from torch_tunedops.cli.arguments import positive_int
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.step", description=__doc__)
+    runner.add_flags(parser, list(REPORT.sections), Effort(measure_ms=300.0), "<gpu>-step.json")
+    add = parser.add_argument
+    add("--contenders", nargs="+", choices=cases.LABELS, default=list(cases.LABELS), help="default: all")
+    add("--together", action="store_true", help="start all contenders at once; needs many cores and over 100 GiB")
+    add("--timeout", type=positive_int, default=1800, help="seconds for one contender's start (default: %(default)s)")
+    add("--profile", action="store_true", help="also list the kernels that take longest")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.report:
+        print(REPORT.document(runner.saved_results(parser, args.report)))
+        return 0
+
+    options = runner.options_from(parser, args)
+    plan = race.Plan(args.contenders, args.together, args.timeout, args.profile and options.device == "cuda")
+    chosen = [case for case in (*cases.STEPS, *cases.OTHERS) if options.keeps(case.name)]
+    effort = options.effort
+    method = (
+        f"median of {effort.rounds} rounds in random order, each running steps for {effort.settle_ms:g} ms to settle "
+        f"and {effort.measure_ms:g} ms to measure; the contenders started {'together' if args.together else 'in turn'}"
+    )
+    run = runner.Run(REPORT, options, args.output, "step")
+    return run.measure(parser, ["step"], lambda _: runner.Section(method, race.rows(chosen, options, plan)))

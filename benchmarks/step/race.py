@@ -1,0 +1,133 @@
+"""Start every contender from empty caches, time them by turns, check them, and start them again warm."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from benchmarks.results import Json
+from benchmarks.runner import Options
+from benchmarks.step.cases import Case
+from benchmarks.step.process import Process
+from benchmarks.timing import summary
+from torch_tunedops.tuning.contest import usable_cpus
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`together` starts all the contenders of all models at once. `timeout` is the most that one start may take."""
+
+    contenders: Collection[str]
+    together: bool
+    timeout: float
+    profile: bool
+
+
+@dataclass
+class _Entrant:
+    case: Case
+    name: str
+    folder: Path
+    figures: Json = field(default_factory=dict)
+    process: Process = field(init=False)
+
+    @property
+    def failed(self) -> bool:
+        return "failure" in self.figures
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """One contender's failure must not cost the others' figures."""
+        try:
+            yield
+        except (RuntimeError, TimeoutError) as error:
+            self.figures["failure"] = str(error)
+
+
+def rows(cases: Sequence[Case], options: Options, plan: Plan) -> Iterator[Json]:
+    for batch in [cases] if plan.together else [[case] for case in cases]:
+        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+            entrants = [
+                _Entrant(case, name, Path(folder, f"{index}-{name}"))
+                for index, case in enumerate(batch)
+                for name in case.contenders
+                if name in plan.contenders
+            ]
+            _start(entrants, "cold", options, plan, stack)
+            teams = [[x for x in entrants if x.case is case] for case in batch]
+            for team in filter(None, teams):
+                _time([x for x in team if not x.failed], options)
+                _check([x for x in team if not x.failed], plan)
+            stack.close()
+            _start([x for x in entrants if x.name != "eager" and not x.failed], "warm", options, plan, stack)
+        yield from (_row(team) for team in teams if team)
+
+
+def _start(entrants: list[_Entrant], kind: str, options: Options, plan: Plan, stack: contextlib.ExitStack) -> None:
+    def start(entrant: _Entrant) -> None:
+        threads = min(usable_cpus(), 4 if plan.together else 32)
+        entrant.process = Process(entrant.case, entrant.name, options, entrant.folder, threads)
+        stack.callback(entrant.process.close)
+        with entrant.guarded():
+            found = entrant.process.ask("start", timeout=plan.timeout)
+            seconds = entrant.figures[f"{kind}_start_s"] = found.pop("start_s")
+            entrant.figures = found | entrant.figures
+            print(
+                f"  {entrant.case.name}, {entrant.name}: {kind} start in {seconds:.0f} s", file=sys.stderr, flush=True
+            )
+        if kind == "warm":
+            entrant.process.close()
+
+    with ThreadPoolExecutor(max(1, len(entrants) * plan.together)) as pool:
+        list(pool.map(start, entrants))
+
+
+def _time(team: list[_Entrant], options: Options) -> None:
+    effort = options.effort
+    samples: dict[str, list[float]] = {entrant.name: [] for entrant in team}
+    for _ in range(effort.rounds):
+        for entrant in random.sample(team, len(team)):
+            if not entrant.failed:
+                with entrant.guarded():
+                    samples[entrant.name].append(entrant.process.ask("time", effort.settle_ms, effort.measure_ms))
+                    entrant.figures |= summary(samples[entrant.name])
+    for entrant in team:
+        print(f"  {entrant.case.name}, {entrant.name}: {samples[entrant.name]} µs", file=sys.stderr, flush=True)
+
+
+def _check(team: list[_Entrant], plan: Plan) -> None:
+    for entrant in team:
+        with entrant.guarded():
+            entrant.figures["peak_bytes"] = entrant.process.ask("save", str(entrant.folder / "result"))
+            if plan.profile:
+                entrant.figures["kernels"] = entrant.process.ask("kernels")
+    if plain := next((x for x in team if x.name not in ("patched", "tuned") and not x.failed), None):
+        with plain.guarded():
+            plain.process.ask("save_reference", str(plain.folder / "reference"))
+            exact = torch.load(plain.folder / "reference").double()
+            for entrant in (x for x in team if not x.failed):
+                difference = torch.load(entrant.folder / "result") - exact
+                entrant.figures["error"] = float(difference.norm() / exact.norm())
+    for entrant in team:
+        entrant.process.close()
+
+
+def _row(team: list[_Entrant]) -> Json:
+    titles = [entrant.figures.pop("title") for entrant in team if "title" in entrant.figures]
+    found = {entrant.name: entrant.figures for entrant in team}
+    for name, figures in found.items():
+        baseline = found.get("eager" if name in ("eager", "patched") else "compile", {})
+        if "us" in figures and "us" in baseline:
+            figures["speedup"] = baseline["us"] / figures["us"]
+        for ratio, of in [("memory_ratio", "peak_bytes"), ("error_ratio", "error")]:
+            if figures.get(of) and baseline.get(of):
+                figures[ratio] = figures[of] / baseline[of]
+    return {"name": team[0].case.name, "model": titles[0] if titles else "", "contenders": found}

@@ -1,0 +1,44 @@
+"""The targets for a whole step, judged from a results file."""
+
+from __future__ import annotations
+
+from benchmarks.results import Json
+from benchmarks.step import cases
+from benchmarks.verdicts import NOT_MEASURED, Check, Finding, Verdict, at_least, rows_named, values, verdict
+
+_SPEEDUPS = {cases.FLUX: 1.05, cases.SD35: 1.08, cases.WAN: 1.10, cases.SDXL: 1.03}
+
+
+def judge(results: Json) -> list[Verdict]:
+    def rows(*chosen: cases.Case) -> list[Json]:
+        return rows_named(results, "step", (case.name for case in chosen))
+
+    every = rows(*cases.STEPS)
+    targets = [
+        *(
+            (
+                f'backend="tuned" on {case.name} at least {least:.2f}x torch.compile',
+                rows(case),
+                at_least("tuned", least),
+            )
+            for case, least in _SPEEDUPS.items()
+        ),
+        ("Patched eager at least 0.98x eager on every model", every, at_least("patched", 0.98)),
+        ("Patched eager at least 1.06x eager on Wan 1.3B", rows(cases.WAN), at_least("patched", 1.06)),
+    ]
+    for name in ("tuned", "patched"):
+        targets += [
+            (f"{cases.LABELS[name]}: error at most twice PyTorch's", every, _at_most(name, "error_ratio", 2)),
+            (f"{cases.LABELS[name]}: peak memory at most 5% higher", every, _at_most(name, "memory_ratio", 1.05)),
+        ]
+    return [verdict(*target) for target in targets]
+
+
+def _at_most(name: str, field: str, most: float) -> Check:
+    def check(rows: list[Json]) -> Finding:
+        if not (figures := values(rows, name, field)):
+            return NOT_MEASURED
+        worst, where = max(zip(figures, (row["name"] for row in rows), strict=True))
+        return all(figure <= most for figure in figures), f"{worst:.3f}x ({where})"
+
+    return check

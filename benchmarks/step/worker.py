@@ -1,0 +1,143 @@
+"""One contender on one model, in a process of its own. It answers each line of JSON on its input with another."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import json
+import math
+import os
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+import torch_tunedops as tt
+from benchmarks.results import Json
+from benchmarks.step.cases import COMPILED, Case
+from benchmarks.timing import ms_per_run, synchronize, take_turns_with_inductor
+from torch_tunedops.cli import models
+from torch_tunedops.tuning import exclusion, search
+
+
+class Contender:
+    def __init__(self, case: Case, name: str, device: str, smoke: bool) -> None:
+        self._case, self._name, self._device, self._waited = case, name, device, 0.0
+        # Other contenders may be starting too. Whoever times kernels, ours or Inductor's, has the GPU to itself.
+        search.exclusive = lambda device, timeout: self._alone()  # type: ignore[assignment]
+        take_turns_with_inductor(self._alone)
+        self._depth = 0
+        with self._alone():
+            self._denoiser = models.build(case.model, device, tiny=smoke, dtype=torch.float16 if smoke else None)
+            torch.cuda.empty_cache()
+        self._model = self._denoiser.model.requires_grad_(case.training)
+        self._timestep = torch.tensor(500.0, device=device)
+        if name == "patched":
+            tt.patch_sdpa()
+        elif name in COMPILED:
+            self._denoiser.model = torch.compile(self._model, fullgraph=True, **self.compile_arguments())  # type: ignore[assignment]
+
+    def compile_arguments(self) -> dict[str, Any]:
+        graphs = self._case.graphs and self._device == "cuda"
+        if self._name == "max-autotune":
+            return dict(mode="max-autotune" if graphs else "max-autotune-no-cudagraphs")
+        return dict(
+            backend="tuned" if self._name == "tuned" else "inductor", mode="reduce-overhead" if graphs else None
+        )
+
+    def step(self) -> torch.Tensor:
+        """Return the prediction, or in training the gradient of the latents."""
+        latents = self._denoiser.noise.detach().requires_grad_(self._case.training)
+        with torch.set_grad_enabled(self._case.training):
+            prediction = self._denoiser.predict(latents, self._timestep)
+            if not self._case.training:
+                return prediction
+            prediction.square().mean().backward()
+        self._model.zero_grad()
+        assert latents.grad is not None
+        return latents.grad
+
+    def start(self) -> Json:
+        """Make the first call. Time spent waiting for the GPU does not count."""
+        started, self._waited = time.perf_counter(), 0.0
+        with tt.rewrites() as decisions, tt.trace() as calls:
+            self.step()
+        synchronize(self._device)
+        seconds = time.perf_counter() - started - self._waited
+        with self._alone():
+            for _ in range(2):  # CUDA graphs are recorded in the second call.
+                self.step()
+            synchronize(self._device)
+            torch.cuda.empty_cache()
+        return {
+            "title": self._denoiser.title,
+            "start_s": seconds,
+            "rewrites": collections.Counter(decision.rewrite for decision in decisions if decision.applied),
+            "our_calls": collections.Counter(call.op for call in calls if call.implementation != "native"),
+            "native_calls": collections.Counter(call.op for call in calls if call.implementation == "native"),
+        }
+
+    def time(self, settle_ms: float, measure_ms: float) -> float:
+        """Return the microseconds of a step, host time included."""
+        once = ms_per_run(self.step, 1, self._device)
+        for _ in range(int(settle_ms / once)):
+            self.step()
+        return 1e3 * ms_per_run(self.step, max(1, math.ceil(measure_ms / once)), self._device)
+
+    def save(self, path: str) -> int | None:
+        """Save a step's result, and return its peak memory. A CUDA graph's pool shows only as reserved memory."""
+        on_gpu = self._device == "cuda"
+        if on_gpu:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        torch.save(self.step().cpu(), path)
+        if not on_gpu:
+            return None
+        return torch.cuda.max_memory_reserved() if self._case.graphs else torch.cuda.max_memory_allocated()
+
+    def kernels(self) -> list[tuple[str, int, float]]:
+        """List a step's kernels, each with its count and its microseconds in all, the longest first."""
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            self.step()
+            synchronize(self._device)
+        found = [(event.key, event.count, event.self_device_time_total) for event in profile.key_averages()]
+        return sorted((row for row in found if row[2]), key=lambda row: -row[2])
+
+    def save_reference(self, path: str) -> None:
+        """Run plain PyTorch in float32, on the same rounded weights and inputs. The contender is spent afterwards."""
+        denoiser = self._denoiser
+        denoiser.noise = denoiser.noise.to(denoiser.dtype).float()
+        denoiser.model, denoiser.dtype = self._model.float(), torch.float32
+        denoiser.conditioning = tree_map_only(torch.Tensor, torch.Tensor.float, denoiser.conditioning)
+        torch.backends.cudnn.allow_tf32 = False
+        torch.save(self.step().cpu(), path)
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if not self._depth:
+                asked = time.perf_counter()
+                stack.enter_context(exclusion.exclusive(torch.device(self._device), timeout=-1))
+                self._waited += time.perf_counter() - asked
+            self._depth += 1
+            try:
+                yield
+            finally:
+                self._depth -= 1
+
+
+def serve(kind: type[Contender] = Contender) -> None:
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Whatever else prints must not be taken for an answer.
+    request = json.loads(sys.argv[1])
+    contender = kind(Case(**request.pop("case")), **request)
+    for line in sys.stdin:
+        method, *args = json.loads(line)
+        print(json.dumps(getattr(contender, method)(*args)), file=answers)
+
+
+if __name__ == "__main__":
+    serve()

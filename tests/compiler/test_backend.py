@@ -1,0 +1,221 @@
+"""`torch.compile(backend="tuned")` itself, with Inductor behind it."""
+
+import logging
+
+import diffusers
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.utils import counters
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.utils import fresh_cache
+from torch.utils.checkpoint import checkpoint
+
+import torch_tunedops as tt
+from tests.compiler.harness import applied, assert_close, run_beside, tensors
+from tests.integrations.tiny_models import randomised
+from torch_tunedops.compiler import backend
+
+HALF = torch.finfo(torch.float16).eps
+COVERS = ["layer_norm + scale + shift", "linear + gated gelu", "attention", "linear + gate + residual"]
+OPS = ["layer_norm", "linear", "flash_attn", "linear"]
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = torch.nn.LayerNorm(32), torch.nn.Linear(32, 64), torch.nn.Linear(32, 32)
+        self.drop, self.rescale = torch.nn.Dropout(0.0), 1.0
+
+    def forward(self, x, g):
+        value, gate = self.up(self.norm(x) * (1 + g) + g).chunk(2, -1)
+        heads = (value * F.gelu(gate)).unflatten(-1, (2, 16)).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(2)
+        return x + g * (self.drop(self.down(mixed)) / self.rescale)
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.compiler.reset()
+    counters.clear()
+    with tt.settings(tune="off"):
+        yield
+
+
+@pytest.fixture
+def block(device):
+    return randomised(Block(), device, torch.float16)
+
+
+@pytest.fixture
+def args(device):
+    return tensors(device, (2, 5, 32), (2, 1, 32), dtype=torch.float16)
+
+
+def tuned(model, dynamic=None, **options):
+    return torch.compile(
+        model, backend="tuned", fullgraph=True, dynamic=dynamic, options={"force_rewrites": True, **options}
+    )
+
+
+def test_decisions_name_their_modules_and_are_logged(block, args, caplog):
+    with tt.rewrites() as decisions, caplog.at_level(logging.DEBUG, "torch_tunedops"):
+        assert run_beside(block, tuned(block), args) == OPS
+    assert applied(decisions) == COVERS
+    assert [decisions[index].where for index in (0, 1, 3)] == ["norm", "up", "down"]
+    assert decisions[2].where.startswith(__file__)
+    assert "down: linear applied: linear + gate + residual" in caplog.messages
+
+
+def test_one_dynamic_graph_serves_every_size_and_is_guarded_on_floats(block, device):
+    compiled = tuned(block, dynamic=True)
+    with tt.rewrites() as decisions:
+        for batch, length in [(3, 5), (4, 9), (5, 70)]:
+            args = tensors(device, (batch, length, 32), (batch, 1, 32), dtype=torch.float16)
+            assert run_beside(block, compiled, args) == OPS
+    assert applied(decisions) == COVERS
+    block.rescale = 2.0
+    assert run_beside(block, compiled, args) == OPS[:3]
+
+
+def test_one_rewrite_can_be_turned_off(block, args):
+    with tt.rewrites() as decisions:
+        assert run_beside(block, tuned(block, skip_rewrites="attention"), args) == ["layer_norm", "linear", "linear"]
+    assert [(x.rewrite, x.reason) for x in decisions if not x.applied] == [("attention", "skip_rewrites turns it off")]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (dict(options={"skip_rewrites": ["attn"]}), "'attn', but the rewrites are .*attention"),
+        (dict(options={"skip_rewrites": 3}), "skip_rewrites must be"),
+        (dict(options={"force_rewrites": "yes"}), "force_rewrites must be"),
+        (dict(options={"no_such_option": True}), "Unexpected optimization option no_such_option"),
+        (dict(mode="fastest"), "Unrecognized mode=fastest"),
+    ],
+)
+def test_bad_options_are_named(arguments, message, block, args):
+    with pytest.raises(BackendCompilerFailed, match=message):
+        torch.compile(block, backend="tuned", **arguments)(*args)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "wanted"),
+    [
+        (dict(mode="max-autotune"), {"max_autotune": True, "triton.cudagraphs": True}),
+        (
+            dict(options={"mode": "reduce-overhead", "epilogue-fusion": False}),
+            {"triton.cudagraphs": True, "epilogue_fusion": False},
+        ),
+    ],
+)
+def test_modes_and_options_reach_inductor(arguments, wanted, block, args, monkeypatch):
+    seen = {}
+
+    def compile_fx(module, inputs, config_patches, **others):
+        seen.update(config_patches)
+        return module.forward
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
+    torch.compile(block, backend="tuned", **arguments)(*args)
+    assert wanted.items() <= seen.items()
+
+
+def test_the_off_switch_works_before_and_after_compiling(block, args):
+    compiled = tuned(block)
+    with tt.settings(native="always"), tt.rewrites() as decisions, tt.trace() as calls:
+        assert_close(compiled(*args), block(*args), HALF)
+    assert not calls and not applied(decisions)
+    assert run_beside(block, compiled, args) == OPS
+    with tt.settings(native="always"), tt.trace() as calls:
+        assert_close(compiled(*args), block(*args), HALF)
+    assert all(call.implementation == "native" for call in calls)
+
+
+def test_compile_caches_serve_only_the_same_source_and_choices(block, args, monkeypatch):
+    def hits(**options):
+        torch.compiler.reset()
+        counters.clear()
+        ran = run_beside(block, tuned(block, **options), args)
+        return counters["aot_autograd"]["autograd_cache_hit"] + counters["inductor"]["fxgraph_cache_hit"], ran
+
+    with fresh_cache():
+        assert hits() == (0, OPS)
+        assert hits() == (2, OPS)
+        assert hits(skip_rewrites=["attention"]) == (0, ["layer_norm", "linear", "linear"])
+        monkeypatch.setattr(backend, "source_digest", lambda: "another release")
+        assert hits() == (0, OPS)
+
+
+def test_a_pass_of_the_users_still_runs_and_keys_the_cache(block, args):
+    class Counting(CustomGraphPass):
+        runs = 0
+
+        def __init__(self, key):
+            self.key = key
+
+        def __call__(self, graph):
+            Counting.runs += 1
+
+        def uuid(self):
+            return self.key
+
+    with fresh_cache():
+        for key, runs in [("a", 1), ("a", 1), ("b", 2)]:
+            torch.compiler.reset()
+            run_beside(block, tuned(block, post_grad_custom_pre_pass=Counting(key)), args)
+            assert Counting.runs == runs
+
+
+def test_training_under_autocast_and_checkpointing(device):
+    block = randomised(Block(), device, torch.float32).requires_grad_()
+    x, g = (tensor.requires_grad_() for tensor in tensors(device, (2, 5, 32), (2, 1, 32)))
+    leaves = [x, g, *block.parameters()]
+
+    def forward(x, g):
+        return checkpoint(block, x, g, use_reentrant=False)
+
+    def gradients(function, autocast=True):
+        with torch.autocast(device, torch.float16, enabled=autocast):
+            out = function(x, g)
+        return out, *torch.autograd.grad(out.square().sum(), leaves)
+
+    with tt.rewrites() as decisions, tt.trace() as calls:
+        got = gradients(tuned(forward))
+    assert applied(decisions) == COVERS
+    assert {"linear", "layer_norm", "layer_norm_backward"} <= {c.op for c in calls if c.implementation != "native"}
+    for ours, theirs, exact in zip(got, gradients(forward), gradients(forward, autocast=False), strict=True):
+        assert ours.dtype == theirs.dtype
+        assert (ours - exact).norm() <= 2 * (theirs - exact).norm() + HALF * exact.norm()
+
+
+def test_repeated_blocks_share_one_graph(args, device):
+    class Stack(diffusers.ModelMixin):
+        _repeated_blocks = ("Block",)
+
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = Block(), Block()
+
+        def forward(self, x, g):
+            return self.second(self.first(x, g), g)
+
+    plain, model = (randomised(Stack(), device, torch.float16) for _ in range(2))
+    model.compile_repeated_blocks(backend="tuned", fullgraph=True, options={"force_rewrites": True})
+    with tt.rewrites() as decisions:
+        assert run_beside(plain, model, args) == 2 * OPS
+    assert applied(decisions) == COVERS
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tune", ["off", "quick"])
+def test_cuda_graphs_replay_our_kernels_on_new_inputs(tune, block, args):
+    compiled = tuned(block, mode="reduce-overhead")
+    with tt.settings(tune=tune, native="never"), torch.no_grad():
+        for step in range(4):
+            x = args[0] + step
+            with tt.trace() as calls:
+                assert_close(compiled(x, args[1]), block(x, args[1]), HALF)
+            assert [call.op for call in calls] == (OPS if step < 2 else [])
+    assert not counters["inductor"]["cudagraph_skips"]

@@ -1,0 +1,214 @@
+"""Programs in which a careless fusion would change the result."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+import torch_tunedops as tt
+from tests.compiler.harness import applied, assert_close, check, declined, rewritten, run_beside, tensors
+
+WRITES = {
+    "method": lambda x: x.mul_(2),
+    "operator": lambda x: x.__iadd__(1),
+    "assignment": lambda x: x.__setitem__(0, 3.0),
+    "view": lambda x: x[1:].t().zero_(),
+    "out": lambda x: torch.neg(x, out=x),
+    "flag": lambda x: F.relu(x, True),
+    "op": lambda x: torch.ops.aten.mul_.Scalar(x, 2),
+    "foreach": lambda x: torch._foreach_mul_([x], 2.0),
+}
+
+
+@pytest.fixture
+def args(device):
+    return tensors(device, (5, 16), (16, 16), (5, 16))
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_product_does_not_move_past_a_write_to_its_input(write, args):
+    def block(x, w, r):
+        x = x + 1e-3
+        y = F.gelu(F.linear(x, w))
+        WRITES[write](x)
+        return y + r, x
+
+    check(block, args, ["linear + gelu"])
+
+
+def test_inputs_that_overlap_only_in_a_later_call(args):
+    def block(x, w, r):
+        y = F.linear(x, w)
+        r.mul_(2)
+        return F.gelu(y)
+
+    compiled, decisions = rewritten(block)
+    run_beside(block, compiled, args)
+    assert not applied(decisions) and "changed in place" in declined(decisions)
+
+
+def test_a_write_elsewhere_is_no_obstacle(args):
+    def block(x, w, r):
+        y, other = F.linear(x, w), r + 1
+        other.mul_(2)
+        return y + other
+
+    check(block, args, ["linear + residual"])
+
+
+def test_a_cast_is_not_looked_through_once_either_side_is_written(device):
+    def cast_written(x):
+        wide = x.float()
+        wide[0].mul_(x[1])
+        return F.layer_norm(wide, (16,))
+
+    def source_written(x):
+        wide = x.float()
+        x[0].mul_(x[1])
+        return F.layer_norm(wide, (16,)).half()
+
+    args = tensors(device, (5, 16), dtype=torch.float16)
+    check(cast_written, args, ["layer_norm"])
+    check(source_written, args, [])
+
+
+def test_a_shape_changed_in_place_is_left_alone(args):
+    def block(x, w, r):
+        y = F.gelu(F.linear(x, w))
+        return y.t_()
+
+    assert "changed in place" in declined(check(block, args, []))
+
+
+def test_dropout_in_training_is_not_skipped(args):
+    compiled, decisions = rewritten(lambda x, w, r: F.dropout(F.linear(x, w), 1.0, True) + r)
+    assert torch.equal(compiled(*args), args[2]) and not applied(decisions)
+
+
+def test_a_product_does_not_leave_no_grad(args):
+    def block(x, w, r):
+        with torch.no_grad():
+            y = F.linear(x, w)
+        return y + r
+
+    compiled, decisions = rewritten(block)
+    x, w, r = (tensor.requires_grad_() for tensor in args)
+    compiled(x, w, r).sum().backward()
+    assert x.grad is None and r.grad is not None and "`with` block" in declined(decisions)
+
+
+def test_autocast_inside_the_graph_is_followed(args, device):
+    def block(x, w, r):
+        with torch.autocast(device, torch.float16):
+            inside, leaving = F.gelu(F.linear(x, w)), F.linear(x, w)
+            with torch.autocast(device, enabled=False):
+                exact = F.silu(F.linear(x, w))
+            return inside, exact, r + F.linear(x, w), leaving
+
+    def and_then(x, w, r):
+        *rest, leaving = block(x, w, r)
+        return *rest, leaving + r
+
+    check(and_then, args, ["linear + gelu", "linear + silu", "linear + residual"])
+
+
+def test_attention_keeps_every_argument(device):
+    def block(q, k, v, mask):
+        masked = F.scaled_dot_product_attention(query=q, key=k, value=v, attn_mask=mask, scale=0.7, enable_gqa=True)
+        return masked, F.scaled_dot_product_attention(q, q, q, None, 0.0, True)
+
+    args = tensors(device, (1, 4, 5, 16), (1, 2, 8, 16), (1, 2, 8, 16), (5, 8), dtype=torch.float16)
+    check(block, args, ["attention", "attention"])
+
+
+def test_attention_that_is_pinned_to_the_math_backend_stays(device):
+    def block(q):
+        with sdpa_kernel(SDPBackend.MATH):
+            pinned = F.scaled_dot_product_attention(q, q, q)
+        return pinned, F.scaled_dot_product_attention(q, q, q)
+
+    decisions = check(block, tensors(device, (1, 2, 5, 16), dtype=torch.float16), ["attention"])
+    assert "math backend" in decisions[0].reason
+
+
+def mlp(x, w):
+    return F.gelu(F.linear(F.layer_norm(x, (16,)), w))
+
+
+def test_a_checkpointed_body_is_rewritten_and_trains(args):
+    def block(x, w):
+        return checkpoint(mlp, x, w, use_reentrant=False).square().sum()
+
+    compiled, decisions = rewritten(block)
+    args = [tensor.requires_grad_() for tensor in args[:2]]
+    with tt.settings(tune="off", native="never"), tt.trace() as calls:
+        got = torch.autograd.grad(compiled(*args), args)
+    for a, b in zip(got, torch.autograd.grad(block(*args), args), strict=True):
+        assert_close(a, b, torch.finfo(torch.float32).eps)
+    assert applied(decisions) == ["layer_norm", "linear + gelu"]
+    assert "layer_norm_backward" in [call.op for call in calls]
+
+
+def test_both_branches_of_a_cond_are_rewritten(args):
+    def block(x, w, r):
+        return torch.cond(x.sum() > 0, lambda: F.gelu(F.linear(x, w)), lambda: F.linear(x, w) + r)
+
+    check(block, args, ["linear + gelu", "linear + residual"])
+
+
+def test_selective_checkpointing_and_transforms_are_left_alone(args):
+    def contexts():
+        return create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
+
+    def selective(x, w):
+        return checkpoint(mlp, x, w, use_reentrant=False, context_fn=contexts)
+
+    assert "selective" in declined(check(selective, args[:2], []))
+    assert "transform" in declined(check(lambda x, w: torch.vmap(mlp, (0, None))(x, w), args[:2], []))
+
+
+def test_tensor_subclasses_are_left_alone(args):
+    x, w, _ = args
+    compiled, decisions = rewritten(mlp)
+    assert torch.equal(compiled(TwoTensor(x, 2 * x), w).a, mlp(x, w))
+    assert not applied(decisions) and "subclass" in declined(decisions)
+
+
+STEPS = [
+    lambda a, b, w: F.linear(a, w),
+    lambda a, b, w: F.linear(torch.cat([a, b], -1), torch.cat([w, w.t()], 1)),
+    lambda a, b, w: F.layer_norm(a, (4,), eps=0.1),
+    lambda a, b, w: a * torch.rsqrt(b.pow(2).mean(-1, keepdim=True) + 0.1),
+    lambda a, b, w: torch.cat([a[:1], b[1:]]),
+    lambda a, b, w: F.silu(a),
+    lambda a, b, w: a * b,
+    lambda a, b, w: a * (1 + b),
+    lambda a, b, w: a + b,
+    lambda a, b, w: a.t(),
+    lambda a, b, w: a.float().contiguous(),
+    lambda a, b, w: a.mul_(0.5),
+    lambda a, b, w: a.add_(b.clone()),
+    lambda a, b, w: F.relu(a, inplace=True),
+]
+
+
+@settings(max_examples=30)
+@given(st.randoms(use_true_random=True))
+def test_random_programs_with_writes_and_shared_values_keep_their_results(device, random):
+    def operand():
+        return -1 if random.random() < 0.6 else -random.randint(1, 4)
+
+    program = [(random.choice(STEPS[:5] * 2 + STEPS), operand(), -random.randint(1, 4)) for _ in range(12)]
+    kept = random.randrange(16)
+
+    def run(w, *values):
+        values = list(values)
+        for step, a, b in program:
+            values.append(step(values[a], values[b], w))
+        return values[-1], values[kept]
+
+    run_beside(run, rewritten(run)[0], tensors(device, *[(4, 4)] * 5))

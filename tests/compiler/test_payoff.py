@@ -1,0 +1,87 @@
+"""Which rewrites are kept when nothing forces them. Full-size graphs are traced on the meta device."""
+
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.compiler.harness import applied, declined
+from torch_tunedops.arch import detect
+from torch_tunedops.compiler import driver, payoff, rewrite
+from torch_tunedops.ops import fused
+
+HOPPER = types.SimpleNamespace(obstacle=None, is_interpreter=False, has_wgmma=True)
+WIDTH = 3072
+
+
+@pytest.fixture(autouse=True)
+def on_hopper(monkeypatch):
+    for module in (driver, payoff, fused):
+        monkeypatch.setattr(module, "detect", lambda device: HOPPER)
+
+
+def decide(function, rows=4096, dtype=torch.bfloat16, training=False):
+    decisions = []
+
+    def backend(module, inputs):
+        decisions.extend(rewrite(module))
+        return module.forward
+
+    torch.compiler.reset()
+    shapes = (1, rows, WIDTH), (WIDTH, WIDTH), (1, 1, WIDTH)
+    args = [torch.empty(shape, device="meta", dtype=dtype, requires_grad=training) for shape in shapes]
+    torch.compile(function, backend=backend, fullgraph=True)(*args)
+    return decisions
+
+
+def block(x, w, g):
+    hidden = F.gelu(F.linear(F.layer_norm(x, (WIDTH,)) * (1 + g) + g, w))
+    return x + g * F.linear(hidden, w)
+
+
+def attention(x, w, g, **kwargs):
+    heads = x.unflatten(-1, (-1, 128)).transpose(1, 2)
+    return F.scaled_dot_product_attention(heads, heads, heads, **kwargs)
+
+
+def test_a_large_block_is_rewritten_whole():
+    assert applied(decide(block)) == ["layer_norm + scale + shift", "linear + gelu", "linear + gate + residual"]
+
+
+def test_a_small_block_is_left_to_inductor_but_attention_is_not():
+    decisions = decide(block, rows=77)
+    assert not applied(decisions) and declined(decisions).count("too few") == 3
+    assert applied(decide(attention, rows=77)) == ["attention"]
+
+
+def test_float32_products_stay_with_cublas():
+    decisions = decide(block, dtype=torch.float32)
+    assert applied(decisions) == ["layer_norm + scale + shift"] and "float32" in declined(decisions)
+
+
+def test_products_stay_with_cublas_on_other_gpus(monkeypatch):
+    monkeypatch.setattr(HOPPER, "has_wgmma", False)
+    assert applied(decide(block)) == ["layer_norm + scale + shift"]
+
+
+def test_nothing_is_rewritten_where_the_kernels_cannot_run(monkeypatch):
+    monkeypatch.setattr(driver, "detect", detect)
+    decisions = decide(block)
+    assert not applied(decisions) and decisions[0].reason == detect(torch.device("meta")).obstacle
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x, w, g: F.gelu(F.linear(x, w)) * 2, "pointwise ops that follow"),
+        (lambda x, w, g: torch.cat([F.rms_norm(x, (WIDTH,)), x], 1), "pointwise ops that follow"),
+        (lambda x, w, g: F.linear(x, w) + 2 * F.linear(F.linear(x, w[:16]), w[:, :16]), "on the fly"),
+        (lambda x, w, g: F.layer_norm(x.float() * 2, (WIDTH,)).bfloat16(), "copied"),
+        (lambda x, w, g: attention(x.double(), w, g), "pass the call to PyTorch"),
+    ],
+    ids=["scaled", "concatenated", "LoRA", "float32 stream", "float64 attention"],
+)
+def test_a_rewrite_that_would_add_work_is_declined(function, reason):
+    decisions = decide(function)
+    assert not applied(decisions) and reason in declined(decisions)

@@ -1,0 +1,95 @@
+"""Rotary embeddings in the forms that models use, and near misses that are no rotations."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from diffusers.models.embeddings import apply_rotary_emb
+
+from tests.compiler.harness import check, tensors
+
+
+def rotate_half(x, cos, sin, sign=-1):
+    half = x.shape[-1] // 2
+    first, second = x[..., :half], x[..., half:]
+    return x * cos[:, None] + torch.cat((-second, first) if sign < 0 else (second, -first), dim=-1) * sin[:, None]
+
+
+def assigned(x, cos, sin, slots=(0, 1), between=lambda out: None):
+    first, second = x.unflatten(-1, (-1, 2)).unbind(-1)
+    cos, sin = cos[:, None, 0::2], sin[:, None, 1::2]
+    out = torch.empty_like(x)
+    out[..., slots[0] :: 2] = first * cos - second * sin
+    between(out)
+    out[..., slots[1] :: 2] = first * sin + second * cos
+    return out.type_as(x)
+
+
+def by_halves(x, cos, sin, crossed=False):
+    first, second = x.float().chunk(2, -1)
+    cos, sin = cos[:, None, :8], sin[:, None, :8]
+    other = first * cos + second * sin if crossed else second * cos + first * sin
+    return torch.cat([first * cos - second * sin, other], -1).to(x.dtype)
+
+
+def stacked(x, cos, sin):
+    first, second, cos, sin = x[..., ::2], x[..., 1::2], cos[:, None, :8], sin[:, None, :8]
+    return torch.stack([cos * first - sin * second, sin * first + cos * second], -1).flatten(-2).type_as(x)
+
+
+def by_complex(x, cos, sin, conjugate=False):
+    table = torch.complex(cos[None, :, :8], sin[None, :, :8])
+    return apply_rotary_emb(x, table.conj() if conjugate else table, use_real=False)
+
+
+FORMS = {
+    "FLUX": lambda x, cos, sin: apply_rotary_emb(x, (cos, sin), sequence_dim=1),
+    "Cosmos": lambda x, cos, sin: apply_rotary_emb(x, (cos, sin), sequence_dim=1, use_real_unbind_dim=-2),
+    "Llama": lambda x, cos, sin: rotate_half(x, cos, sin).to(x.dtype),
+    "Wan": assigned,
+    "halves": by_halves,
+    "stacked": stacked,
+    "complex": by_complex,
+    "conjugate": lambda x, cos, sin: by_complex(x, cos, sin, conjugate=True),
+}
+NEAR_MISSES = {
+    "the other half negated": lambda x, cos, sin: rotate_half(x, cos, sin, sign=1),
+    "slots swapped": lambda x, cos, sin: assigned(x, cos, sin, slots=(1, 0)),
+    "changed between the assignments": lambda x, cos, sin: assigned(x, cos, sin, between=lambda out: out.mul_(2)),
+    "tables crossed": lambda x, cos, sin: by_halves(x, cos, sin, crossed=True),
+    "one angle for a row": lambda x, cos, sin: rotate_half(x, cos[:, :1], sin[:, :1]),
+}
+
+
+@pytest.fixture
+def args(device):
+    """The tables hold no true cosines and sines, and differ within a pair, so that no mix-up goes unseen."""
+    return *tensors(device, (2, 5, 3, 16), dtype=torch.float16), *tensors(device, (5, 16), (5, 16))
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_rotation(name, args):
+    check(FORMS[name], args, ["rope"])
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_near_miss(name, args):
+    check(NEAR_MISSES[name], args, [])
+
+
+@pytest.mark.parametrize("name", ["FLUX", "Wan", "complex"])
+def test_the_norm_before_it_is_absorbed_at_any_size(name, args, device):
+    def block(x, cos, sin, w):
+        return FORMS[name](F.rms_norm(x, (16,), w, 1e-2), cos, sin)
+
+    args = *args, *tensors(device, (16,), dtype=torch.float16)
+    for tensor, dim in zip(args, (1, 0, 0), strict=False):
+        torch._dynamo.mark_dynamic(tensor, dim)
+    check(block, args, ["rms_norm + rope"], dynamic=None)
+
+
+def test_a_norm_that_is_read_elsewhere_stays(args, device):
+    def block(x, cos, sin, w):
+        x = F.rms_norm(x, (16,), w, 1e-2)
+        return FORMS["FLUX"](x, cos, sin), x
+
+    check(block, (*args, *tensors(device, (16,), dtype=torch.float16)), ["rms_norm", "rope"])
