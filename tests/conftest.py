@@ -12,6 +12,9 @@ HAS_GPU = torch.cuda.is_available()
 # Triton reads this when a kernel is defined, so it has to be set before anything imports triton.
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+    from tests import interpreter
+
+    interpreter.speed_up()
 
 hypothesis.settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("repeatable")
