@@ -3,11 +3,15 @@
 #   make demo ARGS="--model flux"      pass flags to the command
 #   make test TORCH="torch==2.11.*"    choose the torch release
 #   make bench PYTHON=python3          use an interpreter as it is and install nothing (offline machines)
+#   make stub TORCH_ROOT=~/libtorch    build the C++ stub against a libtorch folder, with no Python
 
 VENV = .venv
 TORCH = torch
 ARGS =
 PYTHON =
+STUB_DIR = build/stub
+BUILD_TYPE = Release
+TORCH_ROOT =
 
 ifeq ($(PYTHON),)
 RUN = $(VENV)/bin/python
@@ -18,7 +22,7 @@ RUN = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 INSTALLED =
 endif
 
-.PHONY: demo test bench bench-fused memcheck lint setup
+.PHONY: demo test bench bench-fused memcheck stub lint setup
 
 demo: setup
 	$(RUN) -m torch_tunedops demo $(ARGS)
@@ -36,6 +40,13 @@ bench-fused: setup
 memcheck: setup
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
 		env $(RUN) -m pytest tests/ops/attention/test_ragged.py tests/ops/test_ragged.py $(ARGS)
+
+# Asks where torch is without importing it.
+FIND_TORCH = import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])
+stub: $(if $(TORCH_ROOT),,setup)
+	cmake -S csrc_stub -B "$(STUB_DIR)" -DCMAKE_BUILD_TYPE=$(BUILD_TYPE) \
+		-DTORCH_ROOT="$(if $(TORCH_ROOT),$(abspath $(or $(wildcard $(TORCH_ROOT)),$(TORCH_ROOT))),$$($(RUN) -c '$(FIND_TORCH)'))"
+	cmake --build "$(STUB_DIR)" $(ARGS)
 
 lint: setup
 	$(RUN) -m ruff check .
