@@ -1,0 +1,196 @@
+"""Calls that the stub and the package must treat alike: good ones in many layouts, edges, and mistakes."""
+
+import random
+from typing import Any, NamedTuple
+
+import torch
+
+HALF, BFLOAT, FLOAT, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
+FLOATS = (HALF, BFLOAT, FLOAT, DOUBLE)
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+DRAWS = 60
+
+
+class Case(NamedTuple):
+    """`args` are all of the public op's, by position."""
+
+    op: str
+    args: tuple[Any, ...]
+    autocast: bool = False
+
+
+class Draw(random.Random):
+    def __init__(self, device):
+        super().__init__(0)
+        self.device, self.generator = device, torch.Generator().manual_seed(0)
+
+    def shape(self, *ranks):
+        return [self.choices([0, 1, 2, 3, 4], [1, 5, 8, 8, 8])[0] for _ in range(self.choice(ranks))]
+
+    def maybe(self, value):
+        return self.choice([None, value])
+
+    def tensor(self, shape, dtype=None):
+        """Its dims are in any order, and some have gaps or a stride of zero."""
+        order = list(range(len(shape)))
+        if self.random() < 0.7:
+            self.shuffle(order)
+        steps = [self.choices([1, 2, 0], [8, 1, 1])[0] for _ in shape]
+        strides, size = [0] * len(shape), 1
+        for dim in reversed(order):
+            strides[dim] = size * steps[dim]
+            size *= max(shape[dim] * steps[dim], 1)
+        values = torch.randn(size, generator=self.generator)
+        values = values > -0.5 if dtype == torch.bool else (values * 2).to(dtype or self.choice(FLOATS))
+        return values.to(self.device).as_strided(shape, strides)
+
+    def broadcasting(self, shape, dtype=None, keep=0):
+        """A tensor that expands to `shape`, and shares its last `keep` dims."""
+        loose, kept = shape[: len(shape) - keep], shape[len(shape) - keep :]
+        loose = [self.choice([size, size, 1]) for size in loose[self.choice([0, self.randint(0, len(loose))]) :]]
+        return self.tensor([*loose, *kept], dtype)
+
+    def flash_attn(self):
+        dtype, batch, gqa = self.choice(FLOATS), self.shape(0, 1, 2, 2, 2, 3), self.random() < 0.3
+        (rows, keys), width = self.shape(2), self.choice([8, 8, 16])
+        shared = [*batch[:-1], 2] if gqa and batch else batch
+        batch = [*batch[:-1], 4] if gqa and batch else batch
+        q, k = self.tensor([*batch, rows, 8], dtype), self.tensor([*shared, keys, 8], dtype)
+        v = self.tensor([*shared, keys, width], dtype)
+        mask = self.maybe(self.broadcasting([*batch, rows, keys], self.choice([torch.bool, dtype])))
+        dropout, scale = self.choice([0.0] * 7 + [1.0]), self.choice([None, None, 0.3, 0.0, -0.3])
+        return q, k, v, mask, dropout, self.random() < 0.4, scale, gqa and bool(batch)
+
+    def matmul(self):
+        dtype, batch, (m, k, n) = self.choice(FLOATS), self.shape(0, 1, 2), self.shape(3)
+        a, b = self.broadcasting([*batch, m, k], dtype, 2), self.broadcasting([*batch, k, n], dtype, 2)
+        return tuple(self.tensor([k], dtype) if self.random() < 0.15 else x for x in (a, b))
+
+    def linear(self):
+        dtype, rows, (k, n) = self.choice(FLOATS), self.shape(0, 1, 2), self.shape(2)
+        activation = self.choice([None, *ACTIVATIONS, "geglu", "swiglu"])
+        width = 2 * n if activation in ("geglu", "swiglu") else n
+        x, weight, bias = self.tensor([*rows, k], dtype), self.tensor([width, k], dtype), self.tensor([width], dtype)
+        gate, residual = (self.maybe(self.broadcasting([*rows, n], self.choice([dtype, FLOAT]))) for _ in range(2))
+        return x, weight, self.maybe(bias), activation, gate, residual
+
+    def elementwise(self, count):
+        shape = self.shape(0, 1, 2, 3, 4, 4, 5)
+        return [self.broadcasting(shape) for _ in range(count)]
+
+    def add(self):
+        return *self.elementwise(2), self.choice([1, 3, -0.5])
+
+    def gated_residual(self):
+        return self.elementwise(3)
+
+    def gated_activation(self):
+        return *self.elementwise(2), self.choice(ACTIVATIONS)
+
+    def rms_norm(self):
+        shape = self.shape(1, 2, 3, 4)
+        return self.tensor(shape), self.maybe(self.tensor(shape[-1:])), 0.25
+
+    def layer_norm(self):
+        shape = self.shape(1, 2, 3, 4)
+        affine = [self.maybe(self.tensor(shape[-1:])) for _ in range(2)]
+        return self.tensor(shape), *affine, 0.25, *(self.maybe(self.broadcasting(shape)) for _ in range(2))
+
+    def rope(self):
+        *rows, half = self.shape(1, 2, 3, 4, 4)
+        width, dtype = self.choice([half, 2 * half]), self.choice(FLOATS)
+        tables = [self.broadcasting([*rows, width], dtype, 1) for _ in range(2)]
+        return self.tensor([*rows, 2 * half]), *tables, self.random() < 0.5, self.maybe(self.tensor([2 * half])), 0.25
+
+    def group_norm(self):
+        (batch, per_group, *pixels), groups = self.shape(2, 3, 4, 4, 5), self.choice([1, 2, 3])
+        affine = [self.maybe(self.tensor([groups * per_group])) for _ in range(2)]
+        x = self.tensor([batch, groups * per_group, *pixels])
+        return x, groups, *affine, 0.25, self.maybe(self.choice(ACTIVATIONS))
+
+
+def good(ops, device):
+    draw = Draw(device)
+    cases = [Case(op, tuple(getattr(draw, op)()), number % 4 == 0) for op in ops for number in range(DRAWS)]
+    ints, flags, x = draw.tensor([3, 3], torch.int64), draw.tensor([3, 3], torch.bool), draw.tensor([3, 3], HALF)
+    heads, host = draw.tensor([1, 2, 3, 8], HALF), torch.tensor(0.5)
+    unseen = torch.zeros(3, 3, dtype=torch.bool, device=device)
+    return [
+        *cases,
+        Case("add", (ints, x, 2)),
+        Case("add", (ints, ints, 2)),
+        Case("add", (flags, flags, True)),
+        Case("add", (host, x, 1)),
+        Case("gated_residual", (x, x, host)),
+        Case("linear", (x, x, None, None, host, host)),
+        Case("linear", (x, x[0], None, "relu", None, None)),
+        Case("flash_attn", (heads, heads, heads, unseen, 0.0, False, None, False)),
+        Case("flash_attn", (heads[..., :0], heads[..., :0], heads, None, 0.0, False, 1.0, False)),
+        Case("flash_attn", (heads[0], heads, heads.expand(2, -1, -1, -1), None, 0.0, False, None, False)),
+    ]
+
+
+def mistakes(device):
+    """Each call is a good one with one argument replaced."""
+
+    def t(*shape, dtype=HALF):
+        return torch.ones(shape, dtype=dtype, device=device)
+
+    def elsewhere(*shape):
+        return torch.ones(shape, dtype=HALF, device="meta" if device == "cpu" else "cpu")
+
+    x, row, ints, heads = t(2, 4), t(4), t(2, 4, dtype=torch.int32), t(1, 4, 3, 8)
+    vector, term = [t(3), t(1, 4), ints[0], elsewhere(4)], [t(3), t(2, 2, 4), ints, elsewhere(2, 4)]
+    wrong_heads = [t(8), t(3, 8), heads.float(), t(1, 3, 3, 8), t(1, 0, 3, 8), elsewhere(1, 4, 3, 8)]
+    wrong = {
+        ("flash_attn", heads, heads, heads, None, 0.0, False, None, True): {
+            0: wrong_heads[:2],
+            1: [*wrong_heads, t(1, 4, 3, 4)],
+            2: [*wrong_heads, t(1, 4, 5, 8)],
+            3: [t(3, 2), t(2, 4, 3, 3), t(3, 3, dtype=BFLOAT), elsewhere(3, 3)],
+            4: [-0.1, 1.5, torch.nan],
+        },
+        ("flash_attn", heads, heads, heads, None, 0.0, False, None, False): {1: [t(1, 2, 3, 8)], 2: [t(1, 2, 3, 8)]},
+        ("matmul", t(2, 2, 4), t(4, 2)): {0: [t()], 1: [t(), t(3, 2), t(3), t(3, 4, 2), row.float(), elsewhere(4)]},
+        ("linear", x, t(4, 4), None, None, None, None): {
+            1: [t(), t(4, 3), t(1, 4, 4), t(4, 4).float()],
+            2: [t(3), row.float(), elsewhere(4)],
+            3: ["tanh"],
+            4: term,
+            5: term,
+        },
+        ("linear", x, t(4, 4), None, "geglu", None, None): {1: [t(3, 4), row], 4: [x]},
+        ("add", x, x, 1): {1: [t(3), elsewhere(4)], 2: [True]},
+        ("gated_residual", x, x, x): {0: [ints], 1: [t(3), ints], 2: [t(3), ints, elsewhere(4)]},
+        ("gated_activation", x, x, "silu"): {0: [ints], 1: [t(3), ints], 2: ["geglu"]},
+        ("rms_norm", x, None, 0.25): {0: [t(), ints], 1: vector},
+        ("layer_norm", x, None, None, 0.25, None, None): {0: [t(), ints], 1: vector, 2: vector, 4: term, 5: term},
+        ("rope", x, row, row, True, None, 0.25): {0: [t(), t(2, 3), ints], 1: [t(), *term], 2: [t(), *term], 4: vector},
+        ("group_norm", x, 2, None, None, 0.25, None): {0: [row, ints], 1: [0, -2, 3], 2: vector, 3: vector, 5: ["elu"]},
+    }
+    return [
+        Case(op, (*args[:index], value, *args[index + 1 :]))
+        for (op, *args), replacements in wrong.items()
+        for index, values in replacements.items()
+        for value in values
+    ]
+
+
+def calls(case):
+    """Yield the name and the arguments of each op that can take a case: the public one, and its private ones."""
+    public = getattr(torch.ops.tuned, case.op).default._schema.arguments
+    named = {parameter.name: value for parameter, value in zip(public, case.args, strict=True)}
+    for name in [case.op, f"_{case.op}_infer", *(["_linear_train"] if case.op == "linear" else [])]:
+        if name == case.op or named.get("dropout_p", 0) == 0:
+            parameters = getattr(torch.ops.tuned, name).default._schema.arguments
+            yield name, {parameter.name: named[parameter.name] for parameter in parameters}
+
+
+def outcome(name, arguments, autocast, device):
+    """Return a call's results in a tuple, or its exception."""
+    try:
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            result = getattr(torch.ops.tuned, name)(**arguments)
+    except (RuntimeError, IndexError) as error:
+        return error.with_traceback(None)
+    return result if isinstance(result, tuple) else (result,)

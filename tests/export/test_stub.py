@@ -1,0 +1,129 @@
+"""The C++ stub: the same ops as the package's, and harmless beside it."""
+
+import re
+import shutil
+import sys
+from functools import partial
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import torch_tunedops as tt
+from tests.export import cases
+from tests.export.model import assert_close_to_float64, inputs, traced
+from tests.export.schemas import kernel_sources, registered
+from tests.subprocesses import run
+from torch_tunedops.ops import stub as handover
+
+TRAINING_ONLY = {
+    "tuned::_group_norm_backward",
+    "tuned::_layer_norm_backward",
+    "tuned::_linear_backward",
+    "tuned::_rms_norm_backward",
+}
+"""A new op belongs in csrc_stub/registration.cpp, or here if no inference graph can hold it."""
+
+PUBLIC = sorted(name.removeprefix("tuned::") for name in registered() if "::_" not in name)
+SOURCE = "registration.cpp"
+
+
+@pytest.fixture(scope="module")
+def alone(stub, program, device, tmp_path_factory):
+    """What a process saw that loaded the stub first, three times over."""
+    folder = tmp_path_factory.mktemp("alone")
+    torch.export.save(program, folder / "model.pt2")
+    torch.save(inputs(device), folder / "inputs.pt")
+    done = run(sys.executable, "-m", "tests.export.stub_first", stub, folder, device, env={"TUNEDOPS_TUNE": "off"})
+    return torch.load(folder / "found.pt", weights_only=False) | {"stderr": done.stderr}
+
+
+@pytest.fixture(scope="module")
+def good(device):
+    return cases.good(PUBLIC, device)
+
+
+def layouts(tensors):
+    return [(x.shape, x.stride(), x.dtype, x.device) for x in tensors]
+
+
+def placements(tensors):
+    """Layouts without the strides that place no element, which each of PyTorch's kernels picks in its own way."""
+    return [(x.shape, x.numel() and x.squeeze().stride(), x.dtype, x.device) for x in tensors]
+
+
+def describe(name, arguments):
+    return f"{name}: { {k: layouts([x])[0] if isinstance(x, torch.Tensor) else x for k, x in arguments.items()} }"
+
+
+def test_it_has_every_op_but_those_for_training_with_the_same_schemas_and_tags(alone):
+    ours = registered()
+    assert ours.keys() >= TRAINING_ONLY
+    assert alone["schemas"] == {name: ours[name] for name in ours.keys() - TRAINING_ONLY}
+
+
+@pytest.mark.parametrize("op", PUBLIC)
+def test_values_are_pythons_and_layouts_the_fake_kernels(alone, good, device, op):
+    checked = 0
+    for number, case in enumerate(good):
+        for name, arguments in cases.calls(case) if case.op == op else ():
+            found, described = alone["outcomes"]["good", number, name], describe(name, arguments)
+            with tt.settings(native="always"):
+                expected = cases.outcome(name, arguments, case.autocast, device)
+                if name == "_linear_train":  # Python's rounds once more than its inference op does, and the stub's not.
+                    expected = *cases.outcome("_linear_infer", arguments, case.autocast, device), expected[1]
+            assert isinstance(found, tuple) and isinstance(expected, tuple), (described, found, expected)
+            assert placements(found) == placements(expected), described
+            if name != op:  # Compiled code calls the private ops, and relies on their fake kernels.
+                with FakeTensorMode() as mode:
+                    fakes = {k: mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for k, x in arguments.items()}
+                    promised = cases.outcome(name, fakes, case.autocast, device)
+                assert layouts(found) == layouts(promised), described
+            torch.testing.assert_close(found, expected, equal_nan=True, msg=partial("{}: {}".format, described))
+            checked += 1
+    assert checked > cases.DRAWS
+
+
+def test_mistakes_get_pythons_exception_type_and_its_words(alone, device):
+    def opening(error):
+        """The words before the first shape, dtype, device or list, which the languages print differently."""
+        return re.match(r"[A-Za-z_ ]*?(?= ?(?:[^A-Za-z_ ]|$))", str(error))[0]
+
+    for number, case in enumerate(cases.mistakes(device)):
+        for name, arguments in cases.calls(case):
+            found, described = alone["outcomes"]["mistakes", number, name], describe(name, arguments)
+            with FakeTensorMode(allow_non_fake_inputs=True):
+                expected = cases.outcome(name, arguments, False, device)
+            assert isinstance(expected, Exception), described
+            assert type(found) is type(expected), (described, found)
+            assert opening(found) == opening(expected) != "", described
+
+
+def test_an_exported_program_runs_on_the_stub_alone(alone, model, device):
+    assert_close_to_float64(alone["program"], model, inputs(device))
+
+
+def test_the_package_takes_over_from_a_stub_that_came_first(alone, program, device):
+    schemas, sources, (outputs, kernels) = alone["afterwards"]
+    expected, expected_kernels = traced(program.module(), *inputs(device))
+    assert schemas == registered()
+    assert SOURCE not in sources
+    assert "Overriding" not in alone["stderr"]
+    assert kernels == expected_kernels != []
+    torch.testing.assert_close(outputs, expected, rtol=0, atol=0)
+
+
+def test_a_stub_that_comes_second_registers_nothing(stub, device, tmp_path):
+    before = registered(), kernel_sources()
+    for path in (stub, stub, shutil.copy(stub, tmp_path)):
+        torch.ops.load_library(path)
+    assert (registered(), kernel_sources()) == before
+    with tt.trace() as calls:
+        torch.ops.tuned.rms_norm(inputs(device)[0])
+    assert [call.op for call in calls] == ["rms_norm"]
+
+
+def test_a_stub_with_another_schema_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.ops.tuned_stub, "release_matmul", pytest.fail, raising=False)
+    with pytest.raises(ImportError, match=r"defines tuned::matmul\(Tensor a, Tensor b\).*build it from this release"):
+        handover.define(None, "matmul(Tensor a, Tensor b, int c) -> Tensor", ())
