@@ -9,6 +9,7 @@ import torch
 
 import torch_tunedops as tt
 from torch_tunedops.cli.accuracy import error_between
+from torch_tunedops.compiler import rewrite
 
 WAYS = ("patched", "compiled")
 
@@ -43,23 +44,23 @@ def assert_as_accurate(ours, plain, exact):
     assert distance(ours, exact) <= 2 * rounding
 
 
-def rewrite_and_run(graph, example_inputs):
-    """The "tuned" backend without Inductor, whose C++ compiler takes a minute for a model on the CPU."""
-    from torch_tunedops.compiler import rewrite
-
-    rewrite(graph, force=True)
-    return graph.forward
-
-
 @contextmanager
-def through_our_ops(way, *modules, fullgraph=True, inductor=False):
-    """Enter one of `WAYS`. Compiling is in place, and for good."""
+def through_our_ops(way, *modules, fullgraph=True, cpu_backend="eager"):
+    """Enter one of `WAYS`. Compiling is in place, and for good.
+
+    Inductor takes half a minute for a model on the CPU, so there the rewritten graph goes to `cpu_backend`.
+    """
     if way == "patched":
         with tt.patch_sdpa():
             yield
         return
-    real = inductor or torch.cuda.is_available()
-    backend = dict(backend="tuned", options={"force_rewrites": True}) if real else dict(backend=rewrite_and_run)
+
+    def rewrite_and_compile(graph, example_inputs):
+        rewrite(graph, force=True)
+        return torch._dynamo.lookup_backend(cpu_backend)(graph, example_inputs)
+
+    real = cpu_backend == "inductor" or torch.cuda.is_available()
+    backend = dict(backend="tuned", options={"force_rewrites": True}) if real else dict(backend=rewrite_and_compile)
     torch.compiler.reset()
     for module in modules:
         module.compile(fullgraph=fullgraph, **backend)

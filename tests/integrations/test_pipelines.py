@@ -58,7 +58,9 @@ def test_a_compiled_pipeline(name, device):
     pipe = tiny_pipelines.pipeline(name, device, torch.float16)
     decoders = [pipe.vae.decoder] if name in DECODER_CALLS else []
     with (
-        through_our_ops("compiled", tiny_pipelines.denoiser_of(pipe), inductor=name == "wan"),
+        through_our_ops(
+            "compiled", tiny_pipelines.denoiser_of(pipe), cpu_backend="inductor" if name == "wan" else "eager"
+        ),
         through_our_ops("compiled", *decoders),
         only_our_kernels() as calls,
     ):
@@ -70,7 +72,9 @@ def test_a_compiled_pipeline(name, device):
 @pytest.mark.parametrize("name", SINGLE_FORWARDS)
 def test_a_compiled_denoiser(name, device):
     model, inputs = tiny_models.denoiser(name, device, torch.float16)
-    with through_our_ops("compiled", model), only_our_kernels() as calls:
+    # Nothing reads the text stream of Qwen's last block. AOTAutograd drops those calls, as it does on a GPU.
+    cpu_backend = "aot_eager" if name == "qwen" else "eager"
+    with through_our_ops("compiled", model, cpu_backend=cpu_backend), only_our_kernels() as calls:
         prediction = model(**inputs)[0]
     assert served(calls) == denoiser_calls(name, "compiled")
     assert_matches_pytorch(prediction, name, device, torch.float16)

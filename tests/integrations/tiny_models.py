@@ -183,7 +183,7 @@ _CALLS = {
     "flux": dict(flash_attn=2, linear=12, layer_norm=6, rms_norm=4, rope=4),
     "wan": dict(flash_attn=2, linear=6, layer_norm=4, rms_norm=4, rope=2),
     "pixart": dict(flash_attn=2, linear=6, layer_norm=3),
-    "qwen": dict(flash_attn=1, linear=7, layer_norm=5, rms_norm=1, rope=4),
+    "qwen": dict(flash_attn=1, linear=4, layer_norm=4, rms_norm=1, rope=4),
     "cogvideox": dict(flash_attn=1, linear=2, layer_norm=8, rope=2),
 }
 
