@@ -27,6 +27,7 @@ class Process:
         self.folder = folder
         folder.mkdir(exist_ok=True)
         request = {"case": dataclasses.asdict(case), "name": name, "device": options.device, "smoke": options.smoke}
+        request["lock"] = str(folder.parent / "lock")
         env = os.environ | {
             "TUNEDOPS_CACHE_DIR": str(folder / "tunedops"),
             "TRITON_CACHE_DIR": str(folder / "triton"),
@@ -55,9 +56,8 @@ class Process:
         if ready and (line := child.stdout.readline()):
             return json.loads(line)
         self.close()
-        if not ready:
-            raise TimeoutError(f"{method} took over {timeout:g} s")
-        raise RuntimeError((self.folder / "log").read_text()[-3000:])
+        what = "failed" if ready else f"took over {timeout:g} s"
+        raise RuntimeError(f"{method} {what}: {(self.folder / 'log').read_text()[-3000:]}")
 
     def close(self) -> None:
         if self._child.returncode is None:

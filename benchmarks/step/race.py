@@ -48,7 +48,7 @@ class _Entrant:
         """One contender's failure must not cost the others' figures."""
         try:
             yield
-        except (RuntimeError, TimeoutError) as error:
+        except RuntimeError as error:
             self.figures["failure"] = str(error)
 
 

@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import filelock
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -20,17 +21,19 @@ from benchmarks.results import Json
 from benchmarks.step.cases import COMPILED, Case
 from benchmarks.timing import ms_per_run, synchronize, take_turns_with_inductor
 from torch_tunedops.cli import models
-from torch_tunedops.tuning import exclusion, search
+from torch_tunedops.tuning import search
 
 
 class Contender:
-    def __init__(self, case: Case, name: str, device: str, smoke: bool) -> None:
+    def __init__(self, case: Case, name: str, device: str, smoke: bool, lock: str) -> None:
         self._case, self._name, self._device, self._waited = case, name, device, 0.0
         # Other contenders may be starting too. Whoever times kernels, ours or Inductor's, has the GPU to itself.
         search.exclusive = lambda device, timeout: self._alone()  # type: ignore[assignment]
         take_turns_with_inductor(self._alone)
-        self._depth = 0
-        with self._alone():
+        self._lock = filelock.FileLock(lock)
+        models.build(case.model, "meta", tiny=True)  # Imports take seconds, and need no turn.
+        torch.zeros((), device=device)
+        with self._alone():  # Weights are drawn in float32, for which not all contenders have room at once.
             self._denoiser = models.build(case.model, device, tiny=smoke, dtype=torch.float16 if smoke else None)
             torch.cuda.empty_cache()
         self._model = self._denoiser.model.requires_grad_(case.training)
@@ -117,16 +120,10 @@ class Contender:
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if not self._depth:
-                asked = time.perf_counter()
-                stack.enter_context(exclusion.exclusive(torch.device(self._device), timeout=-1))
-                self._waited += time.perf_counter() - asked
-            self._depth += 1
-            try:
-                yield
-            finally:
-                self._depth -= 1
+        asked = time.perf_counter()
+        with self._lock.acquire(poll_interval=0.005):
+            self._waited += time.perf_counter() - asked
+            yield
 
 
 def serve(kind: type[Contender] = Contender) -> None:

@@ -1,5 +1,6 @@
 """`torch.compile(backend="tuned")` itself, with Inductor behind it."""
 
+import copy
 import logging
 
 import diffusers
@@ -13,7 +14,7 @@ from torch._inductor.utils import fresh_cache
 from torch.utils.checkpoint import checkpoint
 
 import torch_tunedops as tt
-from tests.compiler.harness import applied, assert_close, run_beside, tensors
+from tests.compiler.harness import applied, tensors
 from tests.integrations.tiny_models import randomised
 from torch_tunedops.compiler import backend
 
@@ -59,9 +60,23 @@ def tuned(model, dynamic=None, **options):
     )
 
 
+def assert_accurate(got, model, args):
+    exact = copy.deepcopy(model).double()(*(x.double() for x in args))
+    plain = model(*args)
+    assert (got.dtype, got.stride()) == (plain.dtype, plain.stride())
+    assert (got - exact).norm() <= 2 * (plain - exact).norm()
+
+
+def ran(model, compiled, args):
+    """Check the result, and return the ops that ran on our kernels."""
+    with tt.settings(native="never"), tt.trace() as calls:
+        assert_accurate(compiled(*args), model, args)
+    return [call.op for call in calls]
+
+
 def test_decisions_name_their_modules_and_are_logged(block, args, caplog):
     with tt.rewrites() as decisions, caplog.at_level(logging.DEBUG, "torch_tunedops"):
-        assert run_beside(block, tuned(block), args) == OPS
+        assert ran(block, tuned(block), args) == OPS
     assert applied(decisions) == COVERS
     assert [decisions[index].where for index in (0, 1, 3)] == ["norm", "up", "down"]
     assert decisions[2].where.startswith(__file__)
@@ -73,15 +88,15 @@ def test_one_dynamic_graph_serves_every_size_and_is_guarded_on_floats(block, dev
     with tt.rewrites() as decisions:
         for batch, length in [(3, 5), (4, 9), (5, 70)]:
             args = tensors(device, (batch, length, 32), (batch, 1, 32), dtype=torch.float16)
-            assert run_beside(block, compiled, args) == OPS
+            assert ran(block, compiled, args) == OPS
     assert applied(decisions) == COVERS
     block.rescale = 2.0
-    assert run_beside(block, compiled, args) == OPS[:3]
+    assert ran(block, compiled, args) == OPS[:3]
 
 
 def test_one_rewrite_can_be_turned_off(block, args):
     with tt.rewrites() as decisions:
-        assert run_beside(block, tuned(block, skip_rewrites="attention"), args) == ["layer_norm", "linear", "linear"]
+        assert ran(block, tuned(block, skip_rewrites="attention"), args) == ["layer_norm", "linear", "linear"]
     assert [(x.rewrite, x.reason) for x in decisions if not x.applied] == [("attention", "skip_rewrites turns it off")]
 
 
@@ -125,11 +140,11 @@ def test_modes_and_options_reach_inductor(arguments, wanted, block, args, monkey
 def test_the_off_switch_works_before_and_after_compiling(block, args):
     compiled = tuned(block)
     with tt.settings(native="always"), tt.rewrites() as decisions, tt.trace() as calls:
-        assert_close(compiled(*args), block(*args), HALF)
+        assert_accurate(compiled(*args), block, args)
     assert not calls and not applied(decisions)
-    assert run_beside(block, compiled, args) == OPS
+    assert ran(block, compiled, args) == OPS
     with tt.settings(native="always"), tt.trace() as calls:
-        assert_close(compiled(*args), block(*args), HALF)
+        assert_accurate(compiled(*args), block, args)
     assert all(call.implementation == "native" for call in calls)
 
 
@@ -137,8 +152,8 @@ def test_compile_caches_serve_only_the_same_source_and_choices(block, args, monk
     def hits(**options):
         torch.compiler.reset()
         counters.clear()
-        ran = run_beside(block, tuned(block, **options), args)
-        return counters["aot_autograd"]["autograd_cache_hit"] + counters["inductor"]["fxgraph_cache_hit"], ran
+        ops = ran(block, tuned(block, **options), args)
+        return counters["aot_autograd"]["autograd_cache_hit"] + counters["inductor"]["fxgraph_cache_hit"], ops
 
     with fresh_cache():
         assert hits() == (0, OPS)
@@ -164,7 +179,7 @@ def test_a_pass_of_the_users_still_runs_and_keys_the_cache(block, args):
     with fresh_cache():
         for key, runs in [("a", 1), ("a", 1), ("b", 2)]:
             torch.compiler.reset()
-            run_beside(block, tuned(block, post_grad_custom_pre_pass=Counting(key)), args)
+            ran(block, tuned(block, post_grad_custom_pre_pass=Counting(key)), args)
             assert Counting.runs == runs
 
 
@@ -181,10 +196,10 @@ def test_training_under_autocast_and_checkpointing(device):
             out = function(x, g)
         return out, *torch.autograd.grad(out.square().sum(), leaves)
 
-    with tt.rewrites() as decisions, tt.trace() as calls:
-        got = gradients(tuned(forward))
-    assert applied(decisions) == COVERS
-    assert {"linear", "layer_norm", "layer_norm_backward"} <= {c.op for c in calls if c.implementation != "native"}
+    with tt.settings(native="never"), tt.rewrites() as decisions, tt.trace() as calls:
+        got = gradients(tuned(forward, skip_rewrites="attention"))  # Its gradients are PyTorch's.
+    assert applied(decisions) == [covers for covers in COVERS if covers != "attention"]
+    assert {"linear", "layer_norm", "layer_norm_backward"} <= {call.op for call in calls}
     for ours, theirs, exact in zip(got, gradients(forward), gradients(forward, autocast=False), strict=True):
         assert ours.dtype == theirs.dtype
         assert (ours - exact).norm() <= 2 * (theirs - exact).norm() + HALF * exact.norm()
@@ -204,7 +219,7 @@ def test_repeated_blocks_share_one_graph(args, device):
     plain, model = (randomised(Stack(), device, torch.float16) for _ in range(2))
     model.compile_repeated_blocks(backend="tuned", fullgraph=True, options={"force_rewrites": True})
     with tt.rewrites() as decisions:
-        assert run_beside(plain, model, args) == 2 * OPS
+        assert ran(plain, model, args) == 2 * OPS
     assert applied(decisions) == COVERS
 
 
@@ -216,6 +231,6 @@ def test_cuda_graphs_replay_our_kernels_on_new_inputs(tune, block, args):
         for step in range(4):
             x = args[0] + step
             with tt.trace() as calls:
-                assert_close(compiled(x, args[1]), block(x, args[1]), HALF)
+                assert_accurate(compiled(x, args[1]), block, (x, args[1]))
             assert [call.op for call in calls] == (OPS if step < 2 else [])
     assert not counters["inductor"]["cudagraph_skips"]

@@ -1,9 +1,9 @@
 """The norms, as PyTorch's functions and as models write them out."""
 
-import diffusers
 import pytest
 import torch
 import torch.nn.functional as F
+from diffusers.models.normalization import RMSNorm
 
 from tests.compiler.harness import check, declined, tensors
 
@@ -58,7 +58,7 @@ def test_rms_norm(name, device):
 
 
 def test_the_rms_norm_of_diffusers_keeps_transposed_heads_in_place(device):
-    norm = diffusers.models.normalization.RMSNorm(16, 1e-2).to(device, torch.float16).requires_grad_(False)
+    norm = RMSNorm(16, 1e-2).to(device, torch.float16).requires_grad_(False)
     norm.weight.uniform_(0.5, 2)
     check(lambda x: norm(x.transpose(1, 2)), tensors(device, (2, 5, 3, 16), dtype=torch.float16), ["rms_norm"])
 
