@@ -32,5 +32,5 @@ SDXL = Case("SDXL", "sdxl", graphs=True)
 STEPS = (FLUX, SD35, WAN, SDXL)
 OTHERS = (
     Case("SDXL without CUDA graphs", "sdxl", contenders=("compile", "tuned")),
-    Case("FLUX.1 forward and backward", "flux", training=True, contenders=("compile", "tuned")),
+    Case("SD3.5 large, forward and backward", "sd35", training=True, contenders=("compile", "tuned")),
 )

@@ -14,9 +14,10 @@ from torch_tunedops.cli.arguments import positive_int
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.step", description=__doc__)
-    runner.add_flags(parser, list(REPORT.sections), Effort(measure_ms=300.0), "<gpu>-step.json")
+    runner.add_flags(parser, list(REPORT.sections), Effort(rounds=5, measure_ms=300.0), "<gpu>-step.json")
     add = parser.add_argument
     add("--contenders", nargs="+", choices=cases.LABELS, default=list(cases.LABELS), help="default: all")
+    add("--others", action="store_true", help="also training, and SDXL without CUDA graphs")
     add("--together", action="store_true", help="start all contenders at once; needs many cores and over 100 GiB")
     add("--timeout", type=positive_int, default=1800, help="seconds for one contender's start (default: %(default)s)")
     add("--profile", action="store_true", help="also list the kernels that take longest")
@@ -32,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     options = runner.options_from(parser, args)
     plan = race.Plan(args.contenders, args.together, args.timeout, args.profile and options.device == "cuda")
-    chosen = [case for case in (*cases.STEPS, *cases.OTHERS) if options.keeps(case.name)]
+    chosen = [case for case in cases.STEPS + cases.OTHERS * args.others if options.keeps(case.name)]
     effort = options.effort
     method = (
         f"median of {effort.rounds} rounds in random order, each running steps for {effort.settle_ms:g} ms to settle "

@@ -73,7 +73,7 @@ def rows(cases: Sequence[Case], options: Options, plan: Plan) -> Iterator[Json]:
 
 def _start(entrants: list[_Entrant], kind: str, options: Options, plan: Plan, stack: contextlib.ExitStack) -> None:
     def start(entrant: _Entrant) -> None:
-        threads = min(usable_cpus(), 4 if plan.together else 32)
+        threads = min(usable_cpus(), 8 if plan.together else 32)
         entrant.process = Process(entrant.case, entrant.name, options, entrant.folder, threads)
         stack.callback(entrant.process.close)
         with entrant.guarded():
