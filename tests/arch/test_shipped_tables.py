@@ -83,8 +83,10 @@ def test_an_unmeasured_table_covers_every_call_and_puts_pytorch_before_inherited
 
 
 @pytest.fixture(scope="module")
-def compiled():
-    return json.loads(run_compiling("tests.arch.compile_tables", *ARCHES))
+def compiled(request):
+    """One process compiles the tables of all the selected tests, and no others."""
+    tests = [test for test in request.session.items if test.path == request.path and "compiled" in test.fixturenames]
+    return json.loads(run_compiling("tests.arch.compile_tables", *(test.callspec.params["name"] for test in tests)))
 
 
 @pytest.mark.parametrize("name", ARCHES)
