@@ -11,7 +11,7 @@ import pytest
 
 from tests.subprocesses import ROOT, need, run
 
-BUILD_OFFLINE = ["--no-index", "--no-build-isolation", "--check-build-dependencies", "--no-cache-dir"]
+BUILD_OFFLINE = ["--no-index", "--no-deps", "--no-build-isolation", "--check-build-dependencies", "--no-cache-dir"]
 
 
 @pytest.fixture(scope="session")
@@ -47,15 +47,19 @@ def repository(tmp_path_factory):
 
 
 class Environment:
-    """A virtual environment with links to every package that is installed here, except ours."""
+    """A virtual environment that can import every package that is installed here, except ours."""
 
     def __init__(self, folder):
         self.folder = folder
         venv.create(folder / "venv", symlinks=True)
         self.packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder / "venv"}))
+        # The links lie outside the environment. Inside it, pip could write through them into the real packages.
+        borrowed = folder / "borrowed"
+        borrowed.mkdir()
         for path in (path for place in site.getsitepackages() for path in Path(place).glob("*")):
-            if "tunedops" not in path.name and not os.path.lexists(self.packages / path.name):
-                (self.packages / path.name).symlink_to(path)
+            if "tunedops" not in path.name and not os.path.lexists(borrowed / path.name):
+                (borrowed / path.name).symlink_to(path)
+        (self.packages / "borrowed.pth").write_text(f"import site; site.addsitedir({str(borrowed)!r})\n")
 
     def run(self, program, *arguments, env=None):
         """Run one of the environment's programs, out of the checkout's reach, and return what it prints."""
@@ -77,8 +81,8 @@ class Environment:
 def installed(request, repository, tmp_path_factory):
     environment, url = Environment(tmp_path_factory.mktemp(request.param)), f"git+{repository.as_uri()}"
     if request.param == "wheel":
-        environment.pip("wheel", "--no-deps", url)
+        environment.pip("wheel", url)
         (wheel,) = environment.folder.glob("torch_tunedops-*-py3-none-any.whl")
         url = wheel.as_uri()
-    environment.pip("install", f"torch_tunedops[demo] @ {url}")
+    environment.pip("install", url)
     return environment

@@ -15,6 +15,11 @@ def test_it_holds_every_file_of_the_package_and_nothing_else(installed, reposito
     assert {str(path) for path in files} == {*sources, "../../../bin/tunedops"}
 
 
+def test_no_other_package_is_installed_or_linked_where_pip_writes(installed):
+    others = [path.name for path in installed.packages.iterdir() if not path.name.startswith("torch_tunedops")]
+    assert others == ["borrowed.pth"]
+
+
 def test_the_demo_runs_our_kernels(installed):
     env = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", "TUNEDOPS_TUNE": "off"}
     shown = installed.run("tunedops", "demo", "--model", "flux", "--steps", "1", env=env)
