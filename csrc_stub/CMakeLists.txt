@@ -20,7 +20,8 @@ target_link_libraries(tunedops_torch INTERFACE "${torch_cpu_library}" "${c10_lib
 add_library(tunedops_stub SHARED
   activations.cpp attention.cpp autocast.cpp checks.cpp layout.cpp matmul.cpp registration.cpp vector.cpp)
 target_link_libraries(tunedops_stub PRIVATE tunedops_torch)
-target_compile_options(tunedops_stub PRIVATE -Wall -Wextra)
+# When it optimises, GCC raises a false alarm inside c10::SmallVector.
+target_compile_options(tunedops_stub PRIVATE -Wall -Wextra $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 # One translation unit, since reading PyTorch's headers is most of the work.
 set_target_properties(tunedops_stub PROPERTIES
   UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 CXX_VISIBILITY_PRESET hidden INSTALL_RPATH_USE_LINK_PATH ON)
