@@ -19,6 +19,7 @@ class Verdict(NamedTuple):
 Finding = tuple[bool | None, str]
 Check = Callable[[list[Json]], Finding]
 NOT_MEASURED: Finding = (None, "")
+_OURS = ("ours", "default", "patched", "tuned")
 
 
 def rows_named(results: Json, section: str, names: Iterable[str]) -> list[Json]:
@@ -31,7 +32,7 @@ def rows_named(results: Json, section: str, names: Iterable[str]) -> list[Json]:
 def verdict(target: str, rows: list[Json], check: Check) -> Verdict:
     for row in rows:
         entries = row.get("contenders", {})
-        if any("failure" in entry for entry in (row, entries.get("ours", {}), entries.get("default", {}))):
+        if any("failure" in entry for entry in (row, *(entries.get(name, {}) for name in _OURS))):
             return Verdict(target, False, f"{row['name']} failed")
     return Verdict(target, *(check(rows) if rows else NOT_MEASURED))
 

@@ -11,6 +11,7 @@ LABELS = {
     "max-autotune": "max-autotune",
     "tuned": 'backend="tuned"',
 }
+SEARCHING = ("patched", "tuned")
 COMPILED = ("compile", "max-autotune", "tuned")
 
 

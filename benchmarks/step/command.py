@@ -18,7 +18,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--contenders", nargs="+", choices=cases.LABELS, default=list(cases.LABELS), help="default: all")
     add("--others", action="store_true", help="also training, and SDXL without CUDA graphs")
-    add("--together", action="store_true", help="start all contenders at once; needs many cores and over 100 GiB")
+    add("--together", action="store_true", help="start the contenders side by side; needs many cores and over 100 GiB")
     add("--timeout", type=positive_int, default=1800, help="seconds for one contender's start (default: %(default)s)")
     add("--profile", action="store_true", help="also list the kernels that take longest")
     return parser

@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.results import Json
 from benchmarks.runner import Options
-from benchmarks.step.cases import Case
+from benchmarks.step.cases import SEARCHING, Case
 from benchmarks.step.process import Process
 from benchmarks.timing import summary
 from torch_tunedops.tuning.contest import usable_cpus
@@ -23,7 +23,9 @@ from torch_tunedops.tuning.contest import usable_cpus
 
 @dataclass(frozen=True)
 class Plan:
-    """`together` starts all the contenders of all models at once. `timeout` is the most that one start may take."""
+    """`together` starts PyTorch's contenders on all models at once, then ours.
+
+    `timeout` is the most that one start may take."""
 
     contenders: Collection[str]
     together: bool
@@ -86,8 +88,11 @@ def _start(entrants: list[_Entrant], kind: str, options: Options, plan: Plan, st
         if kind == "warm":
             entrant.process.close()
 
-    with ThreadPoolExecutor(max(1, len(entrants) * plan.together)) as pool:
-        list(pool.map(start, entrants))
+    # A search keeps the GPU for seconds, and Inductor asks for it thousands of times, so they would starve it.
+    for searching in (False, True):
+        wave = [x for x in entrants if (x.name in SEARCHING) == searching]
+        with ThreadPoolExecutor(max(1, len(wave) * plan.together)) as pool:
+            list(pool.map(start, wave))
 
 
 def _time(team: list[_Entrant], options: Options) -> None:
@@ -109,7 +114,7 @@ def _check(team: list[_Entrant], plan: Plan) -> None:
             entrant.figures["peak_bytes"] = entrant.process.ask("save", str(entrant.folder / "result"))
             if plan.profile:
                 entrant.figures["kernels"] = entrant.process.ask("kernels")
-    if plain := next((x for x in team if x.name not in ("patched", "tuned") and not x.failed), None):
+    if plain := next((x for x in team if x.name not in SEARCHING and not x.failed), None):
         with plain.guarded():
             plain.process.ask("save_reference", str(plain.folder / "reference"))
             exact = torch.load(plain.folder / "reference").double()

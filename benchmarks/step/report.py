@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from benchmarks.report import Report
 from benchmarks.results import Json
-from benchmarks.step.cases import LABELS
+from benchmarks.step.cases import LABELS, SEARCHING
 from benchmarks.step.targets import judge
 from torch_tunedops.cli.table import table
 
@@ -38,7 +38,7 @@ def _calls(rows: list[Json]) -> str:
         [row["name"], LABELS[name], listed(entry["our_calls"]), listed(entry["native_calls"])]
         for row in rows
         for name, entry in row["contenders"].items()
-        if name in ("patched", "tuned") and "our_calls" in entry
+        if name in SEARCHING and "our_calls" in entry
     ]
     return table(["Calls in a step", "Contender", "On our kernels", "Passed to PyTorch's"], lines)
 

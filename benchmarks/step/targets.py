@@ -26,7 +26,7 @@ def judge(results: Json) -> list[Verdict]:
         ("Patched eager at least 0.98x eager on every model", every, at_least("patched", 0.98)),
         ("Patched eager at least 1.06x eager on Wan 1.3B", rows(cases.WAN), at_least("patched", 1.06)),
     ]
-    for name in ("tuned", "patched"):
+    for name in cases.SEARCHING:
         targets += [
             (f"{cases.LABELS[name]}: error at most twice PyTorch's", every, _at_most(name, "error_ratio", 2)),
             (f"{cases.LABELS[name]}: peak memory at most 5% higher", every, _at_most(name, "memory_ratio", 1.05)),

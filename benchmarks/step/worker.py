@@ -27,7 +27,7 @@ from torch_tunedops.tuning import search
 class Contender:
     def __init__(self, case: Case, name: str, device: str, smoke: bool, lock: str) -> None:
         self._case, self._name, self._device, self._waited = case, name, device, 0.0
-        # Other contenders may be starting too. Whoever times kernels, ours or Inductor's, has the GPU to itself.
+        # Other contenders may be starting too. Searches and Inductor's autotuning take turns with each other.
         search.exclusive = lambda device, timeout: self._alone()  # type: ignore[assignment]
         take_turns_with_inductor(self._alone)
         self._lock = filelock.FileLock(lock)

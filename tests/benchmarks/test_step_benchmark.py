@@ -30,6 +30,11 @@ def test_a_contender_that_does_not_start_is_reported(device):
     assert row["contenders"]["eager"]["failure"].startswith("start took over")
 
 
+def test_a_contender_that_fails_after_its_timing_meets_no_target():
+    row = {"name": cases.FLUX.name, "contenders": {"tuned": {"speedup": 2.0, "failure": "save failed"}}}
+    assert targets.judge({"sections": {"step": {"rows": [row]}}})[0].met is False
+
+
 @pytest.mark.parametrize(
     ("name", "figure", "missed"),
     [

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.utils import counters
-from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.utils import fresh_cache
 from torch.utils.checkpoint import checkpoint
 
@@ -161,26 +160,6 @@ def test_compile_caches_serve_only_the_same_source_and_choices(block, args, monk
         assert hits(skip_rewrites=["attention"]) == (0, ["layer_norm", "linear", "linear"])
         monkeypatch.setattr(backend, "source_digest", lambda: "another release")
         assert hits() == (0, OPS)
-
-
-def test_a_pass_of_the_users_still_runs_and_keys_the_cache(block, args):
-    class Counting(CustomGraphPass):
-        runs = 0
-
-        def __init__(self, key):
-            self.key = key
-
-        def __call__(self, graph):
-            Counting.runs += 1
-
-        def uuid(self):
-            return self.key
-
-    with fresh_cache():
-        for key, runs in [("a", 1), ("a", 1), ("b", 2)]:
-            torch.compiler.reset()
-            ran(block, tuned(block, post_grad_custom_pre_pass=Counting(key)), args)
-            assert Counting.runs == runs
 
 
 def test_training_under_autocast_and_checkpointing(device):

@@ -171,6 +171,40 @@ def test_selective_checkpointing_and_transforms_are_left_alone(args):
     assert "transform" in declined(check(lambda x, w: torch.vmap(mlp, (0, None))(x, w), args[:2], []))
 
 
+def test_a_transform_keeps_only_its_own_calls_from_being_rewritten(args):
+    def block(x, w):
+        return mlp(torch.vmap(lambda row: mlp(row, w).add_(1))(x), w)
+
+    assert "transform" in declined(check(block, args[:2], ["layer_norm", "linear + gelu"]))
+
+
+def test_no_operand_is_kept_for_backward_that_is_written_later(args):
+    def block(x, w):
+        x = x.half()
+        x += F.linear(F.layer_norm(x.float(), (16,)).half(), w.half())
+        return x.square().sum()
+
+    compiled, decisions = rewritten(block)
+    args = [tensor.requires_grad_() for tensor in args[:2]]
+    for a, b in zip(*(torch.autograd.grad(f(*args), args) for f in (compiled, block)), strict=True):
+        assert_close(a, b, torch.finfo(torch.float16).eps)
+    assert "backward pass" in declined(decisions)
+
+
+def test_a_cast_after_a_with_block_does_not_spoil_the_chain_inside(args, device):
+    def block(x, w):
+        with torch.autocast(device, enabled=False):
+            y = F.gelu(F.linear(x, w))
+        return y.to(x.dtype)
+
+    check(block, args[:2], ["linear + gelu"])
+
+
+def test_a_fault_in_a_rewrite_leaves_the_graph_as_it_was(args, monkeypatch):
+    monkeypatch.setattr("torch_tunedops.compiler.rewrites.linear.epilogues", lambda graph, node: 1 / 0)
+    assert "ZeroDivisionError" in declined(check(mlp, args[:2], ["layer_norm"]))
+
+
 def test_tensor_subclasses_are_left_alone(args):
     x, w, _ = args
     compiled, decisions = rewritten(mlp)

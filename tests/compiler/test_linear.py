@@ -87,6 +87,11 @@ def test_the_layout_of_a_transposed_residual_is_kept(device):
     check(lambda x, w, r: (r.t() + F.linear(x, w)).t().view(-1), args, ["linear + residual"])
 
 
+@pytest.mark.parametrize("shape", [(1,), (1, 16), (2, 1)])
+def test_a_bias_that_is_broadcast_is_not_halved(shape, device):
+    check(lambda x, w, b: first_half_activated(F.linear(x, w, b)), tensors(device, (2, 16), (16, 16), shape), [])
+
+
 def test_two_linears_of_a_gated_unit_share_the_work(device):
     args = tensors(device, (5, 16), (8, 16), (8, 16))
     check(lambda x, a, b: F.silu(F.linear(x, a)) * F.linear(x, b), args, ["linear + silu + gate"])

@@ -4,8 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from diffusers.models.normalization import RMSNorm
+from torch.utils._python_dispatch import TorchDispatchMode
 
+import torch_tunedops as tt
 from tests.compiler.harness import check, declined, tensors
+from torch_tunedops.compiler import rewrite
 
 MODULATIONS = {
     "plain": (lambda n, s, t: n, "layer_norm"),
@@ -15,6 +18,7 @@ MODULATIONS = {
     "shift alone": (lambda n, s, t: n + t[:, None], "layer_norm + shift"),
     "no one": (lambda n, s, t: n * s[:, None] + t[:, None], "layer_norm"),
     "two plus": (lambda n, s, t: n * (2 + s[:, None]) + t[:, None], "layer_norm"),
+    "gathered factor changed": (lambda n, s, t: n * ((f := (1 + s)[[1, 0], None]), f[0].zero_())[0], "layer_norm"),
     "factor changed in place": (lambda n, s, t: n * ((f := 1 + s), f.mul_(3))[0][:, None], "layer_norm"),
 }
 
@@ -32,6 +36,24 @@ def test_casts_to_float32_around_a_layer_norm_are_absorbed(device):
 
     args = *tensors(device, (2, 5, 16), dtype=torch.float16), *tensors(device, (2, 1, 16), (2, 1, 16))
     check(block, args, ["layer_norm + scale + shift"])
+
+
+def test_a_transposed_input_reaches_the_op_in_rows(device):
+    class Strides(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func.namespace == "tuned":
+                seen.append(args[0].stride())
+            return func(*args, **(kwargs or {}))
+
+    def backend(module, inputs):
+        rewrite(module, force=True)
+        with tt.settings(tune="off"), Strides():
+            module(*inputs)
+        return module.forward
+
+    seen = []
+    torch.compile(lambda x: F.layer_norm(x.t(), (16,)), backend=backend)(*tensors(device, (16, 5)))
+    assert seen == [(16, 1)]
 
 
 def test_norms_over_two_dims_are_left(device):

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 from torch._inductor import config as inductor_config
-from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from torch_tunedops import _settings
 from torch_tunedops.compiler import decisions
 from torch_tunedops.compiler.driver import rewrite
 from torch_tunedops.compiler.rewrites import REWRITES
 
-_PASS = "post_grad_custom_pre_pass"
+_CACHE_KEYS = "unsafe_marked_cacheable_functions"
+"""An option of Inductor's whose values go into the keys of the compile caches."""
 
 
 class _Backend:
@@ -41,8 +41,7 @@ class _Backend:
             raise TypeError(f"force_rewrites must be True or False, but is {force!r}")
         # `torch.compile` refuses `mode` beside `options`, so the mode can be an option too.
         inductor = torch._TorchCompileInductorWrapper(rest.pop("mode", mode), rest, None, **others)
-        cudagraphs = inductor.config.get("triton.cudagraphs", inductor_config.triton.cudagraphs)
-        if cudagraphs:
+        if inductor.config.get("triton.cudagraphs", inductor_config.triton.cudagraphs):
             self._with_cudagraphs = inductor
 
         if is_off():
@@ -51,8 +50,10 @@ class _Backend:
                 decisions.Decision(name, False, 'the setting native is "always"', "everywhere") for name in REWRITES
             ]
         else:
-            found = rewrite(module, force=force, skip=skip, cudagraphs=cudagraphs)
-        inductor.config[_PASS] = _SourceKey(inductor.config.get(_PASS, getattr(inductor_config, _PASS)))
+            found = rewrite(module, force=force, skip=skip)
+        # The rewritten graph is in those keys already. What our ops expand to, forward and backward, is not.
+        keys = inductor.config.get(_CACHE_KEYS, getattr(inductor_config, _CACHE_KEYS))
+        inductor.config[_CACHE_KEYS] = {**keys, __name__: source_digest()}
         compiled: Callable[..., Any] = inductor(module, inputs)
         decisions.publish(found)  # Not sooner: Inductor may make Dynamo trace the frame again.
         return compiled
@@ -92,24 +93,6 @@ def _recompile_once_on() -> None:
         for name in (*__name__.split(".")[1:], is_off.__name__):
             source = AttrSource(source, name)
         install_guard(CallFunctionNoArgsSource(source).make_guard(GuardBuilder.EQUALS_MATCH))
-
-
-class _SourceKey(CustomGraphPass):
-    """Puts our source into the keys of the compile caches, and runs the user's own passes.
-
-    The rewritten graph is in those keys already. What our ops expand to, forward and backward, is not.
-    """
-
-    def __init__(self, passes: Any) -> None:
-        self._passes = list(passes) if isinstance(passes, list | tuple) else [passes] if passes else []
-
-    def __call__(self, graph: torch.fx.Graph) -> None:
-        for user_pass in self._passes:
-            user_pass(graph)
-
-    def uuid(self) -> Any:
-        theirs = [x.uuid() if isinstance(x, CustomGraphPass) else None for x in self._passes]
-        return None if None in theirs else (source_digest(), *theirs)  # None turns the caches off.
 
 
 @functools.cache

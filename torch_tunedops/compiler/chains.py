@@ -22,6 +22,8 @@ def copies(graph: Graph, node: Node) -> Iterator[Node]:
 def settled(graph: Graph, node: Node) -> Node:
     """Return where a chain that has reached `node` should end: after any cast to a narrower dtype."""
     for copy in copies(graph, node):
+        if graph.state[copy].region != graph.state[node].region:
+            break
         best, value = example(node), example(copy)
         if value.dtype == best.dtype or value.dtype.itemsize < best.dtype.itemsize:
             node = copy

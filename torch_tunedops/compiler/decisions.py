@@ -55,7 +55,7 @@ def publish(decisions: Sequence[Decision]) -> None:
 def place_of(node: Node) -> str:
     for source, _ in reversed((node.meta.get("nn_module_stack") or {}).values()):
         # Dynamo spells a path as the expression that it guards, such as L['self']._modules['blocks'][0].ff
-        names = [name for name in re.findall(r"\w+", source)[2:] if name not in ("_modules", "_orig_mod")]
+        names = [name for name in re.findall(r"\w+", source)[2:] if name not in ("_modules", "_orig_mod", "__dict__")]
         if names:
             return ".".join(names)
     frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")

@@ -12,8 +12,9 @@ from torch_tunedops.arch import detect
 from torch_tunedops.compiler import editing, effects
 from torch_tunedops.compiler.decisions import Decision, place_of
 from torch_tunedops.compiler.graph import Graph
-from torch_tunedops.compiler.rewrites import REWRITES
+from torch_tunedops.compiler.rewrites import REWRITES, Propose
 from torch_tunedops.compiler.values import example
+from torch_tunedops.tuning.progress import summarise
 
 # The bodies of other higher-order ops, such as a score function or a custom backward, are left as they were written.
 _WRAPPERS = ("tag_activation_checkpoint", "invoke_subgraph", "cond", "wrap")
@@ -23,31 +24,25 @@ _WRAPPERS = ("tag_activation_checkpoint", "invoke_subgraph", "cond", "wrap")
 class _Choices:
     force: bool | None
     skip: Collection[str]
-    cudagraphs: bool
 
 
-def rewrite(
-    module: GraphModule, *, force: bool | None = None, skip: Collection[str] = (), cudagraphs: bool = False
-) -> list[Decision]:
+def rewrite(module: GraphModule, *, force: bool | None = None, skip: Collection[str] = ()) -> list[Decision]:
     """Rewrite one of Dynamo's graphs in place, and return the decisions in the graph's order.
 
     Args:
         force: apply each rewrite that matches, whether or not it pays. None: only in Triton's interpreter.
         skip: names of rewrites to leave out.
-        cudagraphs: whether the graph will be replayed from a CUDA graph.
     """
-    return _rewrite(module, effects.State.ambient(), _Choices(force, skip, cudagraphs), None, set())
+    return _rewrite(module, effects.State.ambient(), _Choices(force, skip), None, set())
 
 
 def _rewrite(
     module: GraphModule, state: effects.State, choices: _Choices, veto: str | None, seen: set[GraphModule]
 ) -> list[Decision]:
     seen.add(module)
-    if any(map(effects.starts_transform, module.graph.nodes)):
-        veto = "the graph has forward-mode AD or a torch.func transform"
     if "_checkpoint_context_fn" in module.meta:
         veto = "selective checkpointing chooses what to keep by PyTorch's ops"
-    graph = Graph(module.graph, state, choices.cudagraphs)
+    graph = Graph(module.graph, state)
     found: list[tuple[int, Decision]] = []
     for node in module.graph.nodes:
         for body in _bodies(module, node):
@@ -58,7 +53,7 @@ def _rewrite(
         for node in list(module.graph.nodes):
             if node._erased or node in graph.retired or not isinstance(example(node), torch.Tensor):
                 continue
-            if offers := list(propose(graph, node)):
+            if offers := _offers(propose, graph, node):
                 where = place_of(node)
                 applied, reason = (False, refusal) if refusal else _take_first(graph, node, offers, choices.force)
                 found.append((graph.position[node], Decision(name, applied, reason, where)))
@@ -67,11 +62,20 @@ def _rewrite(
     return [decision for _, decision in sorted(found, key=lambda pair: pair[0])]
 
 
+def _offers(propose: Propose, graph: Graph, node: Node) -> list[editing.Offer]:
+    try:
+        return list(propose(graph, node))
+    except Exception as error:  # A graph that Inductor can compile must never fail for the sake of a rewrite.
+        return [f"the match could not be read: {summarise(error)}"]
+
+
 def _take_first(graph: Graph, anchor: Node, offers: list[editing.Offer], force: bool | None) -> tuple[bool, str]:
     """Apply the first proposal that can be. Otherwise explain what stopped the best."""
     arch = detect(example(anchor).device)
     if arch.obstacle:
         return False, arch.obstacle
+    if graph.state[anchor].transforms:
+        return False, "the call is under forward-mode AD or a torch.func transform"
     reasons = []
     for offer in offers:
         if isinstance(offer, str):

@@ -12,9 +12,10 @@ from torch.fx import Node, map_arg
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_tunedops.compiler.graph import Graph
-from torch_tunedops.compiler.values import example, memory_order, same_shape
+from torch_tunedops.compiler.values import example, hint, memory_order, same_shape
 from torch_tunedops.ops.checks import known
 from torch_tunedops.ops.registry import report_fallback
+from torch_tunedops.tuning.progress import summarise
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
@@ -75,8 +76,8 @@ class Editor:
         try:
             with graph.state[node].entered(fake.device.type), fake.fake_mode, enable_python_dispatcher(), watcher:
                 node.meta["example_value"] = function(*map_arg(args, example), **map_arg(kwargs, example))
-        except (RuntimeError, ValueError, TypeError) as error:
-            raise Declined(f"the op refuses these arguments: {str(error).splitlines()[0]}") from error
+        except Exception as error:
+            raise Declined(f"the op refuses these arguments: {summarise(error)}") from error
         self.fallback = self.fallback or watcher.reason
         return node
 
@@ -84,6 +85,12 @@ class Editor:
         """Make the call that `node` makes, with some arguments swapped."""
         args, kwargs = map_arg((node.args, node.kwargs), lambda x: swaps.get(x, x))
         return self.call(node.target, *args, **kwargs)
+
+    def with_rows(self, node: Node | None) -> Node | None:
+        """The kernels read along the last dim. Inductor can usually write a tensor that way at no cost."""
+        if node is None or not example(node).dim() or hint(example(node).stride(-1)) <= 1:
+            return node
+        return node if hint(example(node).shape[-1]) == 1 else self.call("contiguous", node)
 
     def size(self, node: Node, dim: int) -> Node | int:
         size = example(node).shape[dim]
@@ -172,6 +179,8 @@ def _undisturbed_chain(graph: Graph, added: list[Node], last: list[Node]) -> set
         for operand in operands.intersection(node.all_input_nodes):
             if graph.is_written(operand, node, last[-1]):
                 raise Declined("an operand is changed in place in the middle of the chain")
+    if example(last[0]).requires_grad and any(graph.is_overwritten(operand, last[-1]) for operand in operands):
+        raise Declined("an operand that the op may keep for its backward pass is changed in place later")
     steps = [node for node in chain if graph.origin(node) is node]
     if len({graph.state[node].region for node in [*steps, *last]}) > 1:
         raise Declined("the chain crosses the edge of a `with` block, such as autocast or no_grad")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import operator
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -15,17 +14,17 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
 from torch_tunedops.compiler.values import example
+from torch_tunedops.ops import transforms
 from torch_tunedops.ops.attention.native import enabled_backends
 
-_ASSIGNMENTS = {
-    "setitem",
-    "delitem",
-    *(name for name in vars(operator) if name[0] == "i" and name[1:] in vars(operator)),
-}
-_ASSIGNMENTS |= {"iand", "ior"}
-_UPDATES_BUFFERS = {"batch_norm", "instance_norm", "embedding", "embedding_bag"}
+_ASSIGNMENTS = {"setitem", "iadd", "isub", "imul", "itruediv", "idiv", "ifloordiv", "imod", "ipow", "imatmul"}
+_ASSIGNMENTS |= {"iand", "ior", "ixor", "ilshift", "irshift"}
+_UPDATES_BUFFERS = {"batch_norm", "instance_norm", "embedding", "embedding_bag"}  # The last two with `max_norm`.
 _RESHAPES_IN_PLACE = {"t_", "transpose_", "swapdims_", "swapaxes_", "squeeze_", "unsqueeze_", "as_strided_"}
 _RESHAPES_IN_PLACE |= {"resize_", "resize_as_", "set_"}
+_TRANSFORMS = {"_enter_dual_level": 1, "_exit_dual_level": -1}
+_TRANSFORMS |= {f"_{kind}_increment_nesting": 1 for kind in ("vmap", "grad", "jvp", "func")}
+_TRANSFORMS |= {f"_{kind}_decrement_nesting": -1 for kind in ("vmap", "grad", "jvp", "func")}
 _CHECKS = ("_check", "_assert", "sym_constrain_range", "_log_api_usage_once")
 
 
@@ -36,18 +35,20 @@ class State:
     Attributes:
         autocast: the dtype for each kind of device on which it is on.
         math_only: whether `sdpa_kernel` has ruled out every fused attention kernel.
+        transforms: how many `torch.func` transforms and levels of forward-mode AD are open.
         region: differs between two nodes if anything that might change the state stands between them.
     """
 
     grad: bool
     autocast: dict[str, torch.dtype] = field(default_factory=dict)
     math_only: bool = False
+    transforms: int = 0
     region: int = 0
 
     @classmethod
     def ambient(cls) -> State:
         autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)}
-        return cls(torch.is_grad_enabled(), autocast, enabled_backends() == ("math",))
+        return cls(torch.is_grad_enabled(), autocast, enabled_backends() == ("math",), int(transforms.active()))
 
     @contextmanager
     def entered(self, kind: str) -> Iterator[None]:
@@ -82,6 +83,8 @@ def states(nodes: list[Node], state: State) -> dict[Node, State]:
         elif name == "_sdpa_kernel":
             chosen = [x.args[0] for x in node.all_input_nodes if _name(x) == "_backend_from_string"]
             state = replace(state, math_only=chosen == ["MATH"])
+        elif name in _TRANSFORMS:
+            state = replace(state, transforms=state.transforms + _TRANSFORMS[name])
         elif not _may_change_state(node):
             continue
         state = replace(state, region=state.region + 1)
@@ -106,8 +109,14 @@ def _may_change_state(node: Node) -> bool:
 
 def storages(node: Node) -> set[Hashable]:
     """Identify the memory of a node's tensors. A view has its base's."""
-    tensors = [x for x in tree_leaves(example(node)) if isinstance(x, torch.Tensor)]
+    tensors = [_unwrapped(x) for x in tree_leaves(example(node)) if isinstance(x, torch.Tensor)]
     return {StorageWeakRef(x.untyped_storage()) for x in tensors if x.layout == torch.strided}
+
+
+def _unwrapped(x: torch.Tensor) -> torch.Tensor:
+    while torch._C._functorch.is_functorch_wrapped_tensor(x):
+        x = torch._C._functorch.get_unwrapped(x)
+    return x
 
 
 def written(node: Node) -> list[Node]:
@@ -135,11 +144,6 @@ def written(node: Node) -> list[Node]:
 def reshapes_in_place(node: Node) -> bool:
     """After such a call, the fake value of its argument no longer says what earlier nodes saw."""
     return _name(node) in _RESHAPES_IN_PLACE
-
-
-def starts_transform(node: Node) -> bool:
-    name = _name(node)
-    return (name.endswith("_increment_nesting") and "autocast" not in name) or name == "_enter_dual_level"
 
 
 def _asks_in_place(node: Node) -> bool:

@@ -16,17 +16,18 @@ _OUTSIDE = "the graph's inputs"  # A later call may pass tensors that overlap, s
 
 
 class Graph:
-    """
+    """The nodes' order, states and writes are read once, and kept up to date as rewrites replace nodes.
+
     Attributes:
         state: what each node runs in.
         position: orders the nodes. A new one takes that of the node that it replaces.
         retired: nodes of a rewritten chain that stay only because something reads their shape or dtype.
-        cudagraphs: whether the graph will be replayed, so that host time does not count.
+        has_convolutions: whether any node is a 2-D convolution.
     """
 
-    def __init__(self, graph: torch.fx.Graph, state: effects.State, cudagraphs: bool) -> None:
+    def __init__(self, graph: torch.fx.Graph, state: effects.State) -> None:
         nodes = list(graph.nodes)
-        self.fx, self.cudagraphs = graph, cudagraphs
+        self.fx = graph
         self.state = effects.states(nodes, state)
         self.position = {node: index for index, node in enumerate(nodes)}
         self.retired: set[Node] = set()
@@ -93,6 +94,10 @@ class Graph:
         first, last = self.position[since or node], self.position[until] if until else math.inf
         return any(first < at < last for key in self._memory(node) for at in self._writes.get(key, ()))
 
+    def is_overwritten(self, node: Node, since: Node) -> bool:
+        """Say whether a later node writes to this very tensor or a view of it, which autograd would notice."""
+        return any(at > self.position[since] for key in effects.storages(node) for at in self._writes.get(key, ()))
+
     def is_reshaped(self, node: Node) -> bool:
         return not self._reshaped.isdisjoint(effects.storages(node))
 
@@ -120,4 +125,5 @@ class Graph:
         return node
 
     def _memory(self, node: Node) -> set[Hashable]:
-        return {_OUTSIDE if key in self._inputs else key for key in effects.storages(node)}
+        keys = effects.storages(node)
+        return keys if keys.isdisjoint(self._inputs) else {*keys, _OUTSIDE}

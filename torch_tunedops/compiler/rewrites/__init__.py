@@ -19,7 +19,9 @@ from torch_tunedops.compiler.rewrites import (
     split_linear,
 )
 
-REWRITES: dict[str, Callable[[Graph, Node], Iterator[Offer]]] = {
+Propose = Callable[[Graph, Node], Iterator[Offer]]
+
+REWRITES: dict[str, Propose] = {
     "rejoin": rejoin.propose,
     "split_linear": split_linear.propose,
     "attention": attention.propose,

@@ -23,7 +23,7 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
 
     def proposal(last: Node, scale: list[Node], shift: Node | None) -> Proposal:
         def build(editor: Editor) -> Node:
-            operands = map(graph.origin, (call.input, call.weight, call.bias))
+            operands = editor.with_rows(graph.origin(call.input)), graph.origin(call.weight), graph.origin(call.bias)
             modulation = dict(scale=_without_the_one(editor, *scale) if scale else None, shift=graph.origin(shift))
             return editor.call(torch.ops.tuned.layer_norm.default, *operands, call.eps, **modulation)
 
@@ -46,7 +46,7 @@ def _scale(graph: Graph, factor: Node) -> list[Node]:
     while (view := calls.read(path[0], "reshape", "getitem")) and is_float(view.input):
         path.insert(0, view.input)
     for one, scale in calls.either_way(path[0], "add"):
-        if is_float(scale) and equals(one, 1) and not graph.is_written(path[0]):
+        if is_float(scale) and equals(one, 1) and not any(map(graph.is_written, path)):
             return [graph.origin(scale), *path]
     return []
 

@@ -14,7 +14,7 @@ from torch.fx import Node
 from torch_tunedops.compiler import calls, chains, pairs, payoff
 from torch_tunedops.compiler.editing import Editor, Offer, Proposal
 from torch_tunedops.compiler.graph import Graph
-from torch_tunedops.compiler.values import example, is_float
+from torch_tunedops.compiler.values import example, is_float, same_shape
 
 _GATED = {"gelu": "geglu", "silu": "swiglu"}
 
@@ -59,7 +59,9 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
 
 def read_linear(node: Node) -> SimpleNamespace | None:
     call = calls.read(node, "linear")
-    return call if call and is_float(node) and example(call.weight).dim() == 2 else None
+    if call is None or not is_float(node) or example(call.weight).dim() != 2:
+        return None
+    return call if call.bias is None or same_shape(example(call.bias).shape, example(node).shape[-1:]) else None
 
 
 def objection_to(graph: Graph, node: Node, epilogue: Epilogue) -> str | None:
@@ -122,7 +124,7 @@ def _build(call: SimpleNamespace, epilogue: Epilogue, editor: Editor) -> Node:
     op, activation = torch.ops.tuned.linear.default, epilogue.activation
     if not epilogue.takes_two_calls:
         activation = activation if epilogue.activated_half is None else _GATED[str(activation)]
-        rest = dict(activation=activation, gate=epilogue.gate, residual=epilogue.residual)
+        rest = dict(activation=activation, gate=epilogue.gate, residual=editor.with_rows(epilogue.residual))
         return editor.call(op, call.input, call.weight, call.bias, **rest)
 
     def half(index: int) -> list[Node | None]:

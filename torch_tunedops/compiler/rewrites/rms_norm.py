@@ -33,7 +33,7 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
         last = example(norm.end).dim() - 1
         order = [*(dim for dim in memory_order(norm.end) if dim != last), last]
         op = torch.ops.tuned.rms_norm.default
-        return editor.in_order(norm.input, order, lambda x: editor.call(op, x, norm.weight, norm.eps))
+        return editor.in_order(norm.input, order, lambda x: editor.call(op, editor.with_rows(x), norm.weight, norm.eps))
 
     yield Proposal("rms_norm", norm.end, build, payoff.norm(graph, norm.end))
 

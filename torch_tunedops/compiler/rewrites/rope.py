@@ -43,7 +43,13 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
         def build(editor: Editor) -> Node:
             input, extra = (norm.input, dict(norm_weight=norm.weight, eps=norm.eps)) if norm else (rotation.input, {})
             tables = _tables(editor, rotation.tables)
-            return editor.call(torch.ops.tuned.rope.default, input, *tables, interleaved=rotation.interleaved, **extra)
+            return editor.call(
+                torch.ops.tuned.rope.default,
+                editor.with_rows(input),
+                *tables,
+                interleaved=rotation.interleaved,
+                **extra,
+            )
 
         # Inductor has no kernels for complex numbers, so there any size pays.
         small = payoff.too_small(end, "rope") if len(rotation.tables) == 2 else None
@@ -115,9 +121,8 @@ def _are_tables(node: Node, *tables: Any) -> bool:
     )
 
 
-def _tables(editor: Editor, tables: tuple[Node, ...]) -> list[Node]:
-    """Every head reads the tables, so rows with gaps are worth packing first."""
+def _tables(editor: Editor, tables: tuple[Node, ...]) -> list[Node | None]:
     if len(tables) == 1:
         real = editor.call(torch.view_as_real, editor.call("resolve_conj", tables[0]))
         tables = tuple(editor.call(operator.getitem, real, (..., index)) for index in range(2))
-    return [x if same(example(x).stride(-1), 1) else editor.call("contiguous", x) for x in tables]
+    return list(map(editor.with_rows, tables))

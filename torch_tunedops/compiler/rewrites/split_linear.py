@@ -54,5 +54,7 @@ def _build(call: SimpleNamespace, parts: list[Node], epilogue: Epilogue, editor:
     op = torch.ops.tuned.linear.default
     first, second = (editor.size(part, -1) for part in parts)
     weights = editor.call("narrow", call.weight, 1, 0, first), editor.call("narrow", call.weight, 1, first, second)
-    total = editor.call(op, parts[0], weights[0], call.bias, gate=epilogue.gate, residual=epilogue.residual)
+    total = editor.call(
+        op, parts[0], weights[0], call.bias, gate=epilogue.gate, residual=editor.with_rows(epilogue.residual)
+    )
     return editor.call(op, parts[1], weights[1], gate=epilogue.gate, residual=total)
