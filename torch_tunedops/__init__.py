@@ -12,6 +12,7 @@ from torch_tunedops.integrations.sdpa import patch_sdpa
 from torch_tunedops.ops import batching as _batching
 from torch_tunedops.ops import flops as _flops
 from torch_tunedops.ops.attention.functional import scaled_dot_product_attention
+from torch_tunedops.ops.attention.variants.functional import flash_attn_func, flash_attn_varlen_func
 from torch_tunedops.tuning.autotune import max_autotune
 
 _batching.register()
@@ -19,4 +20,14 @@ _dtensor.register()
 _flops.register()
 _transformers.register()
 
-__all__ = ["__version__", "max_autotune", "patch_sdpa", "rewrites", "scaled_dot_product_attention", "settings", "trace"]
+__all__ = [
+    "__version__",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "max_autotune",
+    "patch_sdpa",
+    "rewrites",
+    "scaled_dot_product_attention",
+    "settings",
+    "trace",
+]

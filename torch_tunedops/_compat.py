@@ -50,6 +50,23 @@ def tma_copies() -> tuple[Any, Any]:
     return tma.async_copy_global_to_shared, tma.async_copy_shared_to_global
 
 
+def tma_addition() -> Any:
+    """Return Gluon's asynchronous addition to global memory. At first only its builder had one."""
+    from triton.experimental.gluon.language.nvidia.hopper import tma
+
+    if hasattr(tma, "async_atomic_add"):
+        return tma.async_atomic_add
+    from triton._C.libtriton import ir
+    from triton.experimental.gluon.language._core import builtin
+
+    @builtin
+    def add(descriptor: Any, coordinates: Any, source: Any, _semantic: Any = None) -> None:
+        at = _semantic._convert_to_ir_values(coordinates, require_i64=False)
+        _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, at, source.handle)
+
+    return add
+
+
 def reinterpret_shared() -> Any:
     """Return the method that views a Gluon buffer in another shape, which was private at first."""
     from triton.experimental.gluon.language import shared_memory_descriptor as buffer

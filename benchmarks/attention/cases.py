@@ -139,3 +139,9 @@ HUNYUAN = Case("HunyuanVideo", (1, 24, 119056, 119056, 128), BF16, mask="bool", 
 
 FIRST_KEY, FURTHER_KEY, OTHER_KERNELS = "first key", "other lengths", "another head dim and dtype"
 SEARCHES = {FLUX: FIRST_KEY, WAN_CROSS: FURTHER_KEY, WAN_SELF: FURTHER_KEY, SDXL: OTHER_KERNELS}
+
+TRAINING = (SDXL, SD35, FLUX)
+OTHER_TRAINING = (
+    Case("Causal, trained", (2, 32, 4096, 4096, 128), BF16, causal=True),
+    Case("Wan 1.3B cross, trained", (1, 12, 32760, 512, 128), BF16),
+)

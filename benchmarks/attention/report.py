@@ -105,6 +105,25 @@ def _efforts(rows: list[Json]) -> str:
     return table(["Call", "quick, µs", "max, µs", "Gap", "quick's winner", "max's winner"], lines)
 
 
+def _training(rows: list[Json]) -> str:
+    lines = [
+        [
+            row["name"],
+            LABELS.get(name, name.capitalize()),
+            f"{entry['us']:.1f}",
+            f"{entry['speedup']:.3f}x",
+            f"{entry['spread']:.1%}",
+            f"{entry['error']['relative_l2']:.2e}",
+            mebibytes(entry["extra_bytes"]),
+            ", ".join(_kernel(kernel, options=False) for kernel in entry["kernels"]),
+        ]
+        for row in rows
+        for name, entry in row["contenders"].items()
+    ]
+    header = ["Call", "Contender", "µs", "Speed", "Spread", "Error of the query's gradient", "Extra MiB", "Kernels"]
+    return table(header, lines)
+
+
 _SECTIONS: dict[str, tuple[str, Callable[[list[Json]], str]]] = {
     "headline": ("The headline set", _speed),
     "wild": ("Scores scaled by 60", _speed),
@@ -113,6 +132,7 @@ _SECTIONS: dict[str, tuple[str, Callable[[list[Json]], str]]] = {
     "hunyuan": ("HunyuanVideo's masked call", _speed),
     "search": ("Search time", _search),
     "other": ("Other shapes", _speed),
+    "training": ("Forward and backward, and backward alone", _training),
     "efforts": ("A quick search beside an exhaustive one", _efforts),
 }
 REPORT = Report("Attention", _SECTIONS, LABELS, targets.judge)

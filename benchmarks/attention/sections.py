@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
-from benchmarks.attention import cases, efforts, host, memory, search, speed
+from benchmarks.attention import cases, efforts, host, memory, search, speed, training
 from benchmarks.attention.cases import Case
 from benchmarks.results import Json
 from benchmarks.runner import Options, Section, measure_row
 from benchmarks.timing import Effort
 
-NAMES = ("headline", "wild", "host", "memory", "hunyuan", "search", "other", "efforts")
+NAMES = ("headline", "wild", "host", "memory", "hunyuan", "search", "other", "efforts", "training")
 
 
 def start(name: str, options: Options) -> Section:
@@ -28,6 +28,9 @@ def start(name: str, options: Options) -> Section:
             shorter = Effort(effort.rounds, effort.settle_ms / 2, effort.measure_ms / 2)
             measure = functools.partial(efforts.measure, effort=shorter)
             return Section(f"each search's own winner, as the {shorter}", _rows(cases.HEADLINE, measure, options))
+        case "training":
+            measure = functools.partial(training.measure, effort=effort)
+            return Section(str(effort), _rows((*cases.TRAINING, *cases.OTHER_TRAINING), measure, options))
         case "hunyuan":
             return _speed([cases.HUNYUAN], ("sdpa", "ours"), Effort(effort.rounds, single_calls=True), options)
         case "host":

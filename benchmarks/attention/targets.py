@@ -32,7 +32,7 @@ def judge(results: Json) -> list[Verdict]:
         return rows("search", [case for case in cases.SEARCHES if cases.SEARCHES[case] == kind])
 
     headline, wild, other = rows("headline", cases.HEADLINE), rows("wild", cases.WILD), rows("other", cases.OTHER)
-    memory = rows("memory", cases.MEMORY)
+    memory, training = rows("memory", cases.MEMORY), rows("training", cases.TRAINING)
     mean_speed, error = mean_at_least("ours", 1.10), error_within_twice("sdpa")
     checks: list[tuple[str, list[Json], Check]] = [
         ("Our kernel: at least 1.10x SDPA, geometric mean of the headline set", headline, mean_speed),
@@ -56,6 +56,9 @@ def judge(results: Json) -> list[Verdict]:
         ("A warm call costs the host at most 1.5x SDPA's", rows("host", cases.HOST), _host_cost("never")),
         ("The same where PyTorch's kernel serves it", rows("host", cases.HOST), _host_cost("always")),
         ("A quick search comes within 3% of an exhaustive one", rows("efforts", cases.HEADLINE), _quick_gap),
+        ("Our backward at least 0.90x cuDNN's", training, at_least("our backward", 0.90)),
+        ("Default setting: forward and backward at least 1.02x SDPA", training, at_least("default", 1.02)),
+        ("Training: error at most twice SDPA's", training, error),
     ]
     return [verdict(*check) for check in checks]
 

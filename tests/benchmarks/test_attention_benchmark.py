@@ -34,7 +34,7 @@ def test_every_contender_is_timed_and_checked(smoke):
     assert "flash2" not in headline["PixArt cross"]["contenders"]
     assert flux["ours"]["implementation"] in {"hopper", "portable"}
     assert flux["ours"]["speedup"] == pytest.approx(flux["sdpa"]["us"] / flux["ours"]["us"])
-    for section in ("headline", "wild", "other", "hunyuan"):
+    for section in ("headline", "wild", "other", "hunyuan", "training"):
         for row in rows(smoke, section).values():
             assert all(0 < entry["error"]["relative_l2"] < 0.01 for entry in row["contenders"].values())
 

@@ -19,7 +19,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torch_tunedops import _compat
 
-_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.bool: "u8"}
+_TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
+_TYPES |= {torch.bool: "u8", torch.int32: "i32", torch.int64: "i64"}
 _KEPT_DESCRIPTORS = 256
 
 

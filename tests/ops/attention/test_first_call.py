@@ -13,7 +13,7 @@ import torch
 
 import torch_tunedops as tt
 from tests.ops.attention.oracle import Call, assert_right, holes, random_call, same_bits
-from torch_tunedops.ops.attention import trial
+from torch_tunedops.ops.attention.noise import shrink
 from torch_tunedops.ops.attention.op import dispatcher
 from torch_tunedops.ops.attention.task import AttentionTask, describe
 from torch_tunedops.tuning.contract import WrongAnswer
@@ -120,7 +120,7 @@ def test_different_kinds_of_work_have_different_keys():
 )
 def test_a_huge_call_is_searched_on_a_bounded_one_of_the_same_kind(device, sizes, causal):
     task = without_storage(device, *sizes, causal=causal)
-    p = trial.shrink(task.problem, replace(task.arch, name="sm90"))
+    p = shrink(task.problem, replace(task.arch, name="sm90"))
     assert 0 < p.flops <= 1e13
     assert p.slices * (p.q_len + p.kv_len) * (p.qk_dim + p.v_dim) * 2 <= 2**29
     assert (p.dtype, p.qk_dim, p.v_dim, p.causal) == (torch.float16, 64, 64, causal)

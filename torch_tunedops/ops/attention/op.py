@@ -10,13 +10,23 @@ from torch.autograd import forward_ad
 
 from torch_tunedops._trace import record
 from torch_tunedops.ops import registry, transforms
-from torch_tunedops.ops.attention import native, shapes
+from torch_tunedops.ops.attention import native, shapes, training
 from torch_tunedops.ops.attention.problem import DTYPES
 from torch_tunedops.ops.attention.task import describe
+from torch_tunedops.ops.attention.variants import native as variant_native
+from torch_tunedops.ops.attention.variants import task as variant_task
+from torch_tunedops.ops.attention.variants.call import Call
 from torch_tunedops.tuning.dispatch import Dispatcher
 
 NAME = "flash_attn"
-dispatcher = Dispatcher(NAME, describe, native.infer)
+
+
+def _either(plain: Callable[..., Any], variant: Callable[..., Any]) -> Callable[..., Any]:
+    """The variants' forward calls share this op's name, tables and cache. They have more arguments."""
+    return lambda *args: variant(*args) if len(args) == len(Call._fields) else plain(*args)
+
+
+dispatcher = Dispatcher(NAME, _either(describe, variant_task.describe), _either(native.infer, variant_native.forward))
 
 _NEEDS_GRADIENTS = "the call needs gradients"
 
@@ -104,6 +114,13 @@ def attend(
         or value.requires_grad
         or (attn_mask is not None and attn_mask.requires_grad)
     ):
+        if (
+            attn_mask is None
+            and dropout_p == 0
+            and training.takes(query, key, value, enable_gqa, infer is _opaque_infer)
+        ):
+            call = Call(query, key, value, scale=scale, bottom_right=False, right=0 if is_causal else -1)
+            return torch.ops.tuned._flash_attn_with_lse.default(*call)[0]
         reason = _NEEDS_GRADIENTS
     elif dropout_p != 0:
         reason = "the call has dropout"

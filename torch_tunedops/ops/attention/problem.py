@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ DTYPES = (torch.float16, torch.bfloat16)
 MAX_HEAD_DIM = 256
 LOG2_E = 1.4426950408889634
 QUERY, KEY, VALUE, OUT, MASK = range(5)
+LSE, SLOPES, SINK, SEED, QUERY_STARTS, KEY_STARTS = range(5, 11)
+GRAD, TO_QUERY, TO_KEY, TO_VALUE, *WORKSPACE = range(11, 17)
 """The order in which a bound launch takes its tensors."""
 
 
@@ -25,6 +28,35 @@ class Strides(NamedTuple):
     head: int
     row: int
     column: int
+
+    @classmethod
+    def of(cls, shape: Sequence[int], strides: Sequence[int]) -> Strides:
+        """Of a tensor with four dims."""
+        return cls(0, *(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)))
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What a call has beyond SDPA's contract. See `variants.call.Call`.
+
+    Attributes:
+        slope_stride: from one sequence's ALiBi slopes to the next's, if there are any.
+        sequences: how many are packed into the batch of one, or 0.
+    """
+
+    bottom_right: bool = False
+    left: int = -1
+    right: int = -1
+    softcap: float = 0.0
+    slope_stride: int | None = None
+    sink: bool = False
+    dropout: float = 0.0
+    sequences: int = 0
+    longest_query: int = 0
+    longest_key: int = 0
+
+
+PLAIN = Variant()
 
 
 @dataclass(frozen=True)
@@ -60,6 +92,25 @@ class Problem:
     mask_aligned: bool
     """The mask varies by row, and its rows are contiguous and start on a multiple of 16 bytes."""
 
+    variant: Variant | None = None
+    """With one, the call has four dims and also returns its log-sum-exp."""
+
+    def unpacked(self) -> Problem:
+        """Return about as much work in a batch of equal lengths. Its strides are no longer valid."""
+        v = self.variant or PLAIN
+        if not v.sequences:
+            return self
+        q_len, kv_len = min(max(v.longest_query, 1), self.q_len), min(max(v.longest_key, 1), self.kv_len)
+        return replace(self, batch=min(-(-self.q_len // q_len), v.sequences), q_len=q_len, kv_len=kv_len)
+
+    @property
+    def has_sdpas_scores(self) -> bool:
+        """Whether the call differs from one of SDPA's in nothing but its log-sum-exp."""
+        v = self.variant or PLAIN
+        shifted = self.causal and v.bottom_right and self.q_len != self.kv_len
+        modified = v.softcap or v.slope_stride is not None or v.sink or v.dropout or v.sequences
+        return not (shifted or modified or v.left >= 0 or v.right > 0)
+
     @property
     def mask_kind(self) -> str:
         """A "key" mask is the same for every query row."""
@@ -75,6 +126,25 @@ class Problem:
     @property
     def flops(self) -> int:
         return 2 * self.slices * self.q_len * self.kv_len * (self.qk_dim + self.v_dim)
+
+
+@dataclass(frozen=True)
+class Backward:
+    """The strides of the output's gradient and of the three results. `to_scores` asks for every score's gradient."""
+
+    forward: Problem
+    grad: Strides
+    to_query: Strides
+    to_key: Strides
+    to_value: Strides
+    to_scores: bool
+    has_lse_gradient: bool
+    deterministic: bool
+
+
+def dropout_threshold(probability: float) -> int:
+    """A weight is dropped if its 16 random bits are less than this."""
+    return round(probability * 2**16)
 
 
 def split_dim(dim: int, narrowest: int = 16) -> tuple[int, int]:

@@ -15,52 +15,17 @@ import torch
 
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops.attention import native, reference
+from torch_tunedops.ops.attention.noise import Noise, shrink
 from torch_tunedops.ops.attention.problem import Problem, Strides
-from torch_tunedops.ops.attention.shapes import dense_strides
 from torch_tunedops.tuning.contract import NATIVE, Config, Resources, Unsupported, WrongAnswer
 from torch_tunedops.tuning.launch import Launch
 from torch_tunedops.tuning.resources import resources
 
-_MOST_FLOPS = 4e12  # About 6 ms on an H100, and still many waves of tiles.
-_MOST_ELEMENTS = 2**27
 _CHECKED_ROWS = 24
 
 
-def shrink(problem: Problem, arch: Arch) -> Problem:
-    """Return a problem of the same kind that is quick to time. Its strides are no longer valid."""
-    p = replace(problem, outer=1, batch=problem.outer * problem.batch)
-    group = math.lcm(p.key_group, p.value_group)
-    if arch.is_interpreter:
-        p = replace(p, batch=1, heads=1, key_group=1, value_group=1)
-        return replace(p, q_len=min(p.q_len, 48), kv_len=min(p.kv_len, 144))
-    while p.flops > _MOST_FLOPS or _elements(p) > _MOST_ELEMENTS:
-        if p.batch > 1:
-            p = replace(p, batch=-(-p.batch // 2))
-        elif p.heads > group:
-            p = replace(p, heads=p.heads // group // 2 * group)
-        elif p.heads > 1:
-            p, group = replace(p, heads=1, key_group=1, value_group=1), 1
-        elif p.causal:
-            p = replace(p, q_len=-(-p.q_len // 2), kv_len=-(-p.kv_len // 2))
-        elif p.kv_len >= min(p.q_len, 4096):
-            p = replace(p, kv_len=p.kv_len // 2)
-        else:
-            p = replace(p, q_len=p.q_len // 2)
-    return p
-
-
-def _elements(p: Problem) -> int:
-    operands = p.slices * (p.q_len + p.kv_len) * (p.qk_dim + p.v_dim)
-    return operands + (math.prod(_mask_shape(p)) if p.mask_dtype else 0)
-
-
-def _mask_shape(p: Problem) -> tuple[int, ...]:
-    varies = (p.mask.batch or p.mask.outer, p.mask.head, p.mask.row, True)
-    return tuple(n if v else 1 for n, v in zip((p.batch, p.heads, p.q_len, p.kv_len), varies, strict=True))
-
-
 def _strides(x: torch.Tensor) -> Strides:
-    return Strides(0, *(stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)))
+    return Strides.of(x.shape, x.stride())
 
 
 class AttentionTrial:
@@ -103,13 +68,10 @@ class _StandIn:
         hide_a_row: bool,
     ) -> None:
         self._arch, self._device, self._launch = arch, device, launch
-        self._generator = torch.Generator(device).manual_seed(0)
-        self._problem = p = problem
-        query = self._noise(p.heads, p.q_len, p.qk_dim, p.query)
-        key = self._noise(p.heads // p.key_group, p.kv_len, p.qk_dim, p.key)
-        value = self._noise(p.heads // p.value_group, p.kv_len, p.v_dim, p.value)
-        out = self._noise(p.heads, p.q_len, p.v_dim, p.out._replace(column=1))
-        mask = self._mask()
+        p, noise = problem, Noise(device)
+        query, key, value = noise.operands(p)
+        out = noise.tensor(p, p.heads, p.q_len, p.v_dim, p.out._replace(column=1))
+        mask = noise.mask(p)
         if hide_a_row and mask is not None and mask[..., 0].numel() > 1:
             mask[-1, -1, -1] = False if mask.dtype == torch.bool else -math.inf
         self._tensors = (query, key, value, out, mask)
@@ -146,34 +108,6 @@ class _StandIn:
             raise Unsupported("PyTorch has no sound fused kernel for this call")
         arguments = (query, key, value, mask, p.causal, None, max(p.key_group, p.value_group) > 1)
         return lambda: native.infer(*arguments)
-
-    def _noise(self, heads: int, rows: int, dim: int, like: Strides) -> torch.Tensor:
-        p = self._problem
-        shape = (p.batch, heads, rows, dim)
-        order = [0, 2, 1, 3] if 0 < like.head < like.row else [0, 1, 2, 3]
-        if like.column > like.row > 0:
-            order = [0, 1, 3, 2]
-        flat = torch.empty(math.prod(shape), dtype=p.dtype, device=self._device).normal_(generator=self._generator)
-        return flat.as_strided(shape, dense_strides(shape, order))
-
-    def _mask(self) -> torch.Tensor | None:
-        """A key mask pads the last eighth of a prompt of up to 512 tokens. A dense one is noise."""
-        p = self._problem
-        if p.mask_dtype is None:
-            return None
-        *leading, keys = _mask_shape(p)
-        padded = -(-keys // 16) * 16 if p.mask_aligned else keys
-        mask = torch.empty(*leading, padded, dtype=p.mask_dtype, device=self._device)[..., :keys]
-        if p.mask_kind == "key":
-            prompt = min(keys, 512)
-            mask.fill_(p.mask_dtype == torch.bool)[..., prompt - prompt // 8 : prompt] = (
-                False if p.mask_dtype == torch.bool else -1e4
-            )
-        elif p.mask_dtype == torch.bool:
-            mask.bernoulli_(0.8, generator=self._generator)[..., 0] = True
-        else:
-            mask.normal_(generator=self._generator)
-        return mask
 
     def _sample(self, x: torch.Tensor) -> torch.Tensor:
         return torch.stack([x[batch, head, self._rows] for batch, head in self._matrices]).cpu()

@@ -111,6 +111,14 @@ def _finish(
 
 
 @gluon.jit
+def _save_lse(saved: gl.tuple, at: gl.tuple, reference: gl.tensor, total: gl.tensor) -> None:
+    lse, q_len = saved
+    rows = at[1] + gl.arange(0, ROWS, reference.type.layout)
+    base_2 = reference + gl.log2(gl.convert_layout(gl.sum(total, 1), reference.type.layout, assert_trivial=True))
+    gl.store(lse + at[0] * q_len + rows, base_2 * 0.6931471805599453, rows < q_len)
+
+
+@gluon.jit
 def _consume(
     shared: gl.tuple,
     GROUP: gl.constexpr,
@@ -120,7 +128,7 @@ def _consume(
     Q_IN_REGISTERS: gl.constexpr,
     TURNS: gl.constexpr,
 ) -> None:
-    o_desc, buffers, full, sizes, scales, masking = shared
+    o_desc, buffers, full, sizes, scales, masking, saved = shared
     q_smem, k_smem, v_smem, o_smem = buffers
     q_full, k_full, v_full = full
     stage = (k_smem, v_smem, k_full, v_full)
@@ -222,6 +230,8 @@ def _consume(
             if redo:
                 p = _clear(p)  # the stage's values have been applied already
                 redos_left -= 1
+        if len(saved) == 2:
+            _save_lse(saved, (batch * sizes[4] + head, row), reference, total)
         if not Q_IN_REGISTERS:
             warpgroups.arrive(barriers.QUERY_FREE + q_ring[0], THREADS)
         q_ring = warpgroups.advance(q_ring, Q_STAGES)
@@ -256,8 +266,10 @@ def tuned_attention_hopper(
     o_main: gl.tensor,
     o_tail: gl.tensor,
     mask: gl.tensor,
+    lse: gl.tensor,
     mask_strides: gl.tuple,
     sizes: gl.tuple,
+    q_len: gl.tensor,
     head_groups: gl.tuple,
     scales: gl.tuple,
     GROUPS: gl.constexpr,
@@ -282,7 +294,15 @@ def tuned_attention_hopper(
     )
     MASKED: gl.constexpr = mask is not None
     masking = (mask, mask_strides, scales[2]) if MASKED else scales[2]
-    shared = (o_desc, buffers, full, sizes, (scales[0], scales[1]), masking)
+    shared = (
+        o_desc,
+        buffers,
+        full,
+        sizes,
+        (scales[0], scales[1]),
+        masking,
+        (lse, q_len) if lse is not None else (scales[0],),
+    )
     loads = (q_desc, k_desc, v_desc)
     if GROUPS == 2:
         gl.warp_specialize(

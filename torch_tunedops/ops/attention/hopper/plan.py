@@ -7,10 +7,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from torch_tunedops._compat import COPIES_REGISTER_OPERANDS
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops.attention.hopper.schedule import ROWS, schedule
-from torch_tunedops.ops.attention.problem import KEY, LOG2_E, MASK, OUT, QUERY, VALUE, Problem, Strides, split_dim
+from torch_tunedops.ops.attention.problem import KEY, LOG2_E, LSE, MASK, OUT, QUERY, VALUE, Problem, Strides, split_dim
 from torch_tunedops.tuning.contract import Config
 from torch_tunedops.tuning.launch import Descriptor, Launch, Pointer, Scalar
 
@@ -31,7 +33,8 @@ _SMALL_BUFFERS = 2048  # Barriers, and a block of the key mask.
 def covers(problem: Problem, arch: Arch) -> bool:
     p = problem
     addressable = p.aligned and p.outer == 1 and max(*p.query, *p.key, *p.value, *p.out) < 2**39
-    return arch.has_wgmma and addressable and p.mask_kind != "dense" and 2**-30 <= p.scale <= 2**30
+    plain = p.has_sdpas_scores and p.mask_kind != "dense"
+    return arch.has_wgmma and addressable and plain and 2**-30 <= p.scale <= 2**30
 
 
 def fits(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> bool:
@@ -93,8 +96,10 @@ def launch(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> Launch:
         **pieces("v", VALUE, p.value, (p.heads // p.value_group, p.kv_len, p.v_dim), keys),
         **pieces("o", OUT, p.out, (p.heads, p.q_len, p.v_dim), ROWS),
         "mask": None if p.mask_dtype is None else Pointer(MASK, p.mask_dtype),
+        "lse": None if p.variant is None else Pointer(LSE, torch.float32),
         "mask_strides": Scalar((p.mask.batch, p.mask.head, p.mask.column), "i64"),
         "sizes": Scalar((p.slices * (tiles.tall + tiles.short), p.slices * tiles.tall, *tiles[:2], p.heads, p.kv_len)),
+        "q_len": Scalar(p.q_len),
         "head_groups": Scalar((p.key_group, p.value_group)),
         "scales": Scalar((log2_scale, 2.0 ** math.ceil(math.log2(log2_scale)), 1 / p.scale), "fp32"),
         "GROUPS": groups,

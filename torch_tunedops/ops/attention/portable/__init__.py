@@ -1,1 +1,1 @@
-"""The forward kernel for every GPU with matrix units, in plain Triton."""
+"""The forward and backward kernels for every GPU with matrix units, in plain Triton."""

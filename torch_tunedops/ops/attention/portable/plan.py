@@ -6,14 +6,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops import vendor_options
+from torch_tunedops.ops.attention.portable import arguments
 from torch_tunedops.ops.attention.portable.kernel import tuned_attention_portable
-from torch_tunedops.ops.attention.problem import KEY, LOG2_E, MASK, OUT, QUERY, VALUE, Problem, Strides, split_dim
-from torch_tunedops.tuning.contract import Config, bucket
-from torch_tunedops.tuning.launch import Launch, Pointer, Scalar
+from torch_tunedops.ops.attention.problem import LOG2_E, Problem, split_dim
+from torch_tunedops.tuning.contract import Config
+from torch_tunedops.tuning.launch import Launch, Scalar
 
 NAME = "portable"
 OPTIONS = {"rows": (16, 32, 64, 128), "keys": (16, 32, 64, 128), "num_warps": (1, 2, 4, 8), "num_stages": (1, 2, 3, 4)}
@@ -45,14 +44,8 @@ def fits(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> bool:
 
 
 def _blocks(problem: Problem, arch: Arch) -> tuple[tuple[int, int], ...]:
-    """Return the main and tail widths for the key's head dim, and for the value's.
-
-    From Hopper on, a block's width selects its swizzle in shared memory, up to 64 columns. When blocks with different
-    swizzles take turns at one address, ptxas 12.8 computes a wrong descriptor for the second. So all get the same.
-    """
-    dims = (problem.qk_dim, problem.v_dim)
-    narrowest = min(max(bucket(max(dims)), 16), 64)
-    return tuple(split_dim(dim, narrowest if arch.has_tma else 16) for dim in dims)
+    """Return the main and tail widths for the key's head dim, and for the value's."""
+    return tuple(split_dim(dim, arguments.narrowest_block(problem, arch)) for dim in (problem.qk_dim, problem.v_dim))
 
 
 def candidates(problem: Problem, arch: Arch, exhaustive: bool) -> list[Config]:
@@ -103,41 +96,21 @@ def _long_list(problem: Problem, arch: Arch) -> list[_Shape]:
 
 
 def launch(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> Launch:
-    p = problem
-
-    def operand(name: str, tensor: int, dtype: torch.dtype, strides: Strides, aligned: bool) -> dict[str, Any]:
-        return {
-            name: Pointer(tensor, dtype, aligned),
-            f"{name}_strides": Scalar(strides[:4], "i64", 16 // dtype.itemsize if aligned else 1),
-            f"{name}_step": 1 if aligned else Scalar(strides.column, "i64"),
-        }
-
+    p, features = problem, arguments.features(problem)
     # The maximum is taken before scaling, so the query carries the scale's sign.
     sign, size = (math.copysign(1, p.scale), abs(p.scale)) if abs(p.scale) > 2**-126 else (0.0, 1.0)
-    additive = p.mask_dtype not in (None, torch.bool)
     (qk_main, qk_tail), (v_main, v_tail) = _blocks(p, arch)
-    arguments = {
-        **operand("q", QUERY, p.dtype, p.query, p.aligned),
-        **operand("k", KEY, p.dtype, p.key, p.aligned),
-        **operand("v", VALUE, p.dtype, p.value, p.aligned),
-        **operand("out", OUT, p.dtype, p.out, p.aligned),
-        **operand("mask", MASK, p.mask_dtype or torch.bool, p.mask, p.mask_aligned),
-        "sizes": Scalar((p.batch, p.heads, p.q_len, p.kv_len)),
-        "head_groups": Scalar((p.key_group, p.value_group)),
-        "scales": Scalar((sign, size, LOG2_E if additive else size * LOG2_E), "fp32"),
+    values = {
+        **arguments.shared(p, size, features),
+        "sign": Scalar(sign, "fp32"),
+        "exponent": Scalar(LOG2_E if features.scaled else size * LOG2_E, "fp32"),
         "ROWS": options["rows"],
         "KEYS": options["keys"],
-        "QK_DIM": p.qk_dim,
         "QK_MAIN": qk_main,
         "QK_TAIL": qk_tail,
-        "V_DIM": p.v_dim,
         "V_MAIN": v_main,
         "V_TAIL": v_tail,
-        "CAUSAL": p.causal,
-        "DENSE_MASK": p.mask_kind == "dense",
     }
-    if p.mask_dtype is None:
-        arguments["mask"] = None
-    programs = p.slices * -(-p.q_len // options["rows"])
+    programs = arguments.programs(p, p.heads, p.q_len, options["rows"])
     compiler_options = {name: value for name, value in options.items() if name not in ("rows", "keys")}
-    return Launch(tuned_attention_portable, programs, arguments, compiler_options)
+    return Launch(tuned_attention_portable, programs, values, compiler_options)

@@ -6,7 +6,6 @@ of `g * n` and of `g`.
 
 # Triton has no lists, so tuples grow by one item at a time.
 # mypy: disable-error-code="assignment, misc, var-annotated"
-# ruff: noqa: RUF005
 from __future__ import annotations
 
 import triton

@@ -1,0 +1,76 @@
+"""Dropout's mask, and where its seed comes from."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import torch_tunedops as tt
+from tests.ops.attention.variants.oracle import qkv
+
+SIZE = 64
+
+
+@pytest.fixture
+def kept(device):
+    """With equal scores and the identity for values, the output is the mask."""
+    q = torch.zeros(2, SIZE, 2, SIZE, dtype=torch.float16, device=device)
+    v = torch.eye(SIZE, dtype=torch.float16, device=device)[None, :, None].expand_as(q)
+
+    def kept(p, q=q):
+        return tt.flash_attn_func(q, q, v, p, return_lse=True)[0] * SIZE
+
+    with tt.settings(native="never"):
+        yield kept
+
+
+@pytest.mark.parametrize("p", [0.1, 0.5])
+def test_the_share_is_right_and_no_two_positions_go_together(kept, p):
+    torch.manual_seed(0)
+    mask = kept(p).float()
+    torch.testing.assert_close(mask.unique(), mask.new_tensor([0, 1 / (1 - p)]), atol=1e-3, rtol=0)
+    dropped = (mask == 0).float() - p
+    limit = 4 / dropped.numel() ** 0.5
+    assert dropped.mean().abs() < limit * (p * (1 - p)) ** 0.5
+    for dim, shift in [(0, 1), (1, 1), (2, 1), (3, 1), (3, 2), (3, 8)]:
+        assert (dropped * dropped.roll(shift, dim)).mean().abs() < 1.5 * limit * p * (1 - p)
+
+
+def test_everything_can_be_dropped(kept):
+    assert not kept(1.0).any()
+
+
+def test_the_seed_comes_from_pytorchs_generator(kept):
+    torch.manual_seed(3)
+    first, second = kept(0.5), kept(0.5)
+    torch.manual_seed(3)
+    assert torch.equal(first, kept(0.5)) and not torch.equal(first, second)
+    torch.manual_seed(3)
+    with tt.settings(native="always"):
+        assert torch.equal(first, kept(0.5))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_draws_the_same_mask_again(reentrant, device):
+    def attend(q):
+        return tt.flash_attn_func(q, q, q, 0.5, window_size=(9, 9)).square()
+
+    gradients = []
+    for function in (attend, lambda q: checkpoint(attend, q, use_reentrant=reentrant)):
+        q = qkv(device, 20, 20)["q"].requires_grad_()
+        torch.manual_seed(0)
+        with tt.settings(native="never"):
+            function(q).sum().backward()
+        gradients.append(q.grad)
+    assert torch.equal(*gradients)
+
+
+@pytest.mark.gpu
+def test_each_replay_of_a_cuda_graph_draws_a_new_mask(kept):
+    kept(0.5)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        mask = kept(0.5)
+    graph.replay()
+    first = mask.clone()
+    graph.replay()
+    assert 0.4 < (first != mask).float().mean() < 0.6

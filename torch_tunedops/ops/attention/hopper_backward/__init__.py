@@ -1,0 +1,1 @@
+"""The warp-specialised backward kernel for GPUs with `wgmma`, in Gluon."""

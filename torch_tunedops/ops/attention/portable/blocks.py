@@ -1,0 +1,116 @@
+"""Which block a program owns, which blocks it has to visit, and how a block is read and written.
+
+A program owns rows and visits keys, or the other way round. Strides are (outer, batch, head, row).
+"""
+
+import triton
+import triton.language as tl
+
+from torch_tunedops._compat import narrow
+
+
+@triton.jit
+def locate(
+    starts: tl.tensor, other_starts: tl.tensor, sizes: tl.tuple, OWNED: tl.constexpr, LAST_FIRST: tl.constexpr
+) -> tl.tuple:
+    """Return the program's (outer, batch, head), its first index, and the (start, length) of both its sequences.
+
+    `sizes` are the batches, the heads, and the owned and the visited length. With `starts`, the batch is a sequence's
+    number, and the first index may lie past the sequence's end.
+    """
+    batches, heads, length, other_length = sizes
+    # The grid has one dim, because the others end at 65535.
+    if starts is None:
+        tiles = tl.cdiv(length, OWNED)
+        matrix, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+        if LAST_FIRST:
+            tile = tiles - 1 - tile
+        place = (matrix // heads // batches, matrix // heads % batches, matrix % heads)
+        return place, tile * OWNED, (0, length), (0, other_length)
+    else:
+        # Sequence i has the tiles from starts[i] // OWNED + i on. That is enough whatever the lengths are.
+        tiles = length // OWNED + batches
+        head, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+        if LAST_FIRST:
+            tile = tiles - 1 - tile
+        sequence, beyond = 0 * tile, batches + 0 * tile
+        while beyond - sequence > 1:
+            middle = (sequence + beyond) // 2
+            reached = _start(starts, middle, length) // OWNED + middle <= tile
+            sequence, beyond = tl.where(reached, middle, sequence), tl.where(reached, beyond, middle)
+        own = _extent(starts, sequence, length)
+        tile -= own[0] // OWNED + sequence
+        first = tl.where(tile < 0, own[1], tile * OWNED)
+        return (0, sequence, head), first, own, _extent(other_starts, sequence, other_length)
+
+
+@triton.jit
+def _start(starts: tl.tensor, sequence: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """The offsets come from the caller and are never checked, so they are kept inside the tensor here."""
+    return tl.minimum(tl.maximum(tl.load(starts + sequence), 0), length)
+
+
+@triton.jit
+def _extent(starts: tl.tensor, sequence: tl.tensor, length: tl.tensor) -> tl.tuple:
+    start = _start(starts, sequence, length)
+    return start, tl.maximum(_start(starts, sequence + 1, length) - start, 0)
+
+
+@triton.jit
+def spans(
+    first: tl.tensor,
+    length: tl.tensor,
+    band: tl.tuple,
+    OWNED: tl.constexpr,
+    STEP: tl.constexpr,
+    HAS_LOW: tl.constexpr,
+    HAS_HIGH: tl.constexpr,
+) -> tl.tuple:
+    """Find the blocks to visit, where a visited index less an owned one must lie within `band`.
+
+    Returns the start and end of the inner blocks, which lie wholly within the band and the length, and then of the
+    edge blocks. Those are counted as if the inner ones were not there: see `edge_block`.
+    """
+    low, high = band
+    end = tl.minimum(length, first + OWNED + high) if HAS_HIGH else length
+    inner_end = (tl.maximum(tl.minimum(length, first + high + 1), 0) if HAS_HIGH else length) // STEP * STEP
+    if HAS_LOW:
+        inner_start = tl.cdiv(tl.maximum(first + OWNED - 1 + low, 0), STEP) * STEP
+        inner_end = tl.maximum(inner_end, inner_start)
+        return (inner_start, inner_end), (tl.maximum(first + low, 0) // STEP * STEP, end - (inner_end - inner_start))
+    else:
+        return (0, inner_end), (inner_end, end)
+
+
+@triton.jit
+def edge_block(counted: tl.tensor, inner: tl.tuple, HAS_LOW: tl.constexpr) -> tl.tensor:
+    """One loop takes the edges on both sides, and jumps over the inner blocks."""
+    if HAS_LOW:
+        counted += tl.where(counted < inner[0], 0, inner[1] - inner[0])
+    return counted
+
+
+@triton.jit
+def matrix(base: tl.tensor, strides: tl.tuple, place: tl.tuple, group: tl.tensor, start: tl.tensor) -> tl.tensor:
+    """Address a sequence in a tensor that has one head for every `group` of the query's."""
+    return base + place[0] * strides[0] + place[1] * strides[1] + place[2] // group * strides[2] + start * strides[3]
+
+
+@triton.jit
+def load(
+    rows: tl.tensor, valid: tl.tensor, step: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr
+) -> tl.tensor:
+    """Read WIDTH columns from START of the rows at these addresses. What lies outside the tensor reads as zero."""
+    columns = START + tl.arange(0, WIDTH)[None, :]
+    if valid is None and START + WIDTH <= DIM:
+        return tl.load(rows[:, None] + columns * step)
+    elif valid is None:
+        return tl.load(rows[:, None] + columns * step, columns < DIM, 0.0)
+    else:
+        return tl.load(rows[:, None] + columns * step, valid[:, None] & (columns < DIM), 0.0)
+
+
+@triton.jit
+def store(rows: tl.tensor, valid: tl.tensor, block: tl.tensor, START: tl.constexpr, DIM: tl.constexpr) -> None:
+    columns = START + tl.arange(0, block.shape[1])[None, :]
+    tl.store(rows[:, None] + columns, narrow(block, rows.dtype.element_ty), valid[:, None] & (columns < DIM))

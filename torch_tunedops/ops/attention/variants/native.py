@@ -1,0 +1,82 @@
+"""PyTorch's fused kernels, where they take a call and its log-sum-exp, and the reference elsewhere.
+
+Only NVIDIA's cuDNN and FlashAttention are used, whose log-sum-exp is the natural one. So either pass may be theirs.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend
+
+from torch_tunedops.ops.attention import shapes
+from torch_tunedops.ops.attention.variants import call as calls
+from torch_tunedops.ops.attention.variants import reference
+from torch_tunedops.ops.attention.variants.call import BackwardCall, Call
+from torch_tunedops.ops.fused import with_strides
+
+Tensor = torch.Tensor
+
+_CUDNN, _FLASH = SDPBackend.CUDNN_ATTENTION.value, SDPBackend.FLASH_ATTENTION.value
+
+
+def may_fuse(call: Call, saved: BackwardCall | None = None) -> bool:
+    """Say whether the call is of a form that they take. Whether they do also depends on the GPU and on flags."""
+    if saved is not None and (saved.grad_lse is not None or call.deterministic):
+        return False
+    square = call.query.shape[2] == call.key.shape[2]
+    return (
+        all(x is None for x in (call.attn_mask, call.slopes, call.sink, call.query_starts))
+        and not (call.softcap or call.dropout_p or call.is_empty)
+        and call.left < 0
+        and (call.right < 0 or (call.right == 0 and (square or not call.bottom_right)))
+        and call.factor > 0
+        and call.query.shape[3] % 8 == 0
+    )
+
+
+def _backend(call: Call, saved: BackwardCall | None = None) -> int | None:
+    if not (call.query.is_cuda and torch.version.cuda and may_fuse(call, saved) and all(map(calls.has_rows, call[:3]))):
+        return None
+    with torch.set_grad_enabled(saved is not None):  # Some kernels take more head dims forward than backward.
+        query = call.query.detach().requires_grad_(saved is not None)
+        grouped = query.shape[1] != call.key.shape[1]
+        return torch._fused_sdp_choice(query, *call[1:3], None, 0.0, call.right == 0, enable_gqa=grouped)
+
+
+def is_fused(call: Call, saved: BackwardCall | None = None) -> bool:
+    return _backend(call, saved) in (_CUDNN, _FLASH)
+
+
+def forward(*args: Any) -> tuple[Tensor, Tensor]:
+    call = Call(*args)
+    backend, causal = _backend(call), call.right == 0
+    found: Any
+    if backend == _CUDNN:
+        found = torch._scaled_dot_product_cudnn_attention(*call[:3], None, True, 0.0, causal, scale=call.scale)
+    elif backend == _FLASH:
+        found = torch._scaled_dot_product_flash_attention(*call[:3], 0.0, causal, scale=call.scale)
+    else:
+        return reference.forward(*args)
+    return shapes.in_output_layout(found[0], call.query), found[1].reshape(call.query.shape[:3]).contiguous()
+
+
+def backward(*args: Any) -> list[Tensor]:
+    saved, call = calls.split(args)
+    backend, out, lse = _backend(call, saved), saved.out, saved.lse
+    if backend not in (_CUDNN, _FLASH):
+        return reference.backward(*args)
+    # PyTorch keeps cuDNN's plans by the bytes of a key that lacks the gradient's strides, and a plan for other strides
+    # gives wrong numbers. So ours are always the output's, and a dropout of minus zero sets our plans apart from SDPA's.
+    grad = with_strides(saved.grad, out.stride())
+    sizes = (None, None, call.query.shape[2], call.key.shape[2], -0.0, call.right == 0)
+    if backend == _CUDNN:
+        seed = lse.new_empty((), dtype=torch.int64)
+        op = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
+        found = op(grad, *call[:3], out, lse[..., None], seed, seed, None, *sizes, scale=call.scale)
+    else:
+        seed = lse.new_empty(2, dtype=torch.uint64)
+        op = torch.ops.aten._scaled_dot_product_flash_attention_backward.default
+        found = op(grad, *call[:3], out, lse, *sizes, seed, seed, scale=call.scale)
+    return [shapes.in_output_layout(result, x) for result, x in zip(found, call[:3], strict=True)]
