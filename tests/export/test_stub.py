@@ -16,13 +16,15 @@ from tests.export.schemas import kernel_sources, registered
 from tests.subprocesses import run
 from torch_tunedops.ops import stub as handover
 
-TRAINING_ONLY = {
+PYTHON_ONLY = {
+    "tuned::_flash_attn_backward",
+    "tuned::_flash_attn_with_lse",
     "tuned::_group_norm_backward",
     "tuned::_layer_norm_backward",
     "tuned::_linear_backward",
     "tuned::_rms_norm_backward",
 }
-"""A new op belongs in csrc_stub/registration.cpp, or here if no inference graph can hold it."""
+"""A new op belongs in csrc_stub/registration.cpp, or here if docs/export.md names it or only training runs it."""
 
 PUBLIC = sorted(name.removeprefix("tuned::") for name in registered() if "::_" not in name)
 SOURCE = "registration.cpp"
@@ -56,10 +58,10 @@ def describe(name, arguments):
     return f"{name}: { {k: layouts([x])[0] if isinstance(x, torch.Tensor) else x for k, x in arguments.items()} }"
 
 
-def test_it_has_every_op_but_those_for_training_with_the_same_schemas_and_tags(alone):
+def test_it_has_every_op_but_the_listed_ones_with_the_same_schemas_and_tags(alone):
     ours = registered()
-    assert ours.keys() >= TRAINING_ONLY
-    assert alone["schemas"] == {name: ours[name] for name in ours.keys() - TRAINING_ONLY}
+    assert ours.keys() >= PYTHON_ONLY
+    assert alone["schemas"] == {name: ours[name] for name in ours.keys() - PYTHON_ONLY}
 
 
 @pytest.mark.parametrize("op", PUBLIC)

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.usefixtures("untuned")
 flash_attn = torch.ops.tuned.flash_attn
 
 REASONS = {
-    "gradients": (lambda: random_call().map(torch.Tensor.requires_grad_), 0.0, "gradients"),
+    "gradients": (lambda: random_call(mask=noise(40, 72)).map(torch.Tensor.requires_grad_), 0.0, "gradients"),
     "mask gradient": (lambda: random_call(mask=noise(40, 72).requires_grad_()), 0.0, "gradients"),
     "dropout": (random_call, 0.5, "dropout"),
     "fp32": (lambda: random_call(dtype=torch.float32), 0.0, "float32"),

@@ -114,11 +114,7 @@ def attend(
         or value.requires_grad
         or (attn_mask is not None and attn_mask.requires_grad)
     ):
-        if (
-            attn_mask is None
-            and dropout_p == 0
-            and training.takes(query, key, value, enable_gqa, infer is _opaque_infer)
-        ):
+        if attn_mask is None and dropout_p == 0 and training.takes(query, key, value, enable_gqa):
             call = Call(query, key, value, scale=scale, bottom_right=False, right=0 if is_causal else -1)
             return torch.ops.tuned._flash_attn_with_lse.default(*call)[0]
         reason = _NEEDS_GRADIENTS

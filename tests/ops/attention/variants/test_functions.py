@@ -7,10 +7,11 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_tunedops as tt
+from tests.ops.attention.cross_compile import ARCHES
 from tests.ops.attention.variants.oracle import check, formula, noise, ours, packed, qkv, with_gradients
 from torch_tunedops.ops import registry
 from torch_tunedops.ops.attention.op import dispatcher
-from torch_tunedops.ops.attention.variants import op
+from torch_tunedops.ops.attention.variants import op, task
 from torch_tunedops.ops.attention.variants.call import Call
 from torch_tunedops.tuning import calls as recorded
 
@@ -50,6 +51,7 @@ def test_bad_arguments_are_named(change, error, message, device):
         (lambda c: dict(cu_seqlens_q=c["cu_seqlens_q"].float()), RuntimeError, "cu_seqlens_q must be torch.int32"),
         (lambda c: dict(cu_seqlens_k=c["cu_seqlens_k"][1:]), RuntimeError, "cu_seqlens_k must have 3 entries"),
         (lambda c: dict(cu_seqlens_q=[0, 2, 5]), TypeError, "cu_seqlens_q must be a tensor"),
+        (lambda c: dict(max_seqlen_k=None), TypeError, "max_seqlen_k must be an integer"),
         (lambda c: dict(bias=c["q"]), NotImplementedError, "bias"),
     ],
 )
@@ -136,6 +138,7 @@ def test_one_compiled_graph_serves_every_length(is_packed, device):
     )
     for a, b in [(9, 21), (70, 35)]:
         call = packed(device, [a, 5], [b, 6]) if is_packed else qkv(device, a, b)
+        call |= dict(max_seqlen_q=call["cu_seqlens_q"].diff().max()) if is_packed else dict(window_size=(a + 2, -1))
         check(call | dict(causal=True, softcap=3.0, sink=noise(2, dtype=torch.float32, device=device)), compiled)
 
 
@@ -150,6 +153,31 @@ def test_compiled_dropout_has_one_mask_for_both_passes(device):
         return compiled(**call)
 
     check(qkv(device, 20, 30) | dict(dropout_p=0.3), seeded)
+
+
+@pytest.mark.parametrize(
+    ("arch", "change", "fused"),
+    [
+        ("sm90", lambda q: {}, True),
+        ("sm90", lambda q: dict(key=q[:1].expand(q.shape)), False),
+        ("sm80", lambda q: dict(value=q[..., :32]), False),
+        ("sm80", lambda q: dict(query=q[:, :, :9], bottom_right=False, right=0), False),
+        ("gfx942", lambda q: {}, False),
+    ],
+)
+def test_pytorch_is_a_default_only_where_it_has_a_fused_kernel(arch, change, fused):
+    q = torch.empty(2, 4, 512, 64, dtype=torch.float16, device="meta")
+    described = task.describe_for(ARCHES[arch], q.device, *Call(q, q, q)._replace(**change(q)))
+    assert described.defaults()[0].is_native == fused == (described.key()["native"] == "any")
+
+
+def test_a_batch_of_gradients_of_the_log_sum_exp(device):
+    call = {name: x.requires_grad_() for name, x in qkv(device, 5, 9, torch.float32).items()}
+    grads = noise(3, 2, 2, 5, dtype=torch.float32, device=device)
+    found, wanted = (
+        torch.autograd.grad(f(**call)[1], call["q"], grads, is_grads_batched=True) for f in (ours, formula)
+    )
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
 
 
 def test_opcheck(device):

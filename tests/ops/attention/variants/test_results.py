@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torch_tunedops as tt
-from tests.ops.attention.variants.oracle import check, noise, ours, packed, qkv, with_gradients
+from tests.ops.attention.variants.oracle import check, formula, noise, ours, packed, qkv, with_gradients
 from torch_tunedops.ops.attention.op import dispatcher
 from torch_tunedops.ops.attention.variants.op import backward_dispatcher
 from torch_tunedops.tuning.contract import Config
@@ -47,6 +47,23 @@ def test_packed_sequences_with_everything(native, device, make):
     call = packed(device, [70, 0, 1, 130, 5], [33, 4, 140, 130, 0], heads=(4, 2), dtype=torch.bfloat16)
     extras = dict(softcap=4.0, dropout_p=0.2, alibi_slopes=make(5, 4).float().abs() / 8, sink=make(4).float())
     check(call | extras | dict(causal=True, window_size=(90, 0)), native=native)
+
+
+def test_rows_that_see_only_padding_have_their_true_log_sum_exp(device):
+    bias = torch.zeros(200, device=device).masked_fill(torch.arange(200, device=device) < 70, -1e9)
+    with tt.settings(native="never"):
+        found = with_gradients(ours, qkv(device, 200, 200, dims=(64, 64)) | dict(bias=bias, causal=True))
+    assert all(x.isfinite().all() for x in found.values())
+    torch.testing.assert_close(found["lse"][..., :70], bias[:70].expand(2, 2, 70))
+
+
+def test_huge_scores_have_their_true_log_sum_exp(device):
+    call = qkv(device, 70, 200, torch.bfloat16, dims=(128, 128))
+    call["q"] *= 2.0**26
+    with tt.settings(native="never"):
+        lse = ours(**call)[1]
+    exact = formula(**{name: x.double() for name, x in call.items()})[1]
+    torch.testing.assert_close(lse.double(), exact, rtol=1e-5, atol=0)
 
 
 def test_a_huge_cap_changes_nothing(device):
@@ -160,6 +177,8 @@ def test_tokens_outside_every_sequence_give_zeros_and_wrong_maxima_change_nothin
     call = packed(device, [140, 9, 20], [9, 140, 20]) | dict(sink=make(2).float())
     with tt.settings(native=native):
         whole = with_gradients(ours, call)
+        for name in "qkv":
+            call[name][149:] = math.nan
         cut = {name: call[name][:-1].long() for name in ("cu_seqlens_q", "cu_seqlens_k")}
         found = with_gradients(ours, call | cut | dict(max_seqlen_q=64, max_seqlen_k=1))
     for name in ("out", "q", "k", "v"):

@@ -3,6 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import torch_tunedops as tt
 from tests.ops.attention.variants.oracle import noise, qkv
@@ -99,6 +101,22 @@ def test_a_small_eager_call_stays_with_pytorch(device, monkeypatch):
     monkeypatch.undo()
     with tt.trace() as calls:
         results(tt.scaled_dot_product_attention, qkv(device, 9, 9))
+    assert [x.source for x in calls] == ["fallback"]
+
+
+def test_a_mode_around_one_pass_does_not_change_a_checkpoints_route(device, monkeypatch):
+    monkeypatch.undo()
+    q = qkv(device, 9, 9)["q"].requires_grad_()
+    out = checkpoint(tt.scaled_dot_product_attention, q, q, q, use_reentrant=False)
+    with FlopCounterMode(display=False), tt.trace() as calls:
+        out.sum().backward()
+    assert [x.source for x in calls] == ["fallback"]
+
+
+def test_broadcast_keys_stay_with_pytorch(device):
+    q = qkv(device, 9, 9)["q"].requires_grad_()
+    with tt.trace() as calls:
+        tt.scaled_dot_product_attention(q, q[:1].expand(q.shape), q)
     assert [x.source for x in calls] == ["fallback"]
 
 

@@ -111,8 +111,9 @@ def _finish(
 
 
 @gluon.jit
-def _save_lse(saved: gl.tuple, at: gl.tuple, reference: gl.tensor, total: gl.tensor) -> None:
+def _save_lse(saved: gl.tuple, at: gl.tuple, reference: gl.tensor, total: gl.tensor, scales: gl.tuple) -> None:
     lse, q_len = saved
+    reference = softmax.true_reference(reference, scales)
     rows = at[1] + gl.arange(0, ROWS, reference.type.layout)
     base_2 = reference + gl.log2(gl.convert_layout(gl.sum(total, 1), reference.type.layout, assert_trivial=True))
     gl.store(lse + at[0] * q_len + rows, base_2 * 0.6931471805599453, rows < q_len)
@@ -231,7 +232,7 @@ def _consume(
                 p = _clear(p)  # the stage's values have been applied already
                 redos_left -= 1
         if len(saved) == 2:
-            _save_lse(saved, (batch * sizes[4] + head, row), reference, total)
+            _save_lse(saved, (batch * sizes[4] + head, row), reference, total, scales)
         if not Q_IN_REGISTERS:
             warpgroups.arrive(barriers.QUERY_FREE + q_ring[0], THREADS)
         q_ring = warpgroups.advance(q_ring, Q_STAGES)

@@ -34,6 +34,8 @@ def covers(problem: Problem, arch: Arch) -> bool:
     p = problem
     addressable = p.aligned and p.outer == 1 and max(*p.query, *p.key, *p.value, *p.out) < 2**39
     plain = p.has_sdpas_scores and p.mask_kind != "dense"
+    if p.variant is not None and p.mask_dtype not in (None, torch.bool):
+        return False  # The kernel keeps only the order of a huge bias, which would falsify the log-sum-exp.
     return arch.has_wgmma and addressable and plain and 2**-30 <= p.scale <= 2**30
 
 

@@ -48,6 +48,12 @@ def follow_maximum(s: gl.tensor, reference: gl.tensor, positive: gl.tensor, scal
 
 
 @gluon.jit
+def true_reference(reference: gl.tensor, scales: gl.tuple) -> gl.tensor:
+    """Undo the power of two by which `follow_maximum` scales a huge score."""
+    return gl.where(gl.abs(reference) > 2.0**24, reference / scales[1] * scales[0], reference)
+
+
+@gluon.jit
 def _thread_maximum(x: gl.tensor) -> gl.tensor:
     """The larger of each thread's two rows."""
     return gl.max(x.reshape([4, 2, 8, 4]), 1)

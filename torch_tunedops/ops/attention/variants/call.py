@@ -14,8 +14,8 @@ Tensor = torch.Tensor
 
 PARAMETERS = (
     "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? slopes, Tensor? sink, Tensor? seed,"
-    " Tensor? query_starts, Tensor? key_starts, float? scale, bool bottom_right, int left, int right, float softcap,"
-    " float dropout_p, SymInt longest_query, SymInt longest_key, bool deterministic"
+    " Tensor? query_starts, Tensor? key_starts, float? scale, bool bottom_right, SymInt left, SymInt right,"
+    " float softcap, float dropout_p, SymInt longest_query, SymInt longest_key, bool deterministic"
 )
 
 

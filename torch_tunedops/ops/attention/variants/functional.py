@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from numbers import Integral
 
 import torch
 
 from torch_tunedops.ops.attention.op import flash_attn
 from torch_tunedops.ops.attention.variants.op import forward
+from torch_tunedops.ops.registry import autocast_to
 
 Tensor = torch.Tensor
 
@@ -47,7 +49,7 @@ def flash_attn_func(
     if k.shape[0] != q.shape[0]:
         raise RuntimeError(f"k and v must have the batch size of q, {q.shape[0]}, but have {k.shape[0]}")
     left, right = _window(window_size, causal)
-    _check_numbers(dropout_p, softcap)
+    _check_cap(softcap)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     bias = _bias(bias, q, k)
 
@@ -95,12 +97,13 @@ def flash_attn_varlen_func(
         raise NotImplementedError("bias is not supported with packed sequences")
     q, k, v = (x.transpose(0, 1)[None] for x in _operands(3, q, k, v))
     left, right = _window(window_size, causal)
-    _check_numbers(dropout_p, softcap)
+    _check_cap(softcap)
     starts = _starts("cu_seqlens_q", cu_seqlens_q, q), _starts("cu_seqlens_k", cu_seqlens_k, q)
     if starts[0].shape != starts[1].shape:
         raise RuntimeError(f"cu_seqlens_k must have {len(starts[0])} entries as cu_seqlens_q has, not {len(starts[1])}")
     tensors = (None, *_for_each_head(alibi_slopes, sink, q, starts[0].shape[0] - 1), _seed(dropout_p, q), *starts)
-    numbers = (softmax_scale, True, left, right, softcap, dropout_p, max_seqlen_q, max_seqlen_k, deterministic)
+    longest = _longest("max_seqlen_q", max_seqlen_q, q), _longest("max_seqlen_k", max_seqlen_k, k)
+    numbers = (softmax_scale, True, left, right, softcap, dropout_p, *longest, deterministic)
     out, lse = forward(q, k, v, *tensors, *numbers)
     out = out.squeeze(0).transpose(0, 1)
     return (out, lse.squeeze(0)) if return_lse else out
@@ -113,7 +116,8 @@ def _operands(dims: int, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tenso
         if x.dim() != dims:
             layout = "(batch, length, heads, dim)" if dims == 4 else "(tokens, heads, dim)"
             raise RuntimeError(f"{name} must be {layout}, but has shape {tuple(x.shape)}")
-    q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    if not q.is_meta and torch.is_autocast_enabled(q.device.type):
+        q, k, v = (autocast_to(torch.get_autocast_dtype(q.device.type), x) for x in (q, k, v))
     if not q.dtype == k.dtype == v.dtype:
         raise RuntimeError(f"k and v must have the dtype of q, {q.dtype}, but have {k.dtype} and {v.dtype}")
     if k.shape[:-1] != v.shape[:-1]:
@@ -123,13 +127,6 @@ def _operands(dims: int, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tenso
     if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2] != 0:
         raise RuntimeError(f"the number of heads in k, {k.shape[-2]}, must divide that in q, {q.shape[-2]}")
     return q, k, v
-
-
-def _autocast(x: Tensor) -> Tensor:
-    kind = x.device.type
-    if x.dtype == torch.float64 or kind == "meta" or not torch.is_autocast_enabled(kind):
-        return x
-    return x.to(torch.get_autocast_dtype(kind))
 
 
 def _check_tensor(name: str, x: Tensor, like: Tensor, dtypes: Sequence[torch.dtype] = ()) -> None:
@@ -143,9 +140,7 @@ def _check_tensor(name: str, x: Tensor, like: Tensor, dtypes: Sequence[torch.dty
         raise RuntimeError(f"{name} must be on the device of q, {like.device}, but is on {x.device}")
 
 
-def _check_numbers(dropout_p: float, softcap: float) -> None:
-    if not 0 <= dropout_p <= 1:
-        raise RuntimeError(f"dropout_p must be between 0 and 1, but is {dropout_p}")
+def _check_cap(softcap: float) -> None:
     if not 0 <= softcap < math.inf:
         raise RuntimeError(f"softcap must be finite and 0 or more, but is {softcap}")
 
@@ -154,9 +149,9 @@ def _window(window_size: Sequence[int], causal: bool) -> tuple[int, int]:
     if not isinstance(window_size, tuple | list) or len(window_size) != 2:
         raise RuntimeError(f"window_size must be a pair, (left, right), but is {window_size!r}")
     left, right = window_size
-    if not (isinstance(left, int) and isinstance(right, int)) or left < -1 or right < -1:
+    if not (isinstance(left, Integral) and isinstance(right, Integral)) or left < -1 or right < -1:
         raise RuntimeError(f"window_size must hold integers of 0 or more, or -1 for no limit, but is {window_size!r}")
-    return left, 0 if causal else right
+    return int(left), 0 if causal else int(right)
 
 
 def _bias(bias: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
@@ -185,6 +180,15 @@ def _starts(name: str, x: Tensor, q: Tensor) -> Tensor:
     if x.dim() != 1 or x.shape[0] == 0:
         raise RuntimeError(f"{name} must have one entry more than there are sequences, but has shape {tuple(x.shape)}")
     return x.contiguous() if x.dtype == torch.int32 else x.clamp(0, _LONGEST).int()
+
+
+def _longest(name: str, length: int | Tensor, x: Tensor) -> int:
+    """A graph cannot read a tensor, and all the tokens are a bound too."""
+    if isinstance(length, Tensor) and torch.compiler.is_compiling():
+        return x.shape[2]
+    if not isinstance(length, Tensor | Integral | torch.SymInt):
+        raise TypeError(f"{name} must be an integer, but is {type(length).__name__}")
+    return length if isinstance(length, torch.SymInt) else int(length)
 
 
 def _seed(dropout_p: float, q: Tensor) -> Tensor | None:

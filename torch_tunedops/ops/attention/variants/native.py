@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend
 
+from torch_tunedops.arch import Arch
 from torch_tunedops.ops.attention import shapes
+from torch_tunedops.ops.attention.native import enabled_backends
 from torch_tunedops.ops.attention.variants import call as calls
 from torch_tunedops.ops.attention.variants import reference
 from torch_tunedops.ops.attention.variants.call import BackwardCall, Call
@@ -22,7 +24,7 @@ _CUDNN, _FLASH = SDPBackend.CUDNN_ATTENTION.value, SDPBackend.FLASH_ATTENTION.va
 
 
 def may_fuse(call: Call, saved: BackwardCall | None = None) -> bool:
-    """Say whether the call is of a form that they take. Whether they do also depends on the GPU and on flags."""
+    """Say whether the call is of a form that FlashAttention takes, or else cuDNN on Hopper. Works on meta tensors."""
     if saved is not None and (saved.grad_lse is not None or call.deterministic):
         return False
     square = call.query.shape[2] == call.key.shape[2]
@@ -33,11 +35,20 @@ def may_fuse(call: Call, saved: BackwardCall | None = None) -> bool:
         and (call.right < 0 or (call.right == 0 and (square or not call.bottom_right)))
         and call.factor > 0
         and call.query.shape[3] % 8 == 0
+        and call.query.shape[3] == call.value.shape[3] <= 128
+        and all(map(calls.has_rows, call[:3]))
     )
 
 
+def is_available(call: Call, arch: Arch) -> bool:
+    """For a call that `may_fuse`, say whether this GPU has a kernel, and `sdpa_kernel` has left it on."""
+    lopsided = call.right == 0 and call.query.shape[2] != call.key.shape[2]
+    usable = {"flash": not lopsided, "cudnn": arch.has_wgmma}
+    return arch.vendor == "nvidia" and any(usable.get(name) for name in enabled_backends())
+
+
 def _backend(call: Call, saved: BackwardCall | None = None) -> int | None:
-    if not (call.query.is_cuda and torch.version.cuda and may_fuse(call, saved) and all(map(calls.has_rows, call[:3]))):
+    if not (call.query.is_cuda and torch.version.cuda and may_fuse(call, saved)):
         return None
     with torch.set_grad_enabled(saved is not None):  # Some kernels take more head dims forward than backward.
         query = call.query.detach().requires_grad_(saved is not None)
@@ -68,7 +79,7 @@ def backward(*args: Any) -> list[Tensor]:
     if backend not in (_CUDNN, _FLASH):
         return reference.backward(*args)
     # PyTorch keeps cuDNN's plans by the bytes of a key that lacks the gradient's strides, and a plan for other strides
-    # gives wrong numbers. So ours are always the output's, and a dropout of minus zero sets our plans apart from SDPA's.
+    # gives wrong numbers. So ours are always the output's, and a dropout of -0.0 sets our plans apart from SDPA's.
     grad = with_strides(saved.grad, out.stride())
     sizes = (None, None, call.query.shape[2], call.key.shape[2], -0.0, call.right == 0)
     if backend == _CUDNN:

@@ -23,7 +23,8 @@ _MASK, _SLOPES, _SINK = map(Call._fields.index, ("attn_mask", "slopes", "sink"))
 
 
 def _by_reference(*args: Any) -> tuple[Tensor, Tensor]:
-    out, lse = reference.attend(Call(*args))
+    with torch.autocast(args[0].device.type, enabled=False):
+        out, lse = reference.attend(Call(*args))
     return fused.with_strides(out.to(args[0].dtype), calls.allocate(*args)[0].stride()), lse.contiguous()
 
 
@@ -50,7 +51,7 @@ class _Attention(torch.autograd.Function):
         out, lse, *tensors = ctx.saved_tensors
         call, needed = Call(*tensors, *ctx.numbers), ctx.needs_input_grad
         grad = torch.zeros_like(out) if grad is None else grad
-        if fused.needs_reference(grad) or needed[_SLOPES]:
+        if any(x is not None and fused.needs_reference(x) for x in (grad, grad_lse)) or needed[_SLOPES]:
             return _gradients_by_reference(call, needed, grad, grad_lse)
         results = backward(grad, grad_lse, out, lse, needed[_MASK], *call)
         gradients: list[Tensor | None] = [*results[:3], *[None] * (len(call) - 3)]

@@ -52,7 +52,7 @@ def backward(*args: Any) -> list[Tensor]:
     """The backward op."""
     (saved, call), results = calls.split(args), calls.allocate_backward(*args)
     to_query, to_key, to_value, *extras = results
-    query, grad = call.query.to(call.precision), saved.grad.to(call.precision)
+    query, grad = (_used(x, call.query_starts).to(call.precision) for x in (call.query, saved.grad))
     key, value = _for_each_head(call, call.key), _for_each_head(call, call.value)
     delta = (grad * saved.out).sum(-1) - (0 if saved.grad_lse is None else saved.grad_lse)
     if call.sink is not None:
@@ -84,12 +84,21 @@ def _group(call: Call) -> int:
 
 
 def _for_each_head(call: Call, x: Tensor) -> Tensor:
-    return x.to(call.precision).repeat_interleave(_group(call), 1)
+    return _used(x, call.key_starts).to(call.precision).repeat_interleave(_group(call), 1)
+
+
+def _used(x: Tensor, starts: Tensor | None) -> Tensor:
+    """Tokens outside every sequence may hold anything, and zero times NaN would spread it."""
+    return x if starts is None else x.where(_tokens(x, starts).sequence[:, None, :, None] >= 0, 0)
 
 
 def _scores(call: Call, rows: slice) -> tuple[Tensor, Tensor | float, Tensor | float]:
     """Return the scores, the derivative of the cap, and what dropout multiplies each weight by."""
-    scores = call.query[:, :, rows].to(call.precision) @ _for_each_head(call, call.key).mT * call.factor
+    scores = (
+        _used(call.query, call.query_starts)[:, :, rows].to(call.precision)
+        @ _for_each_head(call, call.key).mT
+        * call.factor
+    )
     queries = _Tokens(*(x[:, None, rows, None] for x in _tokens(call.query, call.query_starts)))
     keys = _Tokens(*(x[:, None, None, :] for x in _tokens(call.key, call.key_starts)))
     offset = keys.position - queries.position - (keys.length - queries.length) * call.bottom_right

@@ -60,9 +60,8 @@ def describe_for(arch: Arch, device: torch.device, *args: Any) -> ForwardTask:
         call.longest_query,
         call.longest_key,
     )
-    problem = replace(
-        task.problem, variant=variant, causal=call.right == 0, fusable=task.problem.fusable and native.may_fuse(call)
-    )
+    fusable = native.may_fuse(call) and native.is_available(call, arch)
+    problem = replace(task.problem, variant=variant, causal=call.right == 0, fusable=fusable)
     return ForwardTask(problem, arch, device, task.out_shape, task.out_strides)
 
 
