@@ -28,7 +28,7 @@ def _either(plain: Callable[..., Any], variant: Callable[..., Any]) -> Callable[
 
 dispatcher = Dispatcher(NAME, _either(describe, variant_task.describe), _either(native.infer, variant_native.forward))
 
-_NEEDS_GRADIENTS = "the call needs gradients"
+_NEEDS_GRADIENTS = "the call needs gradients, and is small or of a kind that we leave to PyTorch's backward"
 
 
 def _allocate(
