@@ -21,8 +21,6 @@ from benchmarks.step.cases import Case
 class Process:
     """Runs one contender, with every cache in `folder`: empty for a cold start, and used again for a warm one."""
 
-    module = "benchmarks.step.worker"
-
     def __init__(self, case: Case, name: str, options: Options, folder: Path, threads: int) -> None:
         self.folder = folder
         folder.mkdir(exist_ok=True)
@@ -36,7 +34,7 @@ class Process:
         }
         with (folder / "log").open("w") as log:
             self._child = subprocess.Popen(
-                [sys.executable, "-m", self.module, json.dumps(request)],
+                [sys.executable, "-m", "benchmarks.step.worker", json.dumps(request)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -41,9 +41,9 @@ class Contender:
         if name == "patched":
             tt.patch_sdpa()
         elif name in COMPILED:
-            self._denoiser.model = torch.compile(self._model, fullgraph=True, **self.compile_arguments())  # type: ignore[assignment]
+            self._denoiser.model = torch.compile(self._model, fullgraph=True, **self._compile_arguments())  # type: ignore[assignment]
 
-    def compile_arguments(self) -> dict[str, Any]:
+    def _compile_arguments(self) -> dict[str, Any]:
         graphs = self._case.graphs and self._device == "cuda"
         if self._name == "max-autotune":
             return dict(mode="max-autotune" if graphs else "max-autotune-no-cudagraphs")
@@ -126,11 +126,11 @@ class Contender:
             yield
 
 
-def serve(kind: type[Contender] = Contender) -> None:
+def serve() -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Whatever else prints must not be taken for an answer.
     request = json.loads(sys.argv[1])
-    contender = kind(Case(**request.pop("case")), **request)
+    contender = Contender(Case(**request.pop("case")), **request)
     for line in sys.stdin:
         method, *args = json.loads(line)
         print(json.dumps(getattr(contender, method)(*args)), file=answers)

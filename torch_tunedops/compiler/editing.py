@@ -12,8 +12,8 @@ from torch.fx import Node, map_arg
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_tunedops.compiler.graph import Graph
-from torch_tunedops.compiler.values import example, hint, memory_order, same_shape
-from torch_tunedops.ops.checks import known
+from torch_tunedops.compiler.values import example, memory_order, same_shape
+from torch_tunedops.ops.checks import estimate, known
 from torch_tunedops.ops.registry import report_fallback
 from torch_tunedops.tuning.progress import summarise
 
@@ -88,9 +88,9 @@ class Editor:
 
     def with_rows(self, node: Node | None) -> Node | None:
         """The kernels read along the last dim. Inductor can usually write a tensor that way at no cost."""
-        if node is None or not example(node).dim() or hint(example(node).stride(-1)) <= 1:
+        if node is None or not example(node).dim() or estimate(example(node).stride(-1)) <= 1:
             return node
-        return node if hint(example(node).shape[-1]) == 1 else self.call("contiguous", node)
+        return node if estimate(example(node).shape[-1]) == 1 else self.call("contiguous", node)
 
     def size(self, node: Node, dim: int) -> Node | int:
         size = example(node).shape[dim]

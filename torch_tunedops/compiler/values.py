@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from torch_tunedops.ops.checks import estimate, known
 from torch_tunedops.ops.tasks import FLOATS
-
-_UNKNOWN_SIZE = 4096
 
 
 class Cut(NamedTuple):
@@ -38,11 +37,9 @@ def is_number(x: Any) -> bool:
 
 def equals(x: Any, number: float) -> bool:
     """Say whether `x` is this number. For a symbolic float, the graph is then guarded on the answer."""
-    from torch.fx.experimental.symbolic_shapes import guard_or_false
-
     value = example(x)
     if isinstance(value, torch.SymFloat):
-        return guard_or_false(value == number)
+        return known(value == number)
     return is_number(x) and same(value, number)
 
 
@@ -63,21 +60,14 @@ def is_last_dim(dim: Any, x: Any) -> bool:
     return isinstance(dim, int) and dim in (-1, example(x).dim() - 1)
 
 
-def hint(size: Any) -> int:
-    """Return a size as it is in the call being compiled, with no guard."""
-    if isinstance(size, int):
-        return size
-    return _UNKNOWN_SIZE if size.node.hint is None else int(size.node.hint)
-
-
 def elements(x: Any) -> int:
-    return math.prod(map(hint, example(x).shape))
+    return math.prod(map(estimate, example(x).shape))
 
 
 def memory_order(x: Any) -> list[int]:
     """List the dims from the outermost in memory to the innermost."""
     value = example(x)
-    return sorted(range(value.dim()), key=lambda dim: (-hint(value.stride(dim)), hint(value.shape[dim]) == 1))
+    return sorted(range(value.dim()), key=lambda dim: (-estimate(value.stride(dim)), estimate(value.shape[dim]) == 1))
 
 
 def slice_of(index: Any, x: Any) -> Cut | None:
@@ -90,7 +80,7 @@ def slice_of(index: Any, x: Any) -> Cut | None:
         at = next(i for i, item in enumerate(items) if item is ...)
         items[at : at + 1] = [slice(None)] * (value.dim() - len(items) + 1)
     cut = [(dim, item) for dim, item in enumerate(items) if item != slice(None)]
-    if len(cut) != 1 or cut[0][1] is ...:
+    if len(cut) != 1:
         return None
     dim, item = cut[0]
     start = 0 if item.start is None else example(item.start)

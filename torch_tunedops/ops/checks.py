@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+_UNKNOWN_SIZE = 4096
+
 
 def known(condition: bool | torch.SymBool) -> bool:
     """A condition on a size that depends on data cannot be tested while tracing, and counts as false."""
@@ -14,6 +16,12 @@ def known(condition: bool | torch.SymBool) -> bool:
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # Slow to import, and loaded by now.
 
     return guard_or_false(condition)
+
+
+def estimate(size: int | torch.SymInt) -> int:
+    """Return what a size is in the call that is being traced, without tying the graph to it."""
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return _UNKNOWN_SIZE if hint is None else int(hint)
 
 
 def home(arguments: Iterable[object]) -> torch.Tensor:

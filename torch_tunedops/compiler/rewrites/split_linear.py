@@ -16,7 +16,8 @@ from torch_tunedops.compiler import calls, chains
 from torch_tunedops.compiler.editing import Editor, Offer, Proposal
 from torch_tunedops.compiler.graph import Graph
 from torch_tunedops.compiler.rewrites.linear import Epilogue, epilogues, objection_to, read_linear
-from torch_tunedops.compiler.values import example, hint, is_last_dim
+from torch_tunedops.compiler.values import example, is_last_dim
+from torch_tunedops.ops.checks import estimate
 
 _NARROWEST_PART = 1024  # Below this, passing the sum on costs more than the copy that it saves.
 
@@ -45,7 +46,7 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
 def _objection(node: Node, widths: list[int]) -> str | None:
     if example(node).requires_grad:
         return "in training each part would keep a product of its own"
-    if any(hint(width) < _NARROWEST_PART or hint(width) % 8 for width in widths):
+    if any(estimate(width) < _NARROWEST_PART or estimate(width) % 8 for width in widths):
         return "a part is narrow or unaligned"
     return None
 

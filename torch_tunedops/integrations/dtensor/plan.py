@@ -10,10 +10,8 @@ import torch
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Placement, Replicate, Shard
 
 from torch_tunedops.integrations.dtensor.splits import Split
-from torch_tunedops.ops.checks import known
+from torch_tunedops.ops.checks import estimate, known
 from torch_tunedops.tuning.calls import Layout
-
-_UNKNOWN_SIZE = 4096
 
 
 @dataclass(frozen=True)
@@ -50,12 +48,6 @@ def choose(mesh: DeviceMesh, tensors: Mapping[str, DTensor], splits: Sequence[Sp
                 best, least = split, cost
         chosen.append(best)
     return Plan(mesh, tuple(chosen))
-
-
-def estimate(size: int | torch.SymInt) -> int:
-    """Return what a size is in the call that is being traced, without tying the graph to it."""
-    hint = size.node.hint if isinstance(size, torch.SymInt) else size
-    return _UNKNOWN_SIZE if hint is None else int(hint)
 
 
 def _placement(split: Split | None, name: str) -> Placement:

@@ -128,8 +128,7 @@ def attend(
     else:
         return infer(query, key, value, attn_mask, is_causal, scale, enable_gqa)
 
-    if not 0 <= dropout_p <= 1:
-        raise RuntimeError(f"dropout_p must be between 0 and 1, but is {dropout_p}")
+    shapes.check_dropout(dropout_p)
     traced = infer is _opaque_infer and not torch._C._are_functorch_transforms_active()
     # PyTorch misses some bad shapes, and names no argument for others. Checking costs more than its whole call.
     if infer is _opaque_infer or attn_mask is not None or not shapes.is_commonplace(query, key, value):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from torch_tunedops._compat import FUSED_SDPA_RANKS
+from torch_tunedops.ops.checks import known
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -27,9 +28,9 @@ def output_shape(
             raise RuntimeError(f"{name} must be on the device of query, {query.device}, but is on {tensor.device}")
     if query.dtype not in _DTYPES:
         raise RuntimeError(f"query must be float16, bfloat16, float32 or float64, but is {query.dtype}")
-    if _known(key.shape[-1] != query.shape[-1]):
+    if known(key.shape[-1] != query.shape[-1]):
         raise RuntimeError(f"key must have the head dim of query, {query.shape[-1]}, but has {key.shape[-1]}")
-    if _known(value.shape[-2] != key.shape[-2]):
+    if known(value.shape[-2] != key.shape[-2]):
         raise RuntimeError(f"value must have the length of key, {key.shape[-2]}, but has {value.shape[-2]}")
 
     scores = _broadcast(query.shape[:-2], _leading("key", key, query, enable_gqa), "key")
@@ -37,6 +38,11 @@ def output_shape(
     if attn_mask is not None:
         _check_mask(attn_mask, query, (*scores, query.shape[-2], key.shape[-2]))
     return (*leading, query.shape[-2], value.shape[-1])
+
+
+def check_dropout(dropout_p: float) -> None:
+    if not 0 <= dropout_p <= 1:
+        raise RuntimeError(f"dropout_p must be between 0 and 1, but is {dropout_p}")
 
 
 def is_commonplace(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
@@ -57,9 +63,9 @@ def output_strides(query: torch.Tensor, shape: Sequence[int]) -> tuple[int, ...]
     order = list(range(len(shape)))
     if query.dim() == len(shape) in FUSED_SDPA_RANKS:
         # A dim that is broadcast or has one entry has no place in memory, and keeps its place in the shape.
-        placed = [d for d in order[:-1] if not (_known(query.shape[d] == 1) or _known(query.stride(d) == 0))]
+        placed = [d for d in order[:-1] if not (known(query.shape[d] == 1) or known(query.stride(d) == 0))]
         for i, j in itertools.combinations(placed, 2):
-            if _known(query.stride(order[i]) < query.stride(order[j])):
+            if known(query.stride(order[i]) < query.stride(order[j])):
                 order[i], order[j] = order[j], order[i]
     return dense_strides(shape, order)
 
@@ -78,16 +84,7 @@ def in_output_layout(result: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
 
 
 def is_empty(shape: Sequence[int], key: torch.Tensor) -> bool:
-    return any(_known(size == 0) for size in (*shape, key.shape[-2]))
-
-
-def _known(condition: bool | torch.SymBool) -> bool:
-    """A condition on a size that depends on data cannot be tested while tracing, and counts as false."""
-    if isinstance(condition, bool):
-        return condition
-    from torch.fx.experimental.symbolic_shapes import guard_or_false  # Slow to import, and loaded by now.
-
-    return guard_or_false(condition)
+    return any(known(size == 0) for size in (*shape, key.shape[-2]))
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
@@ -101,7 +98,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]
 
 def _leading(name: str, tensor: torch.Tensor, query: torch.Tensor, enable_gqa: bool) -> tuple[int, ...]:
     """Return the dims before the last two, with grouped heads counted as the query's."""
-    if not enable_gqa or _known(tensor.shape[-3] == query.shape[-3]):
+    if not enable_gqa or known(tensor.shape[-3] == query.shape[-3]):
         return tuple(tensor.shape[:-2])
     heads = query.shape[-3]
     if tensor.shape[-3] == 0 or heads % tensor.shape[-3] != 0:
@@ -114,12 +111,12 @@ def _broadcast(ours: Sequence[int], theirs: Sequence[int], name: str) -> tuple[i
     padded = [(1,) * (rank - len(sizes)) + tuple(sizes) for sizes in (ours, theirs)]
     result = []
     for dim, (a, b) in enumerate(zip(*padded, strict=True)):
-        if _known(a != b) and _known(a != 1) and _known(b != 1):
+        if known(a != b) and known(a != 1) and known(b != 1):
             hint = "; to share heads, pass enable_gqa=True" if dim == rank - 1 and 0 < b < a and a % b == 0 else ""
             raise RuntimeError(
                 f"the leading dims of {name}, {tuple(theirs)}, do not broadcast with {tuple(ours)}{hint}"
             )
-        result.append(b if _known(a == 1) else a)
+        result.append(b if known(a == 1) else a)
     return tuple(result)
 
 
@@ -129,5 +126,5 @@ def _check_mask(mask: torch.Tensor, query: torch.Tensor, scores: tuple[int, ...]
     if mask.device != query.device:
         raise RuntimeError(f"attn_mask must be on the device of query, {query.device}, but is on {mask.device}")
     pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
-    if mask.dim() > len(scores) or any(_known(size != wanted) and _known(size != 1) for size, wanted in pairs):
+    if mask.dim() > len(scores) or any(known(size != wanted) and known(size != 1) for size, wanted in pairs):
         raise RuntimeError(f"attn_mask of shape {tuple(mask.shape)} does not broadcast to the scores, {scores}")

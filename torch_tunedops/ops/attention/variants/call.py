@@ -102,8 +102,7 @@ def output_shape(call: Call) -> tuple[int, ...]:
         _check("slopes", call.slopes, query, torch.float32, (sequences, heads)[-max(call.slopes.dim(), 1) :])
     if call.sink is not None:
         _check("sink", call.sink, query, torch.float32, (heads,))
-    if not 0 <= call.dropout_p <= 1:
-        raise RuntimeError(f"dropout_p must be between 0 and 1, but is {call.dropout_p}")
+    shapes.check_dropout(call.dropout_p)
     if call.dropout_p:
         _check("seed", call.seed, query, torch.int64, (1,))
     return shape

@@ -29,8 +29,8 @@ def _by_reference(*args: Any) -> tuple[Tensor, Tensor]:
 
 
 def _differentiable(*args: Any) -> tuple[Tensor, Tensor]:
-    calls.output_shape(Call(*args))
     if transforms.active():
+        calls.output_shape(Call(*args))
         transforms.keep_tangents_out_of_graphs()
         dispatcher.fallback("the call is under forward-mode AD or a torch.func transform")
         return _by_reference(*args)

@@ -29,8 +29,10 @@ class VariantTrial:
         # A band's cost depends on both lengths, so they shrink together.
         timed = shrink(replace(problem.unpacked(), causal=max(variant.left, variant.right) >= 0), arch)
         while problem.mask_dtype and timed.slices * timed.q_len * timed.kv_len > _MOST_SCORES:
-            smaller = dict(q_len=-(-timed.q_len // 2), kv_len=-(-timed.kv_len // 2))
-            timed = replace(timed, batch=-(-timed.batch // 2), **({} if timed.batch > 1 else smaller))  # type: ignore[arg-type]
+            if timed.batch > 1:
+                timed = replace(timed, batch=-(-timed.batch // 2))
+            else:
+                timed = replace(timed, q_len=-(-timed.q_len // 2), kv_len=-(-timed.kv_len // 2))
         lengths = (19, 37) if arch.is_interpreter else (211, 333)
         if problem.causal and problem.has_sdpas_scores and variant.bottom_right:  # Unequal lengths would shift it.
             lengths = (lengths[1], lengths[1])
