@@ -8,7 +8,11 @@ from typing import Any, Literal
 
 import torch
 
-FP16, BF16 = torch.float16, torch.bfloat16
+FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
+
+
+def shrink(length: int) -> int:
+    return math.isqrt(length) // 2 + 1
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,9 @@ class Case:
     kv_heads: int | None = None
     scale: float | None = None
     score_gain: float = 1.0
+    dropout: float = 0.0
+    one_projection: bool = False
+    """Whether q, k and v are the thirds of each row of one (B, H, S, 3D) tensor."""
 
     @property
     def flops(self) -> int:
@@ -53,11 +60,17 @@ class Case:
                 return normal(batch, heads, length, head_dim)
             return normal(batch, length, heads, head_dim).transpose(1, 2)
 
+        if self.one_projection:
+            query, key, value = normal(batch, heads, queries, 3 * head_dim).chunk(3, -1)
+        else:
+            query = operand("q", heads, queries)
+            key, value = (operand(letter, self.kv_heads or heads, keys) for letter in "kv")
         return {
-            "query": operand("q", heads, queries).mul_(self.score_gain),
-            "key": operand("k", self.kv_heads or heads, keys),
-            "value": operand("v", self.kv_heads or heads, keys),
+            "query": query.mul_(self.score_gain),
+            "key": key,
+            "value": value,
             "attn_mask": normal(1, heads, queries, keys) if self.mask == "dense" else self._padding_mask(device),
+            "dropout_p": self.dropout,
             "is_causal": self.causal,
             "scale": self.scale,
             "enable_gqa": self.kv_heads is not None,
@@ -77,15 +90,11 @@ class Case:
 
     def miniature(self) -> Case:
         """Shrink the call until Triton's interpreter can run it, keeping its kind."""
-
-        def shrink(length: int) -> int:
-            return math.isqrt(length) // 2 + 1
-
         batch, heads, queries, keys, head_dim = self.shape
         prompts = self.prompts and replace(
-            self.prompts, tokens=shrink(self.prompts.tokens), kept=tuple(map(shrink, self.prompts.kept))
+            self.prompts, tokens=shrink(self.prompts.tokens), kept=tuple(map(shrink, self.prompts.kept[:2]))
         )
-        shape = (batch, min(heads, 2), shrink(queries), shrink(keys), head_dim)
+        shape = (min(batch, 2), min(heads, 2), shrink(queries), shrink(keys), head_dim)
         return replace(self, shape=shape, prompts=prompts, kv_heads=self.kv_heads and 1)
 
 
@@ -127,6 +136,16 @@ OTHER = (
     Case("CLIP, causal", (1, 12, 77, 77, 64), FP16, causal=True),
 )
 
+CAUSAL = Case("Causal, batch 2", (2, 32, 4096, 4096, 128), BF16, causal=True)
+VAE = Case("VAE, bf16", (1, 1, 16384, 16384, 512), BF16)
+KINDS = (
+    CAUSAL,
+    VAE,
+    replace(VAE, name="VAE, float32", dtype=FP32),
+    Case("Wan VAE", (1, 1, 6240, 6240, 384), FP32, one_projection=True),
+    replace(SDXL, name="Float32, D=64", dtype=FP32),
+)
+
 # FLUX.1 is here because the winner at a real size may cost more to launch than the winner at a tiny one.
 HOST = (Case("Tiny", (1, 2, 128, 128, 64), FP16), FLUX)
 
@@ -142,6 +161,20 @@ SEARCHES = {FLUX: FIRST_KEY, WAN_CROSS: FURTHER_KEY, WAN_SELF: FURTHER_KEY, SDXL
 
 TRAINING = (SDXL, SD35, FLUX)
 OTHER_TRAINING = (
-    Case("Causal, trained", (2, 32, 4096, 4096, 128), BF16, causal=True),
-    Case("Wan 1.3B cross, trained", (1, 12, 32760, 512, 128), BF16),
+    replace(CAUSAL, name="Causal, trained"),
+    replace(WAN_CROSS, name="Wan 1.3B cross, trained"),
+    replace(QWEN, name="Qwen-Image, bool mask"),
+    Case(
+        "PixArt, float mask",
+        (16, 16, 4096, 300, 72),
+        FP16,
+        mask="additive",
+        prompts=Prompts(300, tuple(range(270, 29, -16))),
+    ),
 )
+DROPOUT = (
+    replace(SDXL, name="Dropout, SDXL shape", dropout=0.1),
+    replace(FLUX, name="Dropout, FLUX shape", dropout=0.1),
+)
+
+GROWTH = tuple(Case(f"Length {length}", (1, 4, length, length, 128), BF16) for length in (4096, 8192, 16384))

@@ -32,7 +32,13 @@ CONTENDERS = {
     "default": Contender(tt.scaled_dot_product_attention, lambda: tt.settings(native="race")),
 }
 
-LABELS = {"sdpa": "SDPA", "flash2": "FlashAttention-2", "ours": "Our kernel", "default": "Default setting"}
+LABELS = {
+    "sdpa": "SDPA",
+    "flash2": "FlashAttention-2",
+    "flex": "FlexAttention",
+    "ours": "Our kernel",
+    "default": "Default setting",
+}
 
 
 def traced(call: Callable[[], object]) -> Json:

@@ -15,7 +15,7 @@ from torch_tunedops.cli.table import table
 
 def _kernel(entry: Json, *, options: bool = True) -> str:
     if entry.get("implementation") == "native":
-        return "PyTorch's" + (f" ({entry['reason']})" if options and entry["reason"] else "")
+        return "PyTorch's" + (f" ({entry['reason']})" if options and entry.get("reason") else "")
     config = entry.get("config", {}) if options else {}
     return " ".join([entry.get("implementation", ""), *(f"{name}={value}" for name, value in config.items())])
 
@@ -105,23 +105,40 @@ def _efforts(rows: list[Json]) -> str:
     return table(["Call", "quick, µs", "max, µs", "Gap", "quick's winner", "max's winner"], lines)
 
 
-def _training(rows: list[Json]) -> str:
+def _kernels(entry: Json, *, options: bool = False) -> str:
+    return ", ".join(_kernel(kernel, options=options) for kernel in entry["kernels"])
+
+
+def _passes(rows: list[Json], error: str, *, options: bool = False) -> str:
     lines = [
         [
             row["name"],
             LABELS.get(name, name.capitalize()),
             f"{entry['us']:.1f}",
-            f"{entry['speedup']:.3f}x",
+            f"{entry['speedup']:.3f}x" if "speedup" in entry else "n/a",
             f"{entry['spread']:.1%}",
-            f"{entry['error']['relative_l2']:.2e}",
+            f"{entry['error']['relative_l2']:.2e}" if "error" in entry else "n/a",
             mebibytes(entry["extra_bytes"]),
-            ", ".join(_kernel(kernel, options=False) for kernel in entry["kernels"]),
+            _kernels(entry, options=options),
         ]
         for row in rows
         for name, entry in row["contenders"].items()
+        if "us" in entry
     ]
-    header = ["Call", "Contender", "µs", "Speed", "Spread", "Error of the query's gradient", "Extra MiB", "Kernels"]
-    return table(header, lines)
+    return table(["Call", "Contender", "µs", "Speed", "Spread", error, "Extra MiB", "Kernels"], lines)
+
+
+def _training(rows: list[Json]) -> str:
+    return _passes(rows, "Error of the query's gradient")
+
+
+def _flex(rows: list[Json]) -> str:
+    return _passes(rows, "Error of the output, or the query's gradient", options=True)
+
+
+def _growth(rows: list[Json]) -> str:
+    lines = [[", ".join(map(str, row["shape"])), mebibytes(row["peak_bytes"]), _kernels(row)] for row in rows]
+    return table(["B, H, Sq, Sk, D", "Peak, MiB", "Kernels"], lines)
 
 
 _SECTIONS: dict[str, tuple[str, Callable[[list[Json]], str]]] = {
@@ -133,6 +150,9 @@ _SECTIONS: dict[str, tuple[str, Callable[[list[Json]], str]]] = {
     "search": ("Search time", _search),
     "other": ("Other shapes", _speed),
     "training": ("Forward and backward, and backward alone", _training),
+    "growth": ("Memory of forward and backward", _growth),
+    "kinds": ("Causal, wide heads and float32", _speed),
+    "flex": ("Windows and packed sequences beside FlexAttention", _flex),
     "efforts": ("A quick search beside an exhaustive one", _efforts),
 }
 REPORT = Report("Attention", _SECTIONS, LABELS, targets.judge)

@@ -4,14 +4,30 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar, cast
 
-from benchmarks.attention import cases, efforts, host, memory, search, speed, training
+from benchmarks.attention import cases, efforts, flex, growth, host, memory, search, sparse_cases, speed, training
 from benchmarks.attention.cases import Case
 from benchmarks.results import Json
 from benchmarks.runner import Options, Section, measure_row
 from benchmarks.timing import Effort
 
-NAMES = ("headline", "wild", "host", "memory", "hunyuan", "search", "other", "efforts", "training")
+NAMES = (
+    "headline",
+    "wild",
+    "host",
+    "memory",
+    "hunyuan",
+    "search",
+    "other",
+    "efforts",
+    "training",
+    "growth",
+    "kinds",
+    "flex",
+)
+
+AnyCase = TypeVar("AnyCase", bound=Case)
 
 
 def start(name: str, options: Options) -> Section:
@@ -30,7 +46,16 @@ def start(name: str, options: Options) -> Section:
             return Section(f"each search's own winner, as the {shorter}", _rows(cases.HEADLINE, measure, options))
         case "training":
             measure = functools.partial(training.measure, effort=effort)
-            return Section(str(effort), _rows((*cases.TRAINING, *cases.OTHER_TRAINING), measure, options))
+            calls = (*cases.TRAINING, *cases.OTHER_TRAINING, *cases.DROPOUT)
+            return Section(str(effort), _rows(calls, measure, options))
+        case "growth":
+            return Section(growth.METHOD, _rows(cases.GROWTH, growth.measure, options))
+        case "kinds":
+            return _speed(cases.KINDS, ("sdpa", "ours", "default"), effort, options)
+        case "flex":
+            sparse = (*sparse_cases.FORWARD, *sparse_cases.TRAINED)
+            rows = _rows(sparse, functools.partial(flex.measure, effort=effort), options)
+            return Section(f"{effort}. {flex.METHOD}", rows)
         case "hunyuan":
             return _speed([cases.HUNYUAN], ("sdpa", "ours"), Effort(effort.rounds, single_calls=True), options)
         case "host":
@@ -49,12 +74,12 @@ def _speed(calls: Sequence[Case], names: Sequence[str], effort: Effort, options:
     return Section(str(effort), _rows(calls, functools.partial(speed.measure, names=names, effort=effort), options))
 
 
-def _rows(calls: Sequence[Case], measure: Callable[[Case, str], Json], options: Options) -> Iterator[Json]:
+def _rows(calls: Sequence[AnyCase], measure: Callable[[AnyCase, str], Json], options: Options) -> Iterator[Json]:
     for case in calls:
         if not options.keeps(case.name):
             continue
         if options.smoke:
-            case = case.miniature()
+            case = cast(AnyCase, case.miniature())
         dtype = str(case.dtype).removeprefix("torch.")
         row: Json = {"name": case.name, "shape": list(case.shape), "dtype": dtype, "mask": case.mask}
         yield measure_row(row, functools.partial(measure, case, options.device))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from benchmarks.attention import cases
+from benchmarks.attention import cases, sparse_cases
 from benchmarks.attention.cases import Case
 from benchmarks.results import Json
 from benchmarks.verdicts import (
@@ -33,6 +33,8 @@ def judge(results: Json) -> list[Verdict]:
 
     headline, wild, other = rows("headline", cases.HEADLINE), rows("wild", cases.WILD), rows("other", cases.OTHER)
     memory, training = rows("memory", cases.MEMORY), rows("training", cases.TRAINING)
+    growth, kinds = rows("growth", cases.GROWTH), rows("kinds", cases.KINDS)
+    sparse, sparse_trained = rows("flex", sparse_cases.FORWARD), rows("flex", sparse_cases.TRAINED)
     mean_speed, error = mean_at_least("ours", 1.10), error_within_twice("sdpa")
     checks: list[tuple[str, list[Json], Check]] = [
         ("Our kernel: at least 1.10x SDPA, geometric mean of the headline set", headline, mean_speed),
@@ -56,17 +58,49 @@ def judge(results: Json) -> list[Verdict]:
         ("A warm call costs the host at most 1.5x SDPA's", rows("host", cases.HOST), _host_cost("never")),
         ("The same where PyTorch's kernel serves it", rows("host", cases.HOST), _host_cost("always")),
         ("A quick search comes within 3% of an exhaustive one", rows("efforts", cases.HEADLINE), _quick_gap),
-        ("Our backward at least 0.90x cuDNN's", training, at_least("our backward", 0.90)),
+        ("Our backward at least 0.90x cuDNN's", training, _own_speed(0.90, "our backward")),
         ("Default setting: forward and backward at least 1.02x SDPA", training, at_least("default", 1.02)),
         ("Training: error at most twice SDPA's", training, error),
+        ("Other training calls: error at most twice SDPA's", rows("training", cases.OTHER_TRAINING), error),
+        ("Memory of forward and backward grows no faster than the sequence", growth, _training_growth),
+        ("Our kernel: at least 1.05x SDPA on the causal call", rows("kinds", [cases.CAUSAL]), _own_speed(1.05)),
+        ("Our kernel: at least 1.5x SDPA on the VAE's bf16 call", rows("kinds", [cases.VAE]), _own_speed(1.5)),
+        ("Causal, wide heads and float32: error at most twice SDPA's", kinds, error),
+        *(
+            (f"Our kernel: at least 1.10x FlexAttention on {case.name}", rows("flex", [case]), _own_speed(1.10))
+            for case in sparse_cases.FORWARD
+        ),
+        ("Windows and packed sequences: error at most twice FlexAttention's", sparse, error_within_twice("flex")),
+        ("The same for the query's gradient", sparse_trained, error_within_twice("flex")),
     ]
     return [verdict(*check) for check in checks]
 
 
+def _ran_on_ours(entry: Json) -> bool:
+    """A call that our kernels do not take goes to PyTorch's, whatever the setting."""
+    kernels = entry.get("kernels", [entry])
+    return bool(kernels) and all(kernel.get("implementation", "native") != "native" for kernel in kernels)
+
+
+def _own_speed(least: float, name: str = "ours") -> Check:
+    def check(rows: list[Json]) -> Finding:
+        for row in rows:
+            entry = row["contenders"][name]
+            if not _ran_on_ours(entry):
+                return False, f"{row['name']} did not run on our kernels"
+        return at_least(name, least)(rows)
+
+    return check
+
+
+def _training_growth(rows: list[Json]) -> Finding:
+    return _growth("peak_bytes")(rows) if all(map(_ran_on_ours, rows)) else (False, "it did not run on our kernels")
+
+
 def _growth(field: str) -> Check:
     def check(rows: list[Json]) -> Finding:
-        searched = all(row["source"] == "search" for row in rows)
-        if any(row[field] is None for row in rows) or (field == "search_bytes" and not searched):
+        unsearched = field == "search_bytes" and any(row["source"] != "search" for row in rows)
+        if unsearched or any(row[field] is None for row in rows):
             return NOT_MEASURED
         linear = all(
             longer[field] <= shorter[field] * longer["shape"][3] / shorter["shape"][3] + ALLOCATOR_SLACK

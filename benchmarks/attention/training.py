@@ -4,58 +4,63 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 import torch_tunedops as tt
+from benchmarks.attention import passes
 from benchmarks.attention.cases import Case
 from benchmarks.attention.contenders import CONTENDERS
-from benchmarks.memory import extra_bytes
 from benchmarks.results import Json
-from benchmarks.timing import Effort, Runnable, race, summary
+from benchmarks.timing import Effort, Runnable
+from torch_tunedops.cli.accuracy import error_between
 from torch_tunedops.ops.attention.variants import op
 from torch_tunedops.ops.attention.variants.call import Call
+
+Tensor = torch.Tensor
 
 BACKWARD_ALONE = {"their backward": "always", "our backward": "never"}
 """The private op under each value of `native`. With "always" it calls cuDNN or FlashAttention-2, as SDPA would."""
 
 
 def measure(case: Case, device: str, *, effort: Effort) -> Json:
-    arguments = case.arguments(device)
-    query, key, value = (arguments[name] for name in ("query", "key", "value"))
-    grad = torch.empty_like(query).normal_(generator=torch.Generator(device).manual_seed(1))
+    options = case.arguments(device)
+    tensors = [options.pop(name) for name in ("query", "key", "value")]
+    tensors.append(passes.gradient_like(tensors[0]))
 
-    def both(attention: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> torch.Tensor:
-        with torch.enable_grad():
-            *leaves, grad = (x.detach().requires_grad_(index < 3) for index, x in enumerate(tensors))
-            return torch.autograd.grad(attention(*leaves, is_causal=case.causal), leaves, grad)[0]
-
-    runnables = {
-        name: Runnable(
-            functools.partial(both, CONTENDERS[name].function, query, key, value, grad), CONTENDERS[name].context
+    runnables = {}
+    for name in ("sdpa", "ours", "default"):
+        attention = functools.partial(CONTENDERS[name].function, **options)
+        runnables[name] = Runnable(
+            functools.partial(passes.query_gradient, attention, *tensors), CONTENDERS[name].context
         )
-        for name in ("sdpa", "ours", "default")
-    }
-    call = Call(query, key, value, bottom_right=False, right=0 if case.causal else -1)
-    saved = (grad, None, *op.forward(*call), False)
-    for name, native in BACKWARD_ALONE.items():
-        runnables[name] = Runnable(lambda: op.backward(*saved, *call)[0], functools.partial(tt.settings, native=native))
+    if not (case.mask or case.dropout):  # With either, the private op has no kernel of PyTorch's to compare with.
+        runnables |= _backward_alone(*tensors, causal=case.causal)
 
-    exact = both(F.scaled_dot_product_attention, *(x[:1, :1].double() for x in (query, key, value, grad)))
-    entries: dict[str, Json] = {}
-    for name, (run, context) in runnables.items():
-        with context():
-            with tt.trace() as calls:
-                run()  # Any search happens here.
-            found, extra = extra_bytes(run, device)
-        entries[name] = {
-            "kernels": [{"implementation": x.implementation, "config": x.config} for x in calls],
-            "error": {"relative_l2": float((found[:1, :1] - exact).norm() / exact.norm())},
-            "extra_bytes": extra,
-        }
-    for name, samples in race(runnables, effort, device).items():
-        entries[name] |= summary(samples)
+    entries = passes.compare(runnables, None if case.dropout else _error(tensors, options), effort, device)
     for name, entry in entries.items():
-        entry["speedup"] = entries["their backward" if name in BACKWARD_ALONE else "sdpa"]["us"] / entry["us"]
+        passes.add_speedup(entry, entries["their backward" if name in BACKWARD_ALONE else "sdpa"])
     return {"contenders": entries}
+
+
+def _backward_alone(query: Tensor, key: Tensor, value: Tensor, grad: Tensor, *, causal: bool) -> dict[str, Runnable]:
+    call = Call(query, key, value, bottom_right=False, right=0 if causal else -1)
+    saved = (grad, None, *op.forward(*call), False)
+    return {
+        name: Runnable(lambda: op.backward(*saved, *call)[0], functools.partial(tt.settings, native=native))
+        for name, native in BACKWARD_ALONE.items()
+    }
+
+
+def _error(tensors: list[Tensor], options: dict[str, Any]) -> Callable[[str, Tensor], float]:
+    """Measure one head of the last sequence, which is padded if any is."""
+
+    def head(x: Tensor) -> Tensor:
+        return x[-1:, :1].double() if x.is_floating_point() else x[-1:, :1]
+
+    mask = options["attn_mask"]
+    options = options | {"attn_mask": None if mask is None else head(mask)}
+    exact = passes.query_gradient(functools.partial(F.scaled_dot_product_attention, **options), *map(head, tensors))
+    return lambda _, found: error_between(head(found), exact).relative_l2

@@ -3,12 +3,14 @@
 import json
 import time
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 
 from benchmarks import results as store
-from benchmarks.attention import cases, search, sections, speed, targets
+from benchmarks.attention import block_mask, cases, search, sections, sparse_cases, speed, targets, training
 from benchmarks.attention.command import main
 from benchmarks.attention.contenders import CONTENDERS, Contender
 from benchmarks.timing import Effort, Runnable, race
@@ -18,7 +20,8 @@ from benchmarks.timing import Effort, Runnable, race
 def smoke(tmp_path_factory):
     """Every section, on one call of each kind that the benchmark treats differently."""
     output = tmp_path_factory.mktemp("benchmark") / "results.json"
-    only = ["FLUX.1", "PixArt cross", "CLIP", "tokens", "Hunyuan", "Tiny"]
+    only = ["FLUX.1", "PixArt cross", "CLIP", "tokens", "Hunyuan", "Tiny", "Causal, batch 2", "Length"]
+    only += ["Two-sided window", "Packed causal"]
     assert main(["--smoke", "--sections", *sections.NAMES, "--only", *only, "--output", str(output)]) == 0
     return output
 
@@ -34,9 +37,60 @@ def test_every_contender_is_timed_and_checked(smoke):
     assert "flash2" not in headline["PixArt cross"]["contenders"]
     assert flux["ours"]["implementation"] in {"hopper", "portable"}
     assert flux["ours"]["speedup"] == pytest.approx(flux["sdpa"]["us"] / flux["ours"]["us"])
-    for section in ("headline", "wild", "other", "hunyuan", "training"):
+    for section in ("headline", "wild", "other", "hunyuan", "training", "kinds", "flex"):
         for row in rows(smoke, section).values():
             assert all(0 < entry["error"]["relative_l2"] < 0.01 for entry in row["contenders"].values())
+
+
+def test_flex_and_growth_run_on_our_kernels(smoke):
+    flex = rows(smoke, "flex")
+    entries = flex["Packed causal sequences, forward"]["contenders"]
+    assert entries["ours"]["speedup"] == pytest.approx(entries["flex"]["us"] / entries["ours"]["us"])
+    for entry in (flex["Two-sided window, trained"]["contenders"]["ours"], *rows(smoke, "growth").values()):
+        assert [kernel["implementation"] != "native" for kernel in entry["kernels"]] == [True, True]
+
+
+@pytest.mark.parametrize("tokens", [768, 700])
+@pytest.mark.parametrize("case", sparse_cases.FORWARD, ids=lambda case: case.name)
+def test_block_masks_are_those_that_pytorch_builds(case, tokens):
+    window = tuple(min(side, 300) for side in case.window)
+    rule = block_mask.mask_mod(replace(case, window=window, lengths=case.lengths and (90, 430, tokens - 520)), "cpu")
+    found, expected = block_mask.build(rule, tokens, "cpu"), create_block_mask(rule, None, None, tokens, tokens, "cpu")
+    assert found.full_kv_num_blocks.any()
+    for ours, theirs in zip(found.as_tuple(), expected.as_tuple(), strict=True):
+        if isinstance(theirs, torch.Tensor):
+            torch.testing.assert_close(ours, theirs, check_stride=True)
+        else:
+            assert ours == theirs
+
+
+@pytest.mark.parametrize("case", [*cases.OTHER_TRAINING[2:], *cases.DROPOUT], ids=lambda case: case.name)
+def test_training_passes_masks_and_dropout_on(case, device, monkeypatch):
+    seen = []
+
+    def spy(*tensors, **options):
+        seen.append((options["attn_mask"] is not None, options["dropout_p"]))
+        return CONTENDERS["sdpa"].function(*tensors, **options)
+
+    for name in ("ours", "default"):
+        monkeypatch.setitem(CONTENDERS, name, Contender(spy, nullcontext))
+    entries = training.measure(case.miniature(), device, effort=Effort(1, 0, 0))["contenders"]
+    assert set(seen) == {(case.mask is not None, case.dropout)}
+    assert list(entries) == ["sdpa", "ours", "default"]
+    assert "error" not in entries["ours"] if case.dropout else entries["ours"]["error"]["relative_l2"] < 0.01
+
+
+def test_only_can_pick_each_row_singly():
+    trained = (*cases.TRAINING, *cases.OTHER_TRAINING, *cases.DROPOUT, *cases.GROWTH)
+    names = [case.name.lower() for case in (*trained, *cases.KINDS, *sparse_cases.FORWARD, *sparse_cases.TRAINED)]
+    assert [name for name in names if sum(name in other for other in names) > 1] == []
+
+
+def test_the_published_results_can_be_shown(tmp_path, capsys):
+    copy = tmp_path / "results.json"  # Beside the original, the README's chart would be drawn again.
+    store.save(store.load(store.default_path("NVIDIA H200")), copy)
+    assert main(["--report", str(copy)]) == 0
+    assert "## Targets" in capsys.readouterr().out
 
 
 def test_searches_start_from_an_empty_cache_and_a_second_process_does_not(smoke):
@@ -94,6 +148,9 @@ def test_cases_have_their_models_strides_and_masks():
     cogvideox = by_name["CogVideoX"].miniature().arguments("cpu")
     assert [cogvideox[name].is_contiguous() for name in ("query", "key", "value")] == [True, True, False]
 
+    wan = next(case for case in cases.KINDS if case.one_projection).arguments("cpu")
+    assert {wan[name].stride() for name in ("query", "key", "value")} == {(7188480, 7188480, 1152, 1)}
+
     qwen = cases.QWEN._padding_mask("cpu")
     assert qwen.shape == (2, 1, 1, 6946)
     assert qwen[0].all()
@@ -104,7 +161,7 @@ def test_cases_have_their_models_strides_and_masks():
     assert pixart.unique().tolist() == [-10000, 0]
 
 
-@pytest.mark.parametrize("case", [*cases.HEADLINE, *cases.OTHER], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [*cases.HEADLINE, *cases.OTHER, *cases.KINDS], ids=lambda case: case.name)
 def test_every_case_is_a_valid_call(case, device):
     row = speed.measure(case.miniature(), device, names=["sdpa"], effort=Effort(1, 0, 0))
     assert row["contenders"]["sdpa"]["error"]["relative_l2"] < 0.01
@@ -133,6 +190,23 @@ def memory(mebibytes):
     return {"sections": {"memory": {"rows": found}}}
 
 
+def growth(mebibytes, backward="hopper"):
+    kernels = [{"implementation": "hopper"}, {"implementation": backward}]
+    found = [
+        {"name": case.name, "shape": case.shape, "kernels": kernels, "peak_bytes": m * 2**20}
+        for case, m in zip(cases.GROWTH, mebibytes, strict=True)
+    ]
+    return {"sections": {"growth": {"rows": found}}}
+
+
+def one_row(section, case, **ours):
+    return {"sections": {section: {"rows": [{"name": case.name, "contenders": {"ours": ours}}]}}}
+
+
+def window(speedup):
+    return one_row("flex", sparse_cases.FORWARD[0], speedup=speedup, kernels=[{"implementation": "hopper"}])
+
+
 @pytest.mark.parametrize(
     ("results", "target", "met"),
     [
@@ -146,6 +220,15 @@ def memory(mebibytes):
         (headline([1] * 12, error=float("inf")), "Headline calls: error", False),
         (memory([2, 8, 32]), "warm call grows", True),
         (memory([2, 32, 512]), "warm call grows", False),
+        (growth([24, 48, 96]), "backward grows", True),
+        (growth([24, 48, 110]), "backward grows", False),
+        (growth([24, 48, 96], backward="native"), "backward grows", False),
+        (one_row("kinds", cases.CAUSAL, speedup=1.06, implementation="hopper"), "the causal call", True),
+        (one_row("kinds", cases.CAUSAL, speedup=1.06, implementation="native"), "the causal call", False),
+        (one_row("kinds", cases.VAE, speedup=1.4, implementation="portable"), "VAE's bf16", False),
+        (window(1.11), "Causal window", True),
+        (window(1.09), "Causal window", False),
+        (window(1.11), "Two-sided window", None),
     ],
 )
 def test_targets_are_judged_on_all_their_calls(results, target, met):
