@@ -1,19 +1,19 @@
 // flash_attn: PyTorch's attention, with the few faults of its fused kernels steered around.
 
+#include "attention.h"
+
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/where.h>
 #include <torch/headeronly/version.h>
 
-#include <limits>
+#include <algorithm>
 
 #include "checks.h"
-#include "layout.h"
 
 namespace tunedops {
 namespace {
 
-constexpr double kHidden = -std::numeric_limits<double>::infinity();
 constexpr int64_t kLowestFusedRank = TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= 214 ? 3 : 4;
 
 // Broadcast `shape` with the dims of `x` before its last two. Grouped heads count as the query's.
@@ -28,51 +28,6 @@ at::DimVector with_leading(at::IntArrayRef shape, const Named& argument, const T
   const auto joint = broadcast(shape, own);
   TORCH_CHECK(joint, "the leading dims of ", name, ", ", at::IntArrayRef(own), ", do not broadcast with ", shape);
   return *joint;
-}
-
-at::DimVector attention_shape(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,
-                              bool enable_gqa) {
-  const auto dtype = query.scalar_type();
-  for (const auto& [name, x] : Arguments{{"query", query}, {"key", key}, {"value", value}}) {
-    TORCH_CHECK(x.dim() >= 2, name, " must have at least 2 dims, but has shape ", x.sizes());
-    TORCH_CHECK_INDEX(!enable_gqa || x.dim() >= 3, "enable_gqa needs a dim for heads, but ", name, " has shape ",
-                      x.sizes());
-    TORCH_CHECK(x.scalar_type() == dtype, name, " must have the dtype of query, ", dtype, ", but has ",
-                x.scalar_type());
-    TORCH_CHECK(x.device() == query.device(), name, " must be on the device of query, ", query.device(), ", but is on ",
-                x.device());
-  }
-  TORCH_CHECK(dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kFloat || dtype == at::kDouble,
-              "query must be float16, bfloat16, float32 or float64, but is ", dtype);
-  TORCH_CHECK(key.size(-1) == query.size(-1), "key must have the head dim of query, ", query.size(-1), ", but has ",
-              key.size(-1));
-  TORCH_CHECK(value.size(-2) == key.size(-2), "value must have the length of key, ", key.size(-2), ", but has ",
-              value.size(-2));
-
-  const auto scores = with_leading(leading(query.sizes(), 2), {"key", key}, query, enable_gqa);
-  const auto batch = with_leading(scores, {"value", value}, query, enable_gqa);
-  if (mask.defined()) {
-    TORCH_CHECK(mask.scalar_type() == at::kBool || mask.scalar_type() == at::kFloat || mask.scalar_type() == dtype,
-                "attn_mask must be bool, float32 or the dtype of query, ", dtype, ", but is ", mask.scalar_type());
-    TORCH_CHECK(mask.device() == query.device(), "attn_mask must be on the device of query, ", query.device(),
-                ", but is on ", mask.device());
-    check_expands(followed_by(scores, {query.size(-2), key.size(-2)}), {{"attn_mask", mask}});
-  }
-  return followed_by(batch, {query.size(-2), value.size(-1)});
-}
-
-// As PyTorch does it: in the query's order wherever it has a fused kernel.
-Order attention_order(const Tensor& query, int64_t rank) {
-  Order order = row_major(rank);
-  if (query.dim() != rank || rank < kLowestFusedRank || rank > 4) return order;
-  for (int64_t i = 0; i < rank - 1; ++i) {
-    for (int64_t j = i + 1; j < rank - 1; ++j) {
-      if (steps_along(query, i) && steps_along(query, j) && query.stride(order[i]) < query.stride(order[j])) {
-        std::swap(order[i], order[j]);
-      }
-    }
-  }
-  return order;
 }
 
 Tensor with_causality(const Tensor& mask, const Tensor& query, const Tensor& key) {
@@ -118,6 +73,59 @@ Tensor attend(Tensor query, const Tensor& key, const Tensor& value, Tensor mask,
 
 }  // namespace
 
+at::DimVector attention_shape(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,
+                              bool enable_gqa) {
+  const auto dtype = query.scalar_type();
+  for (const auto& [name, x] : Arguments{{"query", query}, {"key", key}, {"value", value}}) {
+    TORCH_CHECK(x.dim() >= 2, name, " must have at least 2 dims, but has shape ", x.sizes());
+    TORCH_CHECK_INDEX(!enable_gqa || x.dim() >= 3, "enable_gqa needs a dim for heads, but ", name, " has shape ",
+                      x.sizes());
+    TORCH_CHECK(x.scalar_type() == dtype, name, " must have the dtype of query, ", dtype, ", but has ",
+                x.scalar_type());
+    TORCH_CHECK(x.device() == query.device(), name, " must be on the device of query, ", query.device(), ", but is on ",
+                x.device());
+  }
+  TORCH_CHECK(dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kFloat || dtype == at::kDouble,
+              "query must be float16, bfloat16, float32 or float64, but is ", dtype);
+  TORCH_CHECK(key.size(-1) == query.size(-1), "key must have the head dim of query, ", query.size(-1), ", but has ",
+              key.size(-1));
+  TORCH_CHECK(value.size(-2) == key.size(-2), "value must have the length of key, ", key.size(-2), ", but has ",
+              value.size(-2));
+
+  const auto scores = with_leading(leading(query.sizes(), 2), {"key", key}, query, enable_gqa);
+  const auto batch = with_leading(scores, {"value", value}, query, enable_gqa);
+  if (mask.defined()) {
+    TORCH_CHECK(mask.scalar_type() == at::kBool || mask.scalar_type() == at::kFloat || mask.scalar_type() == dtype,
+                "attn_mask must be bool, float32 or the dtype of query, ", dtype, ", but is ", mask.scalar_type());
+    TORCH_CHECK(mask.device() == query.device(), "attn_mask must be on the device of query, ", query.device(),
+                ", but is on ", mask.device());
+    check_expands(followed_by(scores, {query.size(-2), key.size(-2)}), {{"attn_mask", mask}});
+  }
+  return followed_by(batch, {query.size(-2), value.size(-1)});
+}
+
+void check_dropout(double dropout_p) {
+  TORCH_CHECK(dropout_p >= 0 && dropout_p <= 1, "dropout_p must be between 0 and 1, but is ", dropout_p);
+}
+
+Order attention_order(const Tensor& query, int64_t rank) {
+  Order order = row_major(rank);
+  if (query.dim() != rank || rank < kLowestFusedRank || rank > 4) return order;
+  for (int64_t i = 0; i < rank - 1; ++i) {
+    for (int64_t j = i + 1; j < rank - 1; ++j) {
+      if (steps_along(query, i) && steps_along(query, j) && query.stride(order[i]) < query.stride(order[j])) {
+        std::swap(order[i], order[j]);
+      }
+    }
+  }
+  return order;
+}
+
+bool needs_gradients(at::TensorList tensors) {
+  const auto needs = [](const Tensor& x) { return x.defined() && x.requires_grad(); };
+  return at::GradMode::is_enabled() && std::any_of(tensors.begin(), tensors.end(), needs);
+}
+
 Tensor flash_attn_infer(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& attn_mask,
                         bool is_causal, std::optional<double> scale, bool enable_gqa) {
   const Tensor out = attend(query, key, value, or_undefined(attn_mask), 0, is_causal, scale, enable_gqa);
@@ -127,10 +135,9 @@ Tensor flash_attn_infer(const Tensor& query, const Tensor& key, const Tensor& va
 // A call that Python's kernels could never take keeps the layout that PyTorch chooses, as it does in Python.
 Tensor flash_attn(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& attn_mask,
                   double dropout_p, bool is_causal, std::optional<double> scale, bool enable_gqa) {
-  TORCH_CHECK(dropout_p >= 0 && dropout_p <= 1, "dropout_p must be between 0 and 1, but is ", dropout_p);
+  check_dropout(dropout_p);
   const Tensor mask = or_undefined(attn_mask);
-  const bool trains = at::GradMode::is_enabled() && (query.requires_grad() || key.requires_grad() ||
-                                                     value.requires_grad() || (mask.defined() && mask.requires_grad()));
+  const bool trains = needs_gradients({query, key, value, mask});
   if (!trains && dropout_p == 0 && (query.scalar_type() == at::kHalf || query.scalar_type() == at::kBFloat16)) {
     return flash_attn_infer(query, key, value, attn_mask, is_causal, scale, enable_gqa);
   }

@@ -39,15 +39,20 @@ Order memory_order(int64_t rank, at::TensorList tensors) {
 
 bool steps_along(const Tensor& x, int64_t dim) { return x.size(dim) != 1 && x.stride(dim) != 0; }
 
-Tensor laid_out(const Tensor& x, const Order& order) {
+at::DimVector dense_strides(at::IntArrayRef shape, const Order& order) {
   at::DimVector strides(order.size());
   int64_t step = 1;
-  bool moves = false;
   for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
     strides[*dim] = step;
-    moves |= x.size(*dim) != 1 && x.stride(*dim) != step;
-    step *= std::max<int64_t>(x.size(*dim), 1);
+    step *= std::max<int64_t>(shape[*dim], 1);
   }
+  return strides;
+}
+
+Tensor laid_out(const Tensor& x, const Order& order) {
+  const auto strides = dense_strides(x.sizes(), order);
+  const auto misplaced = [&](int64_t dim) { return x.size(dim) != 1 && x.stride(dim) != strides[dim]; };
+  const bool moves = std::any_of(order.begin(), order.end(), misplaced);
   if (moves) return x.new_empty_strided(x.sizes(), strides).copy_(x);
   return x.strides().equals(strides) ? x : x.as_strided(x.sizes(), strides);
 }

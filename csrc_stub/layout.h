@@ -16,6 +16,9 @@ Order memory_order(int64_t rank, at::TensorList tensors);
 // Whether `dim` has a place in memory: it has neither one entry nor a stride of zero.
 bool steps_along(const Tensor& x, int64_t dim);
 
+// The strides that store `shape` in `order` with no gaps.
+at::DimVector dense_strides(at::IntArrayRef shape, const Order& order);
+
 // Return `x` stored in `order` with no gaps, which takes a copy only if its own layout differs.
 Tensor laid_out(const Tensor& x, const Order& order);
 Tensor laid_out(const Tensor& x);

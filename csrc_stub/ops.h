@@ -17,6 +17,14 @@ Tensor flash_attn(const Tensor& query, const Tensor& key, const Tensor& value, c
                   double dropout_p, bool is_causal, std::optional<double> scale, bool enable_gqa);
 Tensor flash_attn_infer(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& attn_mask,
                         bool is_causal, std::optional<double> scale, bool enable_gqa);
+// Also returns each row's log-sum-exp. It refuses dropout.
+std::tuple<Tensor, Tensor> flash_attn_with_lse(const Tensor& query, const Tensor& key, const Tensor& value,
+                                               const OptionalTensor& attn_mask, const OptionalTensor& slopes,
+                                               const OptionalTensor& sink, const OptionalTensor& seed,
+                                               const OptionalTensor& query_starts, const OptionalTensor& key_starts,
+                                               std::optional<double> scale, bool bottom_right, int64_t left,
+                                               int64_t right, double softcap, double dropout_p, int64_t longest_query,
+                                               int64_t longest_key, bool deterministic);
 
 Tensor matmul(const Tensor& a, const Tensor& b);
 Tensor linear(const Tensor& input, const Tensor& weight, const OptionalTensor& bias, OptionalName activation,

@@ -64,6 +64,11 @@ Registry define_all() {
   ops.define<flash_attn_infer>(
       "_flash_attn_infer(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, bool is_causal, float? scale,"
       " bool enable_gqa) -> Tensor");
+  ops.define<flash_attn_with_lse>(
+      "_flash_attn_with_lse(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? slopes, Tensor? sink,"
+      " Tensor? seed, Tensor? query_starts, Tensor? key_starts, float? scale, bool bottom_right, SymInt left,"
+      " SymInt right, float softcap, float dropout_p, SymInt longest_query, SymInt longest_key, bool deterministic)"
+      " -> (Tensor, Tensor)");
 
   ops.define<matmul, autocast::matmul>("matmul(Tensor a, Tensor b) -> Tensor");
   ops.define<matmul>("_matmul_infer(Tensor a, Tensor b) -> Tensor");

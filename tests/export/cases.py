@@ -9,14 +9,21 @@ HALF, BFLOAT, FLOAT, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torc
 FLOATS = (HALF, BFLOAT, FLOAT, DOUBLE)
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 DRAWS = 60
+VARIANT = "_flash_attn_with_lse"
 
 
 class Case(NamedTuple):
-    """`args` are all of the public op's, by position."""
+    """`args` are all of the op's, by position. It is a public one, or `VARIANT`."""
 
     op: str
     args: tuple[Any, ...]
     autocast: bool = False
+
+
+def variant(q, k, v, *, mask=None, slopes=None, sink=None, starts=(None, None), scale=None, **others):
+    """Return all the arguments of `VARIANT`."""
+    numbers = dict(bottom_right=True, left=-1, right=-1, softcap=0.0, dropout_p=0.0) | others
+    return q, k, v, mask, slopes, sink, None, *starts, scale, *numbers.values(), 0, 0, False
 
 
 class Draw(random.Random):
@@ -60,6 +67,31 @@ class Draw(random.Random):
         mask = self.maybe(self.broadcasting([*batch, rows, keys], self.choice([torch.bool, dtype])))
         dropout, scale = self.choice([0.0] * 7 + [1.0]), self.choice([None, None, 0.3, 0.0, -0.3])
         return q, k, v, mask, dropout, self.random() < 0.4, scale, gqa and bool(batch)
+
+    def offsets(self, sequences, length):
+        """In order, but some lie outside the tensor, and some tokens outside every sequence."""
+        offsets = sorted(self.randint(-1, length + 1) for _ in range(sequences + 1))
+        return torch.tensor(offsets, dtype=torch.int32, device=self.device)
+
+    def variant(self):
+        dtype, packed, (batch, shared, rows, keys) = self.choice(FLOATS), self.random() < 0.4, self.shape(4)
+        sequences, heads, rows = batch, shared * self.choice([1, 2]), rows * self.choice([1, 5])
+        batch, keys = 1 if packed else batch, self.choice([rows, keys, 5 * keys])
+        q, k = self.tensor([batch, heads, rows, 8], dtype), self.tensor([batch, shared, keys, 8], dtype)
+        v = self.tensor([batch, shared, keys, self.choice([8, 8, 16])], dtype)
+        features = dict(
+            mask=None if packed else self.broadcasting([batch, heads, rows, keys], self.choice([torch.bool, dtype])),
+            slopes=self.tensor(self.choice([[heads], [sequences, heads]]), FLOAT).contiguous(),
+            sink=self.tensor([heads], FLOAT).contiguous(),
+            scale=self.choice([0.3, 0.0, -0.3]),
+            bottom_right=False,
+            left=self.choice([0, 1, 3, 2**63 - 1]),
+            right=self.choice([0, 0, 0, 2, 2**63 - 1]),
+            softcap=1.5,
+        )
+        share = self.choice([0.2, 0.6])
+        starts = (self.offsets(sequences, rows), self.offsets(sequences, keys)) if packed else (None, None)
+        return variant(q, k, v, starts=starts, **{name: x for name, x in features.items() if self.random() < share})
 
     def matmul(self):
         dtype, batch, (m, k, n) = self.choice(FLOATS), self.shape(0, 1, 2), self.shape(3)
@@ -130,6 +162,33 @@ def good(ops, device):
     ]
 
 
+def variants(device):
+    draw = Draw(device)
+    drawn = [Case(VARIANT, draw.variant(), number % 4 == 0) for number in range(5 * DRAWS)]
+    q, k, v = (draw.tensor([1, heads, 1100, 8], HALF).contiguous() for heads in (2, 1, 1))
+    few, per_head = [x[:, :, :9] for x in (q, k, v)], torch.tensor([0.01, 0.5], device=device)
+    unseen = torch.full((9, 9), -torch.inf, device=device).triu()
+    starts = torch.tensor([2, 5, 5, 8], dtype=torch.int32, device=device)
+    spoilt = [x.index_fill(2, torch.tensor([0, 1, 8], device=device), torch.nan) for x in few]
+    edges = [
+        # The stub takes these rows in several goes, of which some see no key.
+        variant(q, k, v, left=30, right=5, slopes=per_head, mask=draw.tensor([1100, 1100], torch.bool)),
+        variant(q, k[:, :, :100], v[:, :, :100], right=0, sink=per_head),
+        variant(q, k[:, :, :100], v[:, :, :100], left=7, bottom_right=False),
+        # A fused kernel takes these.
+        variant(*few),
+        variant(*few, right=0, sink=per_head),
+        variant(q[:, :, :1], *few[1:], right=0),
+        variant(*spoilt, starts=(starts, starts), right=0),
+        # Rows with no key, and heads with no dim.
+        variant(*few, mask=unseen),
+        variant(*few, mask=unseen, sink=per_head.where(per_head > 0.1, -torch.inf)),
+        variant(few[0][..., :0], few[1][..., :0], few[2]),
+        variant(*few[:2], few[2][..., :0]),
+    ]
+    return drawn + [Case(VARIANT, args) for args in edges]
+
+
 def mistakes(device):
     """Each call is a good one with one argument replaced."""
 
@@ -142,6 +201,16 @@ def mistakes(device):
     x, row, ints, heads = t(2, 4), t(4), t(2, 4, dtype=torch.int32), t(1, 4, 3, 8)
     vector, term = [t(3), t(1, 4), ints[0], elsewhere(4)], [t(3), t(2, 2, 4), ints, elsewhere(2, 4)]
     wrong_heads = [t(8), t(3, 8), heads.float(), t(1, 3, 3, 8), t(1, 0, 3, 8), elsewhere(1, 4, 3, 8)]
+    starts, per_head = t(3, dtype=torch.int32), t(4, dtype=FLOAT)
+    wrong_starts = [starts.long(), starts[:0], starts[None], t(6, dtype=torch.int32)[::2]]
+    wrong_per_head = [
+        row,
+        per_head[0],
+        per_head[:3],
+        t(3, 4, dtype=FLOAT),
+        t(8, dtype=FLOAT)[::2],
+        elsewhere(4).float(),
+    ]
     wrong = {
         ("flash_attn", heads, heads, heads, None, 0.0, False, None, True): {
             0: wrong_heads[:2],
@@ -151,6 +220,21 @@ def mistakes(device):
             4: [-0.1, 1.5, torch.nan],
         },
         ("flash_attn", heads, heads, heads, None, 0.0, False, None, False): {1: [t(1, 2, 3, 8)], 2: [t(1, 2, 3, 8)]},
+        (VARIANT, *variant(heads, heads, heads)): {
+            0: [t(), heads[0], heads.int()],
+            1: [*wrong_heads, t(1, 4, 3, 4), t(2, 4, 3, 8)],
+            2: [*wrong_heads, t(1, 4, 5, 8), t(1, 2, 3, 8)],
+            3: [t(3, 2), t(3, 3, dtype=BFLOAT), elsewhere(3, 3)],
+            4: wrong_per_head,
+            5: wrong_per_head,
+            14: [-0.1, 1.5, torch.nan],
+        },
+        (VARIANT, *variant(heads, heads, heads, starts=(starts, starts))): {
+            3: [t(3, 3)],
+            4: [per_head[None]],
+            7: [None, *wrong_starts],
+            8: [None, starts[:2], *wrong_starts],
+        },
         ("matmul", t(2, 2, 4), t(4, 2)): {0: [t()], 1: [t(), t(3, 2), t(3), t(3, 4, 2), row.float(), elsewhere(4)]},
         ("linear", x, t(4, 4), None, None, None, None): {
             1: [t(), t(4, 3), t(1, 4, 4), t(4, 4).float()],
@@ -180,7 +264,8 @@ def calls(case):
     """Yield the name and the arguments of each op that can take a case: the public one, and its private ones."""
     public = getattr(torch.ops.tuned, case.op).default._schema.arguments
     named = {parameter.name: value for parameter, value in zip(public, case.args, strict=True)}
-    for name in [case.op, f"_{case.op}_infer", *(["_linear_train"] if case.op == "linear" else [])]:
+    private = {VARIANT: [], "linear": ["_linear_infer", "_linear_train"]}.get(case.op, [f"_{case.op}_infer"])
+    for name in [case.op, *private]:
         if name == case.op or named.get("dropout_p", 0) == 0:
             parameters = getattr(torch.ops.tuned, name).default._schema.arguments
             yield name, {parameter.name: named[parameter.name] for parameter in parameters}

@@ -39,12 +39,23 @@ class EveryOp(torch.nn.Module):
     def forward(self, x, modulation, angles, keep):
         heads = x.unflatten(-1, (HEADS, HEAD_DIM)).transpose(1, 2)
         wide, mask, cos, sin = heads.float(), keep[:, None, None], angles.cos(), angles.sin()
+        q, shared, per_head = heads.transpose(1, 2), heads[:, :1].transpose(1, 2), self.gain[:HEADS]
+        windowed = tt.flash_attn_func(
+            q, shared, shared, 0.0, 0.3, True, (3, 0), softcap=2.0, bias=mask.to(x.dtype), alibi_slopes=per_head.abs()
+        )
+        tokens, starts, longest = q.flatten(0, 1), F.pad(keep.sum(1).cumsum(0), (1, 0)), x.shape[1]
+        packed, lse = tt.flash_attn_varlen_func(
+            tokens, tokens, tokens, starts, starts, longest, longest, causal=True, sink=per_head, return_lse=True
+        )
         return (
             # A compiled negation reads its input by the strides that the fake kernel promised.
             -tuned.flash_attn(heads, heads, heads),
             tuned.flash_attn(heads, heads[:, :1], heads[:, :1], mask, is_causal=True, scale=0.3, enable_gqa=True),
             tuned.flash_attn(wide, wide, wide),
             F.scaled_dot_product_attention(heads, heads, heads, mask),
+            -windowed,
+            -packed,
+            lse.to(x.dtype),
             tuned.matmul(x, self.weight),
             tuned.linear(x, self.weight),
             tuned.linear(x, self.weight, self.bias, activation="geglu"),
@@ -80,13 +91,17 @@ def ops_in(program):
 
 
 def assert_close_to_float64(outputs, model, args):
-    """Allow each output twice the error that PyTorch's own kernels make, plus one rounding."""
     wide = [x.double() if x.is_floating_point() else x for x in args]
     with torch.no_grad(), tt.settings(native="always"):
         native, exact = model(*args), copy.deepcopy(model).double()(*wide)
+    assert_as_accurate(outputs, native, exact)
+
+
+def assert_as_accurate(outputs, native, exact, label=""):
+    """Allow each output twice the error that PyTorch's own kernels make, plus one rounding."""
     for number, (ours, theirs, truth) in enumerate(zip(outputs, native, exact, strict=True)):
-        assert (ours.shape, ours.dtype, ours.device) == (theirs.shape, theirs.dtype, theirs.device), number
+        assert (ours.shape, ours.dtype, ours.device) == (theirs.shape, theirs.dtype, theirs.device), (number, label)
         finite = truth.isfinite()
-        assert torch.equal(ours[~finite].double(), truth[~finite]), number
+        assert torch.equal(ours[~finite].double(), truth[~finite]), (number, label)
         error, allowed = ((x - truth)[finite].norm() for x in (ours, theirs))
-        assert error <= 2 * allowed + torch.finfo(ours.dtype).eps * truth[finite].norm(), number
+        assert error <= 2 * allowed + torch.finfo(ours.dtype).eps * truth[finite].norm(), (number, label)

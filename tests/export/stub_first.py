@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from tests.export import cases
+from tests.export import cases, probes
 from tests.export.schemas import kernel_sources, registered
 
 
@@ -20,10 +20,12 @@ def main(library, folder, device):
 
     found = {"schemas": registered(), "outcomes": {}}
     ops = sorted(name.removeprefix("tuned::") for name in found["schemas"] if "::_" not in name)
-    for kind, chosen in {"good": cases.good(ops, device), "mistakes": cases.mistakes(device)}.items():
+    kinds = {"good": cases.good(ops, device), "variants": cases.variants(device), "mistakes": cases.mistakes(device)}
+    for kind, chosen in kinds.items():
         for number, case in enumerate(chosen):
             for name, arguments in cases.calls(case):
                 found["outcomes"][kind, number, name] = cases.outcome(name, arguments, case.autocast, device)
+    found["probes"] = probes.of_variant(device)
 
     args = torch.load(folder / "inputs.pt")
     program = torch.export.load(folder / "model.pt2").module()

@@ -12,6 +12,7 @@ from tests.subprocesses import run_module
 
 VARIANTS = ["plain", "plain-decomposed", "strict", "strict-decomposed", "static-stock-layer"]
 PUBLIC = {name for name in registered() if not name.startswith("tuned::_")}
+VARIANT = {"tuned::_flash_attn_with_lse"}  # `flash_attn_func` has no public op.
 
 
 class StockLayer(torch.nn.Module):
@@ -55,8 +56,8 @@ def results(programs, model, device, tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["plain", "strict"])
 def test_the_graph_names_every_public_op_and_decomposes_to_the_private_ones(programs, name):
-    assert ops_in(programs[name]) == PUBLIC
-    assert ops_in(programs[f"{name}-decomposed"]) == {f"{op.replace('::', '::_')}_infer" for op in PUBLIC}
+    assert ops_in(programs[name]) == PUBLIC | VARIANT
+    assert ops_in(programs[f"{name}-decomposed"]) == {f"{op.replace('::', '::_')}_infer" for op in PUBLIC} | VARIANT
 
 
 @pytest.mark.parametrize("name", VARIANTS)

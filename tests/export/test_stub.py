@@ -11,20 +11,19 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import torch_tunedops as tt
 from tests.export import cases
-from tests.export.model import assert_close_to_float64, inputs, traced
+from tests.export.model import assert_as_accurate, assert_close_to_float64, inputs, traced
 from tests.export.schemas import kernel_sources, registered
 from tests.subprocesses import run
 from torch_tunedops.ops import stub as handover
 
 PYTHON_ONLY = {
     "tuned::_flash_attn_backward",
-    "tuned::_flash_attn_with_lse",
     "tuned::_group_norm_backward",
     "tuned::_layer_norm_backward",
     "tuned::_linear_backward",
     "tuned::_rms_norm_backward",
 }
-"""A new op belongs in csrc_stub/registration.cpp, or here if docs/export.md names it or only training runs it."""
+"""A new op belongs in csrc_stub/registration.cpp, or here if only training runs it."""
 
 PUBLIC = sorted(name.removeprefix("tuned::") for name in registered() if "::_" not in name)
 SOURCE = "registration.cpp"
@@ -54,6 +53,12 @@ def placements(tensors):
     return [(x.shape, x.numel() and x.squeeze().stride(), x.dtype, x.device) for x in tensors]
 
 
+def promised(name, arguments, autocast, device):
+    with FakeTensorMode() as mode:
+        fakes = {k: mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for k, x in arguments.items()}
+        return cases.outcome(name, fakes, autocast, device)
+
+
 def describe(name, arguments):
     return f"{name}: { {k: layouts([x])[0] if isinstance(x, torch.Tensor) else x for k, x in arguments.items()} }"
 
@@ -77,13 +82,45 @@ def test_values_are_pythons_and_layouts_the_fake_kernels(alone, good, device, op
             assert isinstance(found, tuple) and isinstance(expected, tuple), (described, found, expected)
             assert placements(found) == placements(expected), described
             if name != op:  # Compiled code calls the private ops, and relies on their fake kernels.
-                with FakeTensorMode() as mode:
-                    fakes = {k: mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for k, x in arguments.items()}
-                    promised = cases.outcome(name, fakes, case.autocast, device)
-                assert layouts(found) == layouts(promised), described
+                assert layouts(found) == layouts(promised(name, arguments, case.autocast, device)), described
             torch.testing.assert_close(found, expected, equal_nan=True, msg=partial("{}: {}".format, described))
             checked += 1
     assert checked > cases.DRAWS
+
+
+def test_attentions_variants_are_as_accurate_as_pythons_in_the_fake_kernels_layouts(alone, device):
+    for number, case in enumerate(cases.variants(device)):
+        [(name, arguments)] = cases.calls(case)
+        found, described = alone["outcomes"]["variants", number, name], describe(name, arguments)
+        mask = arguments["attn_mask"]
+        widened = ["query", "key", "value", *["attn_mask"] * (mask is not None and mask.is_floating_point())]
+        with tt.settings(native="always"):
+            expected = cases.outcome(name, arguments, case.autocast, device)
+            exact = cases.outcome(name, arguments | {k: arguments[k].double() for k in widened}, False, device)
+        assert isinstance(found, tuple) and isinstance(expected, tuple), (described, found, expected)
+        assert layouts(found) == layouts(promised(name, arguments, case.autocast, device)), described
+        if case.args[0].dtype == torch.float64:
+            torch.testing.assert_close(found, exact, msg=partial("{}: {}".format, described))
+        else:
+            assert_as_accurate(found, expected, exact, described)
+
+
+def test_dropout_is_refused(alone):
+    error = alone["probes"]["dropout"]
+    assert isinstance(error, NotImplementedError) and "dropout_p must be 0 in the C++ stub" in str(error)
+
+
+def test_offsets_that_are_out_of_order_stay_inside_the_tensors(alone):
+    out, lse = alone["probes"]["jumbled"]
+    assert set(out.unique().tolist()) <= {0, 1} and not lse.isnan().any()
+
+
+def test_plain_attention_with_its_log_sum_exp_runs_a_fused_kernel(alone):
+    assert any("_scaled_dot_product_" in op for op in alone["probes"]["causal ops"])
+
+
+def test_long_sequences_never_hold_all_their_scores(alone):
+    assert 0 < alone["probes"]["largest"] <= 2**26  # All of them take 2**32 bytes.
 
 
 def test_mistakes_get_pythons_exception_type_and_its_words(alone, device):
