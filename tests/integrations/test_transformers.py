@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -39,13 +40,28 @@ def tokens(device, padding=None):
     return dict(input_ids=ids.to(device), attention_mask=mask.to(device))
 
 
+def generate(model, padding, cache):
+    result = model.generate(
+        **tokens(model.device, padding),
+        max_new_tokens=3,
+        cache_implementation=cache,
+        disable_compile=True,
+        output_logits=True,
+        return_dict_in_generate=True,
+        # The same continuation in every dtype, whatever near ties the random weights have.
+        prefix_allowed_tokens_fn=lambda row, ids: [len(ids)],
+    )
+    return torch.stack(result.logits)
+
+
 def compare(config, run, device, **options):
-    """Check `run(model)` against eager attention, and return our calls."""
+    """Check `run(model)`, a tensor or a tuple of them, against eager attention, and return our calls."""
     exact = run(build(config, "eager", device, torch.float32, **options))
     plain = run(build(config, "eager", device, **options))
     with only_our_kernels() as calls:
         ours = run(build(config, "tuned", device, **options))
-    assert_as_accurate(ours, plain, exact)
+    for results in zip(ours, plain, exact, strict=True) if isinstance(ours, tuple) else [(ours, plain, exact)]:
+        assert_as_accurate(*results)
     return served(calls)
 
 
@@ -67,20 +83,8 @@ def test_grouped_heads_with_padding_and_a_window(window, padding, device):
     [(None, None, "dynamic"), (None, "left", "dynamic"), (None, None, "static"), (4, "left", "dynamic")],
 )
 def test_generate(window, padding, cache, device):
-    def run(model):
-        result = model.generate(
-            **tokens(device, padding),
-            max_new_tokens=3,
-            cache_implementation=cache,
-            disable_compile=True,
-            output_logits=True,
-            return_dict_in_generate=True,
-            # The same continuation in every dtype, whatever near ties the random weights have.
-            prefix_allowed_tokens_fn=lambda row, ids: [len(ids)],
-        )
-        return torch.stack(result.logits)
-
-    assert compare(transformers.MistralConfig(**DECODER, sliding_window=window), run, device) == {"flash_attn": 3}
+    config = transformers.MistralConfig(**DECODER, sliding_window=window)
+    assert compare(config, partial(generate, padding=padding, cache=cache), device) == {"flash_attn": 3}
 
 
 def test_several_new_tokens_see_the_whole_cache(device):
@@ -153,12 +157,44 @@ def test_attention_weights_are_returned_on_request(device):
     torch.testing.assert_close((actual.logits, actual.attentions), (expected.logits, expected.attentions))
 
 
-@pytest.mark.filterwarnings("ignore:.*instead of .tuned.")
-def test_a_softcap_is_never_dropped(device):
-    """Some releases of transformers let this model use SDPA, and others do not."""
-    config = transformers.Gemma2Config(**DECODER, attn_logit_softcapping=0.5, query_pre_attn_scalar=32)
-    expected, actual = (build(config, name, device, torch.float32)(**tokens(device)) for name in ("eager", "tuned"))
-    torch.testing.assert_close(actual.logits, expected.logits)
+def capped_or_sunk(name):
+    """One layer has a window, and the other sees all the past."""
+    layers = DECODER | dict(num_hidden_layers=2, sliding_window=4)
+    if name == "gemma2":
+        return transformers.Gemma2Config(**layers, attn_logit_softcapping=0.5, query_pre_attn_scalar=32)
+    return transformers.GptOssConfig(
+        **layers, num_local_experts=1, num_experts_per_tok=1, experts_implementation="batched_mm"
+    )
+
+
+@pytest.mark.parametrize(("padding", "compiled"), [(None, False), ("left", False), ("left", True)])
+@pytest.mark.parametrize("name", ["gemma2", "gpt_oss"])
+def test_models_with_a_softcap_or_sinks_train(name, padding, compiled, device):
+    inputs = tokens(device, padding)
+
+    def run(model):
+        parameters = [x.requires_grad_() for name, x in model.named_parameters() if "self_attn" in name]
+        if compiled and model.config._attn_implementation == "tuned":
+            model = torch.compile(model, backend="aot_eager", fullgraph=True)
+        logits = model(**inputs, use_cache=False).logits[inputs["attention_mask"].bool()]
+        grad = torch.arange(logits.numel(), device=device).sin().view_as(logits).to(logits.dtype)
+        return logits.detach(), *torch.autograd.grad(logits, parameters, grad)
+
+    assert compare(capped_or_sunk(name), run, device) == {"flash_attn": 2, "flash_attn_backward": 2}
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", ["gemma2", "gpt_oss"])
+def test_models_with_a_softcap_or_sinks_generate(name, cache, device):
+    assert compare(capped_or_sunk(name), partial(generate, padding=None, cache=cache), device) == {"flash_attn": 6}
+
+
+def test_a_gemma2_whose_masks_contradict_its_layers_keeps_its_default(device):
+    config = transformers.Gemma2Config(**DECODER, use_bidirectional_attention=True)
+    if transformers.Gemma2ForCausalLM._supports_sdpa:
+        pytest.skip("this release of transformers runs it with SDPA's masks too")
+    with pytest.warns(UserWarning, match='uses attn_implementation="eager" instead of "tuned"'):
+        build(config, "tuned", device)
 
 
 def test_a_model_with_its_own_attention_code_keeps_its_default(device):
@@ -237,14 +273,49 @@ def test_an_additive_mask_and_a_bias_are_summed(queries, device):
     assert_rounds_to(out, formula(q, k, v, bias=bias + mask))
 
 
+def cap_or_sinks(name, q):
+    """Return an argument for `attention`, and the same for `formula`. `s_aux` is for each head, `sinks` each query."""
+    if name == "softcap":
+        return dict(softcap=0.5), dict(softcap=0.5)
+    sinks = (q[0, :, 0, 0] if name == "s_aux" else q[..., -1:]).detach().requires_grad_()
+    return {name: sinks}, dict(sinks=sinks)
+
+
+@pytest.mark.parametrize(("queries", "window"), [(6, None), (4, 2), (1, None)])
 @pytest.mark.parametrize("name", ["softcap", "s_aux", "sinks"])
-def test_what_the_kernels_lack_is_computed_by_pytorch(name, device):
+def test_a_softcap_and_sinks_run_on_our_kernels_in_both_passes(name, queries, window, device):
+    q, k, v = (x.requires_grad_() for x in operands(device, queries))
+    ours, theirs = cap_or_sinks(name, q)
+    leaves = [q, k, v, *filter(torch.is_tensor, ours.values())]
+    expected = formula(q, k, v, lambda i, j: queries == 1 or i - (window or 6) < j <= i, **theirs)
+    grad = expected.detach().sin().half()
+    with only_our_kernels() as calls:
+        out, _ = attention(CAUSAL, q, k, v, None, sliding_window=window, **ours)
+        gradients = torch.autograd.grad(out, leaves, grad)
+    assert served(calls) == {"flash_attn": 1, "flash_attn_backward": 1}
+    assert_rounds_to(out, expected)
+    for found, wanted in zip(gradients, torch.autograd.grad(expected, leaves, grad.double()), strict=True):
+        assert_rounds_to(found.contiguous(), wanted)
+
+
+def test_a_softcap_follows_autocast(device):
+    """Rotary embeddings leave the query and key in float32."""
     q, k, v = operands(device)
-    sinks = {"s_aux": torch.arange(4.0, device=device), "sinks": q[..., :1]}.get(name)
+    bias = torch.arange(6.0, device=device).sin().bfloat16().expand(1, 4, 6, 6)
+    with only_our_kernels(), torch.autocast(device, torch.float16):
+        out, _ = attention(BIDIRECTIONAL, q.float(), k.float(), v, None, position_bias=bias, softcap=0.5)
+    assert_rounds_to(out, formula(q, k, v, bias=bias, softcap=0.5))
+
+
+@pytest.mark.parametrize("name", ["softcap", "s_aux", "sinks"])
+def test_the_weights_are_computed_by_pytorch(name, device):
+    q, k, v = operands(device)
+    ours, theirs = cap_or_sinks(name, q)
     with tt.trace() as calls:
-        out, _ = attention(CAUSAL, q, k, v, None, **{name: 0.5 if sinks is None else sinks})
+        out, weights = attention(CAUSAL, q, k, v, None, output_attentions=True, **ours)
     assert [(call.implementation, call.source) for call in calls] == [("native", "fallback")]
-    assert_rounds_to(out, formula(q, k, v, lambda i, j: j <= i, softcap=0.5 if sinks is None else None, sinks=sinks))
+    assert weights.shape == (1, 4, 6, 6)
+    assert_rounds_to(out, formula(q, k, v, lambda i, j: j <= i, **theirs))
 
 
 @pytest.mark.parametrize("arguments", [{}, dict(softcap=0.5)])

@@ -15,10 +15,16 @@ import torch.nn.functional as F
 from torch_tunedops.ops.attention.functional import scaled_dot_product_attention
 from torch_tunedops.ops.attention.op import dispatcher
 from torch_tunedops.ops.attention.problem import MAX_HEAD_DIM
+from torch_tunedops.ops.attention.variants.call import Call
+from torch_tunedops.ops.attention.variants.op import forward as attention_with_lse
 from torch_tunedops.ops.imports import when_imported
+from torch_tunedops.ops.registry import autocast_to
 
 NAME = "tuned"
 _MODELING, _MASKING = "transformers.modeling_utils", "transformers.masking_utils"
+
+# These refuse SDPA only for its lack of a softcap or sinks. Others that do may rely on a mask that SDPA leaves out.
+_TAKE_SDPAS_MASKS = {f"transformers.models.{name}.modeling_{name}" for name in ("gemma2", "gpt_oss")}
 
 # As in `if config._attn_implementation == "sdpa"` and `ATTENTION_CLASSES[config._attn_implementation]`.
 _ASKS_FOR_SDPA = re.compile(
@@ -63,15 +69,19 @@ def attention(
         mask = _with_bias(mask, position_bias)
 
     softcap, sinks = kwargs.get("softcap"), kwargs.get("s_aux", kwargs.get("sinks"))
-    explicit = softcap or sinks is not None or kwargs.get("output_attentions")
-    if causal and (explicit or mask is not None):
-        past = torch.ones(queries, key.shape[2], dtype=torch.bool, device=query.device).tril()
-        mask, causal = _restrict(mask, past), False
-    if explicit:
+    weights = None
+    if kwargs.get("output_attentions"):
+        mask = _restrict(mask, _past(query, key) if causal else None)
         out, weights = _explicit(query, key, value, mask, dropout, scaling, softcap, sinks)
+    elif softcap or sinks is not None:
+        out = _with_cap_or_sinks(query, key, value, mask, dropout, scaling, causal, softcap, sinks)
     else:
-        out, weights = _fused(query, key, value, mask, dropout, scaling, causal), None
+        out = _fused(query, key, value, mask, dropout, scaling, causal)
     return out.transpose(1, 2).contiguous(), weights
+
+
+def _past(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+    return torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).tril()
 
 
 def _window(
@@ -115,6 +125,12 @@ def _with_bias(mask: torch.Tensor | None, bias: torch.Tensor) -> torch.Tensor:
     return bias.contiguous()  # T5's has the heads innermost, which PyTorch's fused kernels refuse.
 
 
+def _in_accepted_dtype(mask: torch.Tensor | None, query: torch.Tensor) -> torch.Tensor | None:
+    if mask is not None and mask.is_floating_point() and mask.dtype != torch.float32:
+        return mask.to(query.dtype)
+    return mask
+
+
 def _fused(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -124,8 +140,9 @@ def _fused(
     scale: float | None,
     causal: bool,
 ) -> torch.Tensor:
-    if mask is not None and mask.is_floating_point() and mask.dtype not in (query.dtype, torch.float32):
-        mask = mask.to(query.dtype)
+    mask = _in_accepted_dtype(mask, query)
+    if causal and mask is not None:
+        mask, causal = _restrict(mask, _past(query, key)), False
     heads, key_heads = query.shape[1], key.shape[1]
     grouped = heads != key_heads
     # PyTorch may serve the call, and would take such groups to its slow math kernel.
@@ -137,6 +154,39 @@ def _fused(
             return out.flatten(1, 2).unsqueeze(2)
         key, value, grouped = _for_each_head(key, heads), _for_each_head(value, heads), False
     return scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale=scale, enable_gqa=grouped)
+
+
+def _with_cap_or_sinks(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    dropout: float,
+    scale: float | None,
+    causal: bool,
+    softcap: float | None,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    """The op under `flash_attn_func`, which unlike that takes a boolean mask and SDPA's diagonal."""
+    if not query.is_meta and torch.is_autocast_enabled(query.device.type):
+        query, key, value = (autocast_to(torch.get_autocast_dtype(query.device.type), x) for x in (query, key, value))
+    call = Call(
+        query,
+        key,
+        value,
+        _in_accepted_dtype(mask, query),
+        sink=sinks.float().contiguous() if sinks is not None and sinks.dim() == 1 else None,
+        seed=torch.randint(2**62, (1,), device=query.device) if dropout else None,
+        scale=scale,
+        bottom_right=False,
+        right=0 if causal else -1,
+        softcap=softcap or 0.0,
+        dropout_p=dropout,
+    )
+    out, lse = attention_with_lse(*call)
+    if sinks is not None and sinks.dim() > 1:  # The op has none for each query, but they only scale their rows.
+        out = (out * (lse[..., None] - sinks).sigmoid()).to(out.dtype)
+    return out
 
 
 def _for_each_head(tensor: torch.Tensor, heads: int) -> torch.Tensor:
@@ -153,9 +203,9 @@ def _explicit(
     softcap: float | None,
     sinks: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The formula in PyTorch's ops, for what SDPA's contract cannot say. Returns the output and the weights."""
+    """The formula in PyTorch's ops, since no kernel keeps the weights. Returns the output and those."""
     if not torch.compiler.is_compiling():
-        dispatcher.fallback("the call has a softcap or sinks, or asks for the attention weights")
+        dispatcher.fallback("the call asks for the attention weights")
     heads, keys = query.shape[1], key.shape[2]
     scores = (query * (query.shape[3] ** -0.5 if scale is None else scale)) @ _for_each_head(key, heads).mT
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
@@ -173,9 +223,11 @@ def _explicit(
 
 def _obstacle(model: Any) -> str | None:
     """Say why the model would not work with SDPA's masks under another name, if so."""
-    if not model._supports_sdpa:
-        return "it does not support SDPA"
     modules = {cls.__module__ for cls in type(model).__mro__ if hasattr(cls, "_supports_sdpa")}
+    # With this flag Gemma 2 still makes causal masks, but no longer says that it is causal where they are left out.
+    takes_masks = modules & _TAKE_SDPAS_MASKS and not getattr(model.config, "use_bidirectional_attention", False)
+    if not (model._supports_sdpa or takes_masks):
+        return "it does not support SDPA"
     if any(map(_asks_for_sdpa, modules - {_MODELING})):
         return 'its code knows SDPA only by the name "sdpa"'
     return None
