@@ -132,14 +132,14 @@ def test_compiles_into_one_graph(device):
     assert compare(transformers.LlamaConfig(**DECODER), run, device) == {"flash_attn": 1}
 
 
-def test_float32_training_goes_to_pytorch_with_a_record(device):
+def test_float64_training_goes_to_pytorch_with_a_record(device):
     config = transformers.T5Config(
         vocab_size=50, d_model=32, d_kv=16, d_ff=32, num_layers=1, num_heads=2, decoder_start_token_id=0
     )
     inputs = tokens(device, "right")
 
     def gradients(implementation):
-        model = build(config, implementation, device, torch.float32, transformers.AutoModelForSeq2SeqLM)
+        model = build(config, implementation, device, torch.float64, transformers.AutoModelForSeq2SeqLM)
         model.requires_grad_(True)(**inputs, labels=inputs["input_ids"]).loss.backward()
         return {name: parameter.grad for name, parameter in model.named_parameters()}
 
