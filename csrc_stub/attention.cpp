@@ -138,7 +138,7 @@ Tensor flash_attn(const Tensor& query, const Tensor& key, const Tensor& value, c
   check_dropout(dropout_p);
   const Tensor mask = or_undefined(attn_mask);
   const bool trains = needs_gradients({query, key, value, mask});
-  if (!trains && dropout_p == 0 && (query.scalar_type() == at::kHalf || query.scalar_type() == at::kBFloat16)) {
+  if (!trains && dropout_p == 0 && query.scalar_type() != at::kDouble) {
     return flash_attn_infer(query, key, value, attn_mask, is_causal, scale, enable_gqa);
   }
   return attend(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa);

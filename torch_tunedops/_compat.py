@@ -23,11 +23,11 @@ COPIES_REGISTER_OPERANDS = tuple(map(int, triton.__version__.split(".")[:2])) >=
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, TF32X3: tl.constexpr = False) -> tl.tensor:
     """`tl.dot`. The interpreter would multiply the bit patterns of bf16 values."""
     if INTERPRETED:
         a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, acc)
+    return tl.dot(a, b, acc, input_precision="tf32x3" if TF32X3 else "ieee")
 
 
 @triton.jit

@@ -20,6 +20,10 @@ from benchmarks.step.process import Process
 from benchmarks.timing import summary
 from torch_tunedops.tuning.contest import usable_cpus
 
+_NOISY = 0.1
+"""A contender whose rounds spread by more, as those of one that the host binds do, gets further rounds."""
+_MOST_REPEATS = 5
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -75,7 +79,7 @@ def rows(cases: Sequence[Case], options: Options, plan: Plan) -> Iterator[Json]:
 
 def _start(entrants: list[_Entrant], kind: str, options: Options, plan: Plan, stack: contextlib.ExitStack) -> None:
     def start(entrant: _Entrant) -> None:
-        threads = min(usable_cpus(), 8 if plan.together else 32)
+        threads = min(usable_cpus(), 12 if plan.together else 32)
         entrant.process = Process(entrant.case, entrant.name, options, entrant.folder, threads)
         stack.callback(entrant.process.close)
         with entrant.guarded():
@@ -98,8 +102,9 @@ def _start(entrants: list[_Entrant], kind: str, options: Options, plan: Plan, st
 def _time(team: list[_Entrant], options: Options) -> None:
     effort = options.effort
     samples: dict[str, list[float]] = {entrant.name: [] for entrant in team}
-    for _ in range(effort.rounds):
-        for entrant in random.sample(team, len(team)):
+    for done in range(effort.rounds * _MOST_REPEATS):
+        due = team if done < effort.rounds else [x for x in team if x.figures.get("spread", 0) > _NOISY]
+        for entrant in random.sample(due, len(due)):
             if not entrant.failed:
                 with entrant.guarded():
                     samples[entrant.name].append(entrant.process.ask("time", effort.settle_ms, effort.measure_ms))

@@ -95,7 +95,7 @@ def _attend(
 def _beyond_the_kernels(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> str | None:
     """The op would send these calls to SDPA, but ComfyUI may have chosen something better for this machine."""
     if q.dtype not in DTYPES or not q.dtype == k.dtype == v.dtype:
-        return "the kernels take q, k and v that are all float16 or all bfloat16"
+        return "the kernels take q, k and v of one dtype: float16, bfloat16 or float32"
     if mask is not None and mask.dtype not in (torch.bool, torch.float32, q.dtype):
         return f"the kernels take no mask of {mask.dtype} with {q.dtype}"
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, mask)):

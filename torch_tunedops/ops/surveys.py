@@ -15,6 +15,7 @@ from torch_tunedops.tuning.tabulate import Region
 
 SURVEYS: dict[str, Callable[[Arch, torch.device], list[Region]]] = {
     attention.NAME: attention_survey.regions,
+    f"{attention.NAME}_backward": attention_survey.backward_regions,
     **matmul_survey.SURVEYS,
     **vector_survey.SURVEYS,
 }

@@ -35,7 +35,10 @@ class Pointer:
 
 @dataclass(frozen=True)
 class Descriptor:
-    """A TMA descriptor of the call's tensor number `tensor`. Only a Gluon kernel states a `layout`."""
+    """A TMA descriptor of the call's tensor number `tensor`.
+
+    Only a Gluon kernel states a `layout`, or an `offset` in elements from the tensor's address to the descriptor's.
+    """
 
     tensor: int
     dtype: torch.dtype
@@ -43,6 +46,7 @@ class Descriptor:
     strides: tuple[int, ...]
     block: tuple[int, ...]
     layout: Any = None
+    offset: int = 0
 
 
 @dataclass(frozen=True)
@@ -173,4 +177,5 @@ def _filler(operand: Pointer | Descriptor | None, metadata: Any) -> tuple[int | 
         return operand.tensor, lambda address: (address,)
     # A model's activations come back to the same few addresses, and a descriptor holds nothing else that varies.
     encode = _compat.descriptor_encoder(operand.shape, operand.strides, next(metadata))
-    return operand.tensor, functools.lru_cache(_KEPT_DESCRIPTORS)(encode)
+    shift = operand.offset * operand.dtype.itemsize
+    return operand.tensor, functools.lru_cache(_KEPT_DESCRIPTORS)(lambda address: encode(address + shift))

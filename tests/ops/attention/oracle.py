@@ -52,8 +52,12 @@ def as_mask(keep, dtype, dropped=-math.inf):
 
 
 def formula(call, rounded=False):
-    """With `rounded`, scores are fp32 and the weights and result have the call's dtype, as in any fused kernel."""
-    q, k, v = (x.double() for x in call[:3])
+    """With `rounded`, scores are fp32 and the weights and result have the call's dtype, as in any fused kernel.
+
+    In float32 the products' own errors outweigh those roundings, so there every step is in float32.
+    """
+    in_float32 = rounded and call.q.dtype == torch.float32
+    q, k, v = (x if in_float32 else x.double() for x in call[:3])
     if call.gqa:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if call.scale is None else call.scale)
@@ -64,11 +68,11 @@ def formula(call, rounded=False):
     if k.shape[-2] == 0:
         return scores @ v
     wide = torch.promote_types(call.q.dtype, torch.float32)
-    scores = scores.to(wide).double() if rounded else scores
+    scores = scores.to(wide).to(q.dtype) if rounded else scores
     top = scores.detach().amax(-1, keepdim=True)
     weights = (scores - top.where(top != -math.inf, 0)).exp()
     total = weights.sum(-1, keepdim=True)
-    result = (weights.to(call.q.dtype).double() if rounded else weights) @ v / total.where(total != 0, 1)
+    result = (weights.to(call.q.dtype).to(q.dtype) if rounded else weights) @ v / total.where(total != 0, 1)
     return result.to(call.q.dtype).double() if rounded else result
 
 

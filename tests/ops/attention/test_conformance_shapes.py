@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import torch_tunedops as tt
 from tests.ops.attention import layouts
 from tests.ops.attention.oracle import Call, assert_right, holes, noise, random_call, same_bits
 from torch_tunedops.ops.attention.task import describe
@@ -38,9 +39,11 @@ def test_every_config_of_the_short_list(kernel, causal):
     ("dtype", "dim", "v_dim"),
     [
         *[(FP16, dim, dim) for dim in (8, 40, 80, 160)],
-        *[(BF16, dim, dim) for dim in (72, 96, 256)],
+        *[(BF16, dim, dim) for dim in (72, 96, 256, 384, 512)],
         (FP16, 72, 32),
         (BF16, 64, 160),
+        (FP16, 320, 64),
+        (FP16, 64, 264),
     ],
     ids=str,
 )
@@ -48,14 +51,33 @@ def test_head_dims_cut_from_a_buffer_of_nan(kernel, dtype, dim, v_dim):
     kernel.check(random_call(70, 270, lead=(1, 2), dtype=dtype, dim=dim, v_dim=v_dim).map(layouts.cut_from_wider))
 
 
-@pytest.mark.parametrize(("dtype", "dim"), [(FP16, 80), (BF16, 256)], ids=str)
+@pytest.mark.parametrize(("dtype", "dim"), [(FP16, 80), (BF16, 256), (BF16, 512)], ids=str)
 def test_other_head_dims_with_a_mask_and_causal(kernel, dtype, dim):
     kernel.check(random_call(200, 150, dtype=dtype, dim=dim, mask=holes(1, 150), causal=True))
 
 
-@pytest.mark.parametrize(("dtype", "dim", "v_dim"), [(FP16, 1, 1), (FP16, 7, 7), (BF16, 33, 5), (BF16, 255, 129)])
+@pytest.mark.parametrize(
+    ("dtype", "dim", "v_dim"), [(FP16, 1, 1), (FP16, 7, 7), (BF16, 33, 5), (BF16, 255, 129), (FP16, 301, 259)]
+)
 def test_odd_head_dims(portable, dtype, dim, v_dim):
     portable.check(random_call(40, 150, dtype=dtype, dim=dim, v_dim=v_dim).map(layouts.cut_from_wider))
+
+
+@pytest.mark.parametrize("dim", [7, 64, 128, 384, 512])
+def test_float32(portable, dim):
+    portable.check(random_call(70, 270, dtype=torch.float32, dim=dim).map(layouts.cut_from_wider))
+    if dim == 64:
+        portable.check(random_call(70, 270, dtype=torch.float32, mask=holes(70, 270), causal=True, scale=-0.2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "dim"), [(BF16, 512), (BF16, 384), (BF16, 256), (torch.float32, 512), (torch.float32, 64)], ids=str
+)
+def test_a_vaes_long_single_head(dtype, dim):
+    call = random_call(9000, 9000, lead=(2, 1), dtype=dtype, dim=dim)
+    with tt.settings(native="never", tune="off"):
+        assert_right(call.through(torch.ops.tuned.flash_attn), call)
 
 
 @pytest.mark.parametrize("first", range(len(layouts.ALIGNED)), ids=list(layouts.ALIGNED))

@@ -5,6 +5,7 @@ import torch
 
 import torch_tunedops as tt
 from tests.ops.attention.oracle import Call, assert_right, formula, holes, noise, random_call
+from torch_tunedops.ops.attention import training
 
 pytestmark = pytest.mark.usefixtures("untuned")
 flash_attn = torch.ops.tuned.flash_attn
@@ -13,11 +14,15 @@ REASONS = {
     "gradients": (lambda: random_call(mask=noise(40, 72)).map(torch.Tensor.requires_grad_), 0.0, "gradients"),
     "mask gradient": (lambda: random_call(mask=noise(40, 72).requires_grad_()), 0.0, "gradients"),
     "dropout": (random_call, 0.5, "dropout"),
-    "fp32": (lambda: random_call(dtype=torch.float32), 0.0, "float32"),
     "fp64": (lambda: random_call(dtype=torch.float64), 0.0, "float64"),
-    "wide heads": (lambda: random_call(dim=512), 0.0, "head dims"),
-    "wide values": (lambda: random_call(v_dim=264), 0.0, "head dims"),
+    "wide heads": (lambda: random_call(dim=520), 0.0, "head dims"),
+    "wide values": (lambda: random_call(v_dim=520), 0.0, "head dims"),
 }
+
+
+@pytest.fixture(autouse=True)
+def training_is_left_to_pytorch(monkeypatch):
+    monkeypatch.setattr(training, "takes", lambda *call: False)
 
 
 @pytest.fixture(params=["eager", "compiled"])

@@ -1,9 +1,13 @@
 """Calls whose every edge is ragged, in buffers with no slack. `make memcheck` runs these under compute-sanitizer."""
 
+from functools import partial
+
 import pytest
 import torch
 
+import torch_tunedops as tt
 from tests.ops.attention.oracle import Call, as_mask, formula, holes, noise
+from tests.ops.attention.variants import oracle as variants
 
 LENGTHS = [(1, 1), (65, 127), (193, 385), (450, 77)]
 KINDS = {
@@ -12,6 +16,7 @@ KINDS = {
     "additive": (torch.float16, 72, torch.float16, False),
     "causal": (torch.bfloat16, 128, None, True),
     "narrow": (torch.float16, 40, None, False),
+    "wide": (torch.bfloat16, 264, None, False),
 }
 
 
@@ -43,3 +48,27 @@ def test_dense_masks_and_odd_head_dims(portable, dim):
     for q_len, kv_len in LENGTHS:
         call = ragged(q_len, kv_len, torch.float16, dim, mask=holes(q_len, kv_len))
         assert_close(portable.run(call), call)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_both_passes_of_the_variants(is_packed, deterministic, device):
+    shape, extras = dict(heads=(2, 1), dims=(72, 72)), dict(window_size=(90, 0), dropout_p=0.2)
+    if is_packed:
+        call = variants.packed(device, [65, 0, 1, 131], [7, 3, 0, 129], **shape)
+    else:
+        call, extras["bias"] = variants.qkv(device, 131, 77, **shape), noise(77)
+    with tt.settings(tune="off"):
+        variants.check(call, function=partial(variants.ours, deterministic=deterministic), **extras)
+
+
+@pytest.mark.parametrize("starts", [[0, 290, 30, 300], [-5, 10, 2**31 - 1, 100], [300, 300, 0, 0]])
+def test_inconsistent_offsets(starts, device):
+    call = variants.packed(device, [100] * 3, [100] * 3, heads=(2, 1), dims=(72, 72))
+    bad = torch.tensor(starts, dtype=torch.int32, device=device)
+    for name in ("cu_seqlens_q", "cu_seqlens_k"):
+        with tt.settings(tune="off", native="never"):
+            found = variants.with_gradients(
+                variants.ours, call | {name: bad} | dict(window_size=(90, 0), dropout_p=0.2)
+            )
+        assert found["out"].isfinite().all()

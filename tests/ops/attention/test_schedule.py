@@ -1,13 +1,15 @@
-from types import SimpleNamespace
+from dataclasses import replace
 
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.ops.attention.cross_compile import ARCHES, task_for
 from torch_tunedops.ops.attention.hopper.schedule import ROWS, Tiles, schedule
 
 
 def cut(slices, q_len, groups, processors=132, causal=False):
-    return schedule(SimpleNamespace(slices=slices, q_len=q_len, causal=causal), groups, processors)
+    problem = replace(task_for(ARCHES["sm90"], 64, causal=causal).problem, batch=slices, heads=1, q_len=q_len)
+    return schedule(problem, groups, processors)
 
 
 @given(st.integers(1, 300), st.integers(1, 40000), st.sampled_from([2, 3]), st.integers(1, 144), st.booleans())

@@ -106,22 +106,24 @@ def attend(
 ) -> torch.Tensor:
     """The op's body. As it stands it is for ordinary tensors, and leaves any result of PyTorch's in its own layout.
 
-    Compilers trace through it, so it decides by nothing that can change between runs of one graph.
+    Compilers trace through it, so its choice must hold for every run of one graph.
     """
-    if torch.is_grad_enabled() and (
+    needs_gradients = torch.is_grad_enabled() and (
         query.requires_grad
         or key.requires_grad
         or value.requires_grad
         or (attn_mask is not None and attn_mask.requires_grad)
-    ):
-        if attn_mask is None and dropout_p == 0 and training.takes(query, key, value, enable_gqa):
-            call = Call(query, key, value, scale=scale, bottom_right=False, right=0 if is_causal else -1)
-            return torch.ops.tuned._flash_attn_with_lse.default(*call)[0]
-        reason = _NEEDS_GRADIENTS
-    elif dropout_p != 0:
-        reason = "the call has dropout"
+    )
+    if needs_gradients or dropout_p != 0:
+        if training.takes(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa):
+            return training.attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        reason = (
+            _NEEDS_GRADIENTS
+            if needs_gradients
+            else "the call has dropout, and is small or of a kind that we leave to PyTorch"
+        )
     elif query.dtype not in DTYPES:
-        reason = f"the kernels take float16 and bfloat16, not {query.dtype}"
+        reason = f"the kernels take float16, bfloat16 and float32, not {query.dtype}"
     elif forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         transforms.keep_tangents_out_of_graphs()
         reason = "the call is under forward-mode AD or a torch.func transform"

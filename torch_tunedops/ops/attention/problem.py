@@ -11,12 +11,16 @@ import torch
 from torch_tunedops._compat import FUSED_SDPA_RANKS
 from torch_tunedops.tuning.contract import Unsupported, bucket
 
-DTYPES = (torch.float16, torch.bfloat16)
-MAX_HEAD_DIM = 256
+HALVES = (torch.float16, torch.bfloat16)
+DTYPES = (*HALVES, torch.float32)
+MAX_HEAD_DIM = 512
+WIDEST_PART = 256
+LOWEST_LSE = -(2.0**24)
+"""Below this, a log-sum-exp in float32 no longer tells a row's weights."""
 LOG2_E = 1.4426950408889634
 QUERY, KEY, VALUE, OUT, MASK = range(5)
 LSE, SLOPES, SINK, SEED, QUERY_STARTS, KEY_STARTS = range(5, 11)
-GRAD, TO_QUERY, TO_KEY, TO_VALUE, *WORKSPACE = range(11, 17)
+GRAD, TO_QUERY, TO_KEY, TO_VALUE, *WORKSPACE = range(11, 18)
 """The order in which a bound launch takes its tensors."""
 
 
@@ -104,12 +108,19 @@ class Problem:
         return replace(self, batch=min(-(-self.q_len // q_len), v.sequences), q_len=q_len, kv_len=kv_len)
 
     @property
-    def has_sdpas_scores(self) -> bool:
-        """Whether the call differs from one of SDPA's in nothing but its log-sum-exp."""
+    def has_window(self) -> bool:
+        """Whether a row's keys are bounded on both sides, so that all rows have about equally many."""
         v = self.variant or PLAIN
-        shifted = self.causal and v.bottom_right and self.q_len != self.kv_len
-        modified = v.softcap or v.slope_stride is not None or v.sink or v.dropout or v.sequences
-        return not (shifted or modified or v.left >= 0 or v.right > 0)
+        return v.left >= 0 and v.right >= 0
+
+    @property
+    def value_part(self) -> int:
+        """How many of the value's columns a forward program takes. Two that share a wider value may overlap."""
+        return self.v_dim if self.v_dim <= WIDEST_PART else -(-self.v_dim // 16) * 8
+
+    @property
+    def value_parts(self) -> int:
+        return 1 if self.v_dim <= WIDEST_PART else 2
 
     @property
     def mask_kind(self) -> str:
@@ -143,8 +154,8 @@ class Backward:
 
 
 def dropout_threshold(probability: float) -> int:
-    """A weight is dropped if its 16 random bits are less than this."""
-    return round(probability * 2**16)
+    """A weight is dropped if its random word, as an int32, is less than this."""
+    return min(round(probability * 2**32) - 2**31, 2**31 - 1)
 
 
 def split_dim(dim: int, narrowest: int = 16) -> tuple[int, int]:

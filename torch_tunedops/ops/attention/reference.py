@@ -5,6 +5,11 @@ from __future__ import annotations
 import torch
 
 
+def allowance(dtype: torch.dtype) -> float:
+    """Return the relative error past which a kernel is wrong. In float32 it is well below that of TF32's products."""
+    return max(torch.finfo(dtype).eps, 2**-15)
+
+
 def weights(query: torch.Tensor, key: torch.Tensor, bias: torch.Tensor, scale: float) -> torch.Tensor:
     """Return the softmax's numerators in float64, with 1 as each row's largest. A row of -inf gives zeros."""
     scores = query.double() @ key.double().mT * scale + bias

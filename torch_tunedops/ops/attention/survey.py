@@ -8,10 +8,13 @@ import torch
 
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops.attention.hopper import plan as hopper
-from torch_tunedops.ops.attention.task import AttentionTask, describe_for
+from torch_tunedops.ops.attention.task import describe_for
+from torch_tunedops.ops.attention.variants import task as variants
+from torch_tunedops.ops.attention.variants.call import Call, allocate, draw_seed
+from torch_tunedops.tuning.contract import Task
 from torch_tunedops.tuning.tabulate import Region
 
-FP16, BF16 = torch.float16, torch.bfloat16
+FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 
 
 class Probe(NamedTuple):
@@ -25,8 +28,10 @@ class Probe(NamedTuple):
     """Such as "key bool" or "dense additive", or empty."""
     causal: bool = False
     v_dim: int | None = None
+    dropout: float = 0.0
+    deterministic: bool = False
 
-    def task(self, arch: Arch, device: torch.device) -> AttentionTask:
+    def call(self) -> Call:
         def operand(length: int, dim: int) -> torch.Tensor:
             return torch.empty(self.batch, length, self.heads, dim, dtype=self.dtype, device="meta").transpose(1, 2)
 
@@ -35,8 +40,19 @@ class Probe(NamedTuple):
             shape = (self.batch, 1, self.q_len if "dense" in self.mask else 1, self.kv_len)
             mask = torch.empty(shape, dtype=torch.bool if "bool" in self.mask else self.dtype, device="meta")
         query, key = operand(self.q_len, self.dim), operand(self.kv_len, self.dim)
-        value = operand(self.kv_len, self.v_dim or self.dim)
-        return describe_for(arch, device, query, key, value, mask, self.causal, None, False)
+        call = Call(query, key, operand(self.kv_len, self.v_dim or self.dim), mask, bottom_right=False)
+        call = call._replace(seed=draw_seed(self.dropout, query), dropout_p=self.dropout)
+        return call._replace(right=self.causal - 1, deterministic=self.deterministic)
+
+    def task(self, arch: Arch, device: torch.device) -> Task:
+        if self.dropout:
+            return variants.describe_for(arch, device, *self.call())
+        return describe_for(arch, device, *self.call()[:4], self.causal, None, False)
+
+    def backward_task(self, arch: Arch, device: torch.device) -> Task:
+        call = self.call()
+        out, lse = allocate(*call)
+        return variants.describe_backward_for(arch, device, out, None, out, lse, False, *call)
 
 
 def _up_to(**limits: int) -> dict[str, Any]:
@@ -44,8 +60,14 @@ def _up_to(**limits: int) -> dict[str, Any]:
     return {"aligned": True, "mask": ["none", "key"]} | {field: {"max": limit} for field, limit in limits.items()}
 
 
+Entry = tuple[str, dict[str, Any], list[Probe]]
+
+_DROPOUT: list[Entry] = [
+    ("dropout", _up_to(qk_dim=dim, v_dim=dim), [Probe(1, 24, 4096, 4096, dim, dropout=0.1)]) for dim in (64, 128)
+]
+
 # Rows are tried in this order. Each entry has a call at its largest head dim, where a config is hardest to fit.
-ENTRIES: list[tuple[str, dict[str, Any], list[Probe]]] = [
+ENTRIES: list[Entry] = [
     (
         "default",
         _up_to(qk_dim=64) | {"aligned": False},
@@ -102,11 +124,41 @@ ENTRIES: list[tuple[str, dict[str, Any], list[Probe]]] = [
     ),
     ("default", _up_to(qk_dim=192), [Probe(2, 8, 256, 256, 160, FP16), Probe(1, 16, 4096, 4096, 192)]),
     ("default", _up_to(qk_dim=256), [Probe(1, 16, 4096, 4096, 256), Probe(2, 8, 512, 512, 256)]),
+    ("default", _up_to(qk_dim=512) | {"mask": "none"}, [Probe(1, 1, 16384, 16384, 512), Probe(4, 1, 6240, 6240, 384)]),
     (
         "unequal_dims",
         _up_to(qk_dim=192, v_dim=128),
         [Probe(1, 16, 4096, 4096, 192, v_dim=128), Probe(2, 16, 1024, 1024, 96, v_dim=64)],
     ),
+    *_DROPOUT,
+    ("fp32", _up_to(qk_dim=64, v_dim=64), [Probe(2, 10, 4096, 4096, 64, FP32), Probe(2, 10, 4096, 77, 64, FP32)]),
+    ("fp32", _up_to(qk_dim=128, v_dim=128), [Probe(1, 8, 4096, 4096, 128, FP32)]),
+    ("fp32", _up_to(qk_dim=512), [Probe(1, 1, 8192, 8192, 512, FP32), Probe(1, 1, 6240, 6240, 384, FP32)]),
+]
+
+BACKWARD_ENTRIES: list[Entry] = [
+    (
+        "default",
+        _up_to(qk_dim=128, kv_len=512),
+        [Probe(8, 20, 1024, 77, 64), Probe(1, 12, 32760, 512, 128), Probe(8, 16, 4096, 300, 72, mask="key bool")],
+    ),
+    (
+        "default",
+        _up_to(qk_dim=64),
+        [Probe(2, 10, 4096, 4096, 64), Probe(2, 38, 4429, 4429, 64), Probe(2, 16, 4096, 4096, 64, causal=True)],
+    ),
+    (
+        "default",
+        _up_to(qk_dim=128),
+        [
+            Probe(1, 24, 4608, 4608, 128),
+            Probe(2, 24, 4160, 4160, 128, mask="key bool"),
+            Probe(1, 32, 4096, 4096, 128, causal=True),
+        ],
+    ),
+    *(("default", _up_to(qk_dim=dim), [Probe(1, 16, 4096, 4096, dim, deterministic=True)]) for dim in (64, 128)),
+    *_DROPOUT,
+    ("fp32", _up_to(qk_dim=64, v_dim=64), [Probe(1, 10, 2048, 2048, 64, FP32)]),
 ]
 
 
@@ -114,4 +166,11 @@ def regions(arch: Arch, device: torch.device) -> list[Region]:
     return [
         Region(kind, when, [probe.task(arch, device) for probe in probes], {"native": "any"}, spares=[hopper.NAME])
         for kind, when, probes in ENTRIES
+    ]
+
+
+def backward_regions(arch: Arch, device: torch.device) -> list[Region]:
+    return [
+        Region(kind, when, [probe.backward_task(arch, device) for probe in probes], {"native": "any"})
+        for kind, when, probes in BACKWARD_ENTRIES
     ]

@@ -47,7 +47,7 @@ def describe_for(
     if not 0 < query.shape[-1] <= MAX_HEAD_DIM or value.shape[-1] > MAX_HEAD_DIM:
         raise Unsupported(f"the kernels take head dims of 1 to {MAX_HEAD_DIM}")
     if query.dtype not in DTYPES:
-        raise Unsupported(f"the kernels take float16 and bfloat16, not {query.dtype}")
+        raise Unsupported(f"the kernels take float16, bfloat16 and float32, not {query.dtype}")
     if max(math.prod(shape[:-1]), key.shape[-2]) > _LONGEST:
         raise Unsupported("the call has more than 2**30 rows or keys")
     if scale is not None and not abs(scale) < 2**126:
@@ -69,7 +69,7 @@ class AttentionTask:
         p = self.problem
         operands, backends = (p.query, p.key, p.value), native.enabled_backends()
         return {
-            "kind": "default" if p.qk_dim == p.v_dim else "unequal_dims",
+            "kind": "fp32" if p.dtype == torch.float32 else "default" if p.qk_dim == p.v_dim else "unequal_dims",
             "dtype": tasks.dtype_name(p.dtype),
             "qk_dim": p.qk_dim,
             "v_dim": p.v_dim,

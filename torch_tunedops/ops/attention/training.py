@@ -1,49 +1,128 @@
-"""Which of SDPA's calls with gradients run on our kernels. The others stay with PyTorch's autograd."""
+"""SDPA's calls with gradients or dropout: which run on our kernels, and how they become a call of the variants' op."""
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch._subclasses.fake_tensor import is_fake
+from torch.backends import cuda
 
+from torch_tunedops._compat import FUSED_SDPA_RANKS
 from torch_tunedops._settings import current
 from torch_tunedops.arch import detect
 from torch_tunedops.ops import transforms
-from torch_tunedops.ops.attention import native
-from torch_tunedops.ops.attention.problem import DTYPES
+from torch_tunedops.ops.attention import native, shapes
+from torch_tunedops.ops.attention.problem import DTYPES, HALVES, MAX_HEAD_DIM
+from torch_tunedops.ops.attention.variants.call import Call, draw_seed
 from torch_tunedops.ops.checks import known
+
+Tensor = torch.Tensor
 
 LEAST_FLOPS = 5e10
 """Of the forward pass. Two ops and an autograd function cost the host more than a smaller call can gain."""
 
-_WIDEST = 128
+_WIDEST_ON_HOPPER = 128
 
 
-def takes(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool) -> bool:
-    """For a call with no mask and no dropout. While a compiler traces it, no setting and no symbolic size counts."""
-    traced = is_fake(query)
-    if (
-        query.dtype not in DTYPES
-        or transforms.active()
-        or not all(_is_ordinary(x, traced) for x in (query, key, value))
-    ):
+def takes(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, is_causal: bool, enable_gqa: bool
+) -> bool:
+    """Bad arguments are left to whichever route follows.
+
+    A traced graph outlives the settings. So `native="always"` does not shape it, and what `native="never"` makes of it
+    is right under any setting. No symbolic size counts.
+    """
+    tensors = (query, key, value) if mask is None else (query, key, value, mask)
+    if query.dtype not in DTYPES or min(x.dim() for x in tensors[:3]) < 2:
         return False
-    (batch, heads, rows, dim), (_, key_heads, keys, _) = query.shape, key.shape
-    pairs = [(batch, key.shape[0]), (dim, key.shape[3]), *zip(key.shape, value.shape, strict=True)]
-    if not all(known(a == b) for a, b in pairs) or not (enable_gqa or known(heads == key_heads)):
+    arch, setting, traced = detect(query.device), current().native, is_fake(query)
+    insists = setting == "never" or arch.is_interpreter
+    flops = 2 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+    if (setting == "always" and not traced) or (not insists and isinstance(flops, int) and flops < LEAST_FLOPS):
         return False
-    if not (known(dim <= _WIDEST) and known(dim % 8 == 0)):
+    if arch.obstacle is not None or transforms.active() or torch.compiler.is_exporting():
         return False
-    setting, flops = "race" if traced else current().native, 4 * batch * heads * rows * keys * dim
-    if setting == "always" or (setting == "race" and isinstance(flops, int) and flops < LEAST_FLOPS):
+    if not all(_is_ordinary(x, traced) for x in tensors):
         return False
-    # Elsewhere PyTorch's kernels would win both passes, or are not known to share our log-sum-exp.
-    arch = detect(query.device)
-    fused = {"cudnn", "flash"} <= set(native.enabled_backends())
-    return (arch.has_wgmma or arch.is_interpreter) and fused and not torch.compiler.is_exporting()
+    if not all(known(x.shape[-1] <= MAX_HEAD_DIM) for x in (query, value)):
+        return False
+    if insists:
+        return True
+    if query.dtype not in HALVES or native.enabled_backends() != native.BACKENDS:
+        return False
+    if arch.has_wgmma and _suits_hopper(query, key, value, mask):
+        return True
+    # Elsewhere PyTorch's fused kernels are ahead of the portable ones, or are not known to be behind.
+    return not _is_fused(cuda.SDPAParams(query, key, value, mask, dropout_p, is_causal, enable_gqa))
 
 
-def _is_ordinary(x: torch.Tensor, traced: bool) -> bool:
-    """Four dims, none of them empty or broadcast, and contiguous rows."""
-    if x.is_nested or x.dim() != 4 or not (traced or type(x) in (torch.Tensor, torch.nn.Parameter)):
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    """Run a call that `takes` has accepted."""
+    shapes.check_dropout(dropout_p)
+    shape = shapes.output_shape(query, key, value, mask, enable_gqa)
+    pairs = [(key.shape[0], shape[0]), (value.shape[0], shape[0]), (key.shape[1], value.shape[1])]
+    pairs += zip(query.shape[:2], shape, strict=False)
+    as_it_is = query.dim() == key.dim() == value.dim() == 4 and all(known(a == b) for a, b in pairs)
+    call = Call(*((query, key, value, mask) if as_it_is else _in_four_dims(shape, query, key, value, mask)))
+    call = call._replace(seed=draw_seed(dropout_p, query), dropout_p=dropout_p, scale=scale)
+    out = torch.ops.tuned._flash_attn_with_lse.default(*call._replace(bottom_right=False, right=is_causal - 1))[0]
+    return out if as_it_is else shapes.in_output_layout(out.reshape(shape), query)
+
+
+def _in_four_dims(
+    shape: tuple[int, ...], query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Broadcast the dims before the heads and merge them, and give the key and the value equally many heads."""
+    *leading, heads = (1, 1, *shape[:-2])
+
+    def merged(x: Tensor) -> Tensor:
+        last = (1, 1, 1, *x.shape)[-3:]
+        return x.expand(*leading, *last).flatten(0, -4)
+
+    query, key, value = merged(query).expand(-1, heads, -1, -1), merged(key), merged(value)
+    if not known(key.shape[1] == value.shape[1]):
+        key, value = (x.repeat_interleave(heads // x.shape[1], 1) for x in (key, value))
+    return query, key, value, None if mask is None else merged(mask)
+
+
+def _is_ordinary(x: Tensor, traced: bool) -> bool:
+    plain = not x.is_nested and (traced or type(x) in (torch.Tensor, torch.nn.Parameter))
+    return plain and all(known(size > 0) for size in x.shape)
+
+
+def _suits_hopper(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    if mask is not None and (mask.requires_grad or not _is_same_along(mask, -2)):
         return False
-    return known(x.stride(3) == 1) and all(known(n > 0) for n in (*x.shape, *x.stride()))
+    if not query.dim() == key.dim() == value.dim() == 4:
+        return False
+    if mask is not None and not (_is_same_along(mask, -3) or known(key.shape[1] == query.shape[1])):
+        return False
+    dim = query.shape[3]
+    return (
+        all(known(a == b) for a, b in [(query.shape[0], key.shape[0]), *zip(key.shape, value.shape, strict=True)])
+        and known(dim <= _WIDEST_ON_HOPPER)
+        and known(dim % 8 == 0)
+        and all(known(x.stride(3) == 1) and all(known(step > 0) for step in x.stride()) for x in (query, key, value))
+    )
+
+
+def _is_same_along(mask: Tensor, dim: int) -> bool:
+    return mask.dim() < -dim or known(mask.shape[dim] == 1) or known(mask.stride(dim) == 0)
+
+
+def _is_fused(call: cuda.SDPAParams) -> bool:
+    """PyTorch's other kernel works in float32 and keeps every score."""
+    if call.query.dim() != 4:
+        return call.query.dim() in FUSED_SDPA_RANKS
+    checks = (cuda.can_use_flash_attention, cuda.can_use_efficient_attention, cuda.can_use_cudnn_attention)
+    return any(check(call) for check in checks)

@@ -128,6 +128,8 @@ class _StandIn:
         weights = reference.weights(self._sample(query), keys, bias, p.scale)
         exact = reference.average(weights, values)
         rounding = (reference.average(weights, values, p.dtype) - exact).norm()
+        if p.dtype == torch.float32:  # The sums' errors then outweigh the roundings.
+            return exact, float(reference.allowance(p.dtype) * exact.norm())
         # The floor is for a sample of a few numbers, which may happen to round well.
         return exact, float(2 * rounding + torch.finfo(p.dtype).eps * exact.abs().max())
 

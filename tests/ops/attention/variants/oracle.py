@@ -2,12 +2,13 @@
 
 import itertools
 import math
+from functools import partial
 
 import torch
 
 import torch_tunedops as tt
 from torch_tunedops.ops.attention.problem import dropout_threshold
-from torch_tunedops.ops.attention.variants.reference import _random_bits
+from torch_tunedops.ops.attention.variants.reference import _random_words
 
 SEED = 11
 
@@ -72,8 +73,8 @@ def _sequence(
     scores = scores.masked_fill(empty, 0)
     weights = scores.softmax(-1)[..., :-1].masked_fill(empty, 0)
     if dropout_p:
-        bits = _random_bits(seed, heads.new_tensor(number), heads[:, None, None], rows[:, None], keys)
-        weights = weights * (bits >= dropout_threshold(dropout_p)) / (1 - dropout_p)
+        words = _random_words(seed, heads.new_tensor(number), heads[:, None, None], rows[:, None], keys)
+        weights = weights * (words >= dropout_threshold(dropout_p)) / (1 - dropout_p)
     return (weights @ v).transpose(0, 1), scores.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
 
 
@@ -116,13 +117,18 @@ def with_gradients(function, call, dtype=None):
     return {"out": out.detach(), "lse": lse.detach(), **dict(zip(leaves, found, strict=True))}
 
 
-def check(call, function=ours, native="never"):
-    """Hold each result to twice the error of PyTorch's ops in the same dtype, and prove which kernels ran."""
+def check(call, native="never", kernels=None, function=ours, **constants):
+    """Hold each result to twice the error of PyTorch's ops in the same dtype, and prove which kernels ran.
+
+    `constants` are further arguments, which get no gradient.
+    """
+    function, expected = partial(function, **constants), partial(formula, **constants)
     with tt.settings(native=native), tt.trace() as calls:
         found = with_gradients(function, call)
     assert [x.op for x in calls] == ["flash_attn", "flash_attn_backward"]
     assert all((x.implementation == "native") == (native == "always") for x in calls)
-    exact, plain = with_gradients(formula, call, torch.float64), with_gradients(formula, call)
+    assert kernels in (None, [x.implementation for x in calls])
+    exact, plain = with_gradients(expected, call, torch.float64), with_gradients(expected, call)
     assert torch.equal(found["lse"].isneginf(), exact["lse"].isneginf())
     eps = torch.finfo(call["q"].dtype).eps
     for name in exact:

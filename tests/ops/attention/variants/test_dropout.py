@@ -6,6 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_tunedops as tt
 from tests.ops.attention.variants.oracle import qkv
+from torch_tunedops.ops.attention.variants.reference import _random_words
 
 SIZE = 64
 
@@ -35,6 +36,20 @@ def test_the_share_is_right_and_no_two_positions_go_together(kept, p):
         assert (dropped * dropped.roll(shift, dim)).mean().abs() < 1.5 * limit * p * (1 - p)
 
 
+@pytest.mark.parametrize("seed", [0, 1, 2**40 + 12345])
+def test_rows_keys_and_rectangles_vary_as_independent_draws_do(seed):
+    """A word is a product of two factors, so a flaw would show in whole rows, whole keys or four corners."""
+    index, size = torch.arange(1024), 1024
+    signs = _random_words(torch.tensor(seed), index[0], index[0], index[:, None], index).sign().float()
+    for x in (signs, signs.T):
+        assert 0.85 < x.sum(1).var() / size < 1.15
+        overlaps = (x @ x.T).fill_diagonal_(0) / size**0.5
+        assert 0.98 < overlaps.var() < 1.02 and overlaps.abs().max() < 6
+    for step in (1, 2, 8):
+        pairs = signs * signs.roll(step, 0)
+        assert (pairs * pairs.roll(step, 1)).mean().abs() < 4 / size
+
+
 def test_everything_can_be_dropped(kept):
     assert not kept(1.0).any()
 
@@ -52,7 +67,7 @@ def test_the_seed_comes_from_pytorchs_generator(kept):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_draws_the_same_mask_again(reentrant, device):
     def attend(q):
-        return tt.flash_attn_func(q, q, q, 0.5, window_size=(9, 9)).square()
+        return tt.flash_attn_func(q, q, q, 0.5, window_size=(9, 9), deterministic=True).square()
 
     gradients = []
     for function in (attend, lambda q: checkpoint(attend, q, use_reentrant=reentrant)):

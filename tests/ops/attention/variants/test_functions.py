@@ -139,7 +139,9 @@ def test_one_compiled_graph_serves_every_length(is_packed, device):
     for a, b in [(9, 21), (70, 35)]:
         call = packed(device, [a, 5], [b, 6]) if is_packed else qkv(device, a, b)
         call |= dict(max_seqlen_q=call["cu_seqlens_q"].diff().max()) if is_packed else dict(window_size=(a + 2, -1))
-        check(call | dict(causal=True, softcap=3.0, sink=noise(2, dtype=torch.float32, device=device)), compiled)
+        check(
+            call | dict(causal=True, softcap=3.0, sink=noise(2, dtype=torch.float32, device=device)), function=compiled
+        )
 
 
 def test_compiled_dropout_has_one_mask_for_both_passes(device):
@@ -152,7 +154,7 @@ def test_compiled_dropout_has_one_mask_for_both_passes(device):
         torch.manual_seed(11)
         return compiled(**call)
 
-    check(qkv(device, 20, 30) | dict(dropout_p=0.3), seeded)
+    check(qkv(device, 20, 30) | dict(dropout_p=0.3), function=seeded)
 
 
 @pytest.mark.parametrize(

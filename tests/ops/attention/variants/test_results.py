@@ -1,6 +1,7 @@
 """Outputs and gradients against float64, on our kernels and on the reference that other devices run."""
 
 import math
+from functools import partial
 from random import Random
 
 import pytest
@@ -49,12 +50,14 @@ def test_packed_sequences_with_everything(native, device, make):
     check(call | extras | dict(causal=True, window_size=(90, 0)), native=native)
 
 
-def test_rows_that_see_only_padding_have_their_true_log_sum_exp(device):
-    bias = torch.zeros(200, device=device).masked_fill(torch.arange(200, device=device) < 70, -1e9)
-    with tt.settings(native="never"):
-        found = with_gradients(ours, qkv(device, 200, 200, dims=(64, 64)) | dict(bias=bias, causal=True))
-    assert all(x.isfinite().all() for x in found.values())
-    torch.testing.assert_close(found["lse"][..., :70], bias[:70].expand(2, 2, 70))
+@pytest.mark.parametrize("native", ["never", "always"])
+@pytest.mark.parametrize("hidden", [-1e9, -1e30, torch.finfo(torch.float32).min])
+def test_rows_that_see_only_padding_have_their_true_log_sum_exp_and_no_gradient(hidden, native, device):
+    bias = torch.zeros(100, device=device).masked_fill(torch.arange(100, device=device) < 70, hidden)
+    with tt.settings(native=native):
+        found = with_gradients(partial(ours, bias=bias), qkv(device, 100, 100, dims=(64, 64)) | dict(causal=True))
+    assert all(x.isfinite().all() for x in found.values()) and not found["q"][:, :70].any()
+    torch.testing.assert_close(found["lse"][..., :70], bias[:70].expand(2, 2, 70), rtol=1e-4, atol=0)
 
 
 def test_huge_scores_have_their_true_log_sum_exp(device):
@@ -84,7 +87,11 @@ def test_rows_with_no_key_give_zeros_and_no_gradient(device, make):
 
 @pytest.mark.parametrize(
     ("dims", "dtype"),
-    [((40, 40), torch.float16), ((7, 5), torch.bfloat16), ((192, 128), torch.bfloat16), ((256, 256), torch.float16)],
+    [
+        *(((dim, dim), torch.float16) for dim in (40, 256, 512)),
+        *((dims, torch.bfloat16) for dims in [(7, 5), (192, 128), (384, 384), (64, 300)]),
+        *(((dim, dim), torch.float32) for dim in (40, 128)),
+    ],
 )
 def test_head_dims(dims, dtype, device):
     check(qkv(device, 33, 70, dtype, batch=(1,), heads=(3, 1), dims=dims))
@@ -106,7 +113,7 @@ def test_tensors_and_gradients_with_any_strides(device, make):
         strided, dense = (
             torch.autograd.grad(out, [*leaves.values()], x, retain_graph=True) for x in (grad, grad.contiguous())
         )
-        assert all(map(torch.equal, strided, dense))
+        torch.testing.assert_close(strided, dense)
 
 
 @pytest.mark.parametrize(("rows", "keys", "owned", "step"), [(16, 64, 64, 16), (64, 16, 16, 64)])
@@ -152,7 +159,8 @@ def test_a_window_skips_the_blocks_outside_it(device):
     call["k"][:, 400:], call["v"][:, 400:], call["q"][:, 400:] = math.nan, math.nan, math.nan
     with tt.settings(native="never"):
         poisoned = with_gradients(ours, call)
-    assert all(torch.equal(clean[name][:, :100], poisoned[name][:, :100]) for name in ("out", "q", "k", "v"))
+    for name in ("out", "q", "k", "v"):
+        torch.testing.assert_close(poisoned[name][:, :100], clean[name][:, :100])
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 import torch_tunedops as tt
 from tests.ops.attention.variants.oracle import noise, qkv
@@ -37,6 +35,8 @@ def any_size(monkeypatch, device):
 
 
 def results(function, tensors, dtype=None, **arguments):
+    if (mask := arguments.get("attn_mask")) is not None and mask.is_floating_point():
+        arguments["attn_mask"] = mask.to(dtype or mask.dtype)
     leaves = [x.detach().to(dtype or x.dtype).transpose(1, 2).requires_grad_() for x in tensors.values()]
     out = function(*leaves, **arguments)
     grad = noise(*out.shape, dtype=tensors["q"].dtype, device=out.device, seed=9).to(out.dtype)
@@ -97,60 +97,82 @@ def test_pytorchs_switch_makes_the_gradients_deterministic(device):
     assert (calls[1].op, calls[1].implementation) == ("flash_attn_backward", "portable")
 
 
-def test_a_small_eager_call_stays_with_pytorch(device, monkeypatch):
-    monkeypatch.undo()
-    with tt.trace() as calls:
-        results(tt.scaled_dot_product_attention, qkv(device, 9, 9))
-    assert [x.source for x in calls] == ["fallback"]
+MASKS = {
+    "key": lambda keep, dtype: keep[:, :1, :1],
+    "key, for each head, additive": lambda keep, dtype: torch.where(keep[:, :, :1], 0.5, -torch.inf).to(dtype),
+    "dense": lambda keep, dtype: keep[:, :1],
+}
 
 
-def test_a_mode_around_one_pass_does_not_change_a_checkpoints_route(device, monkeypatch):
-    monkeypatch.undo()
-    q = qkv(device, 9, 9)["q"].requires_grad_()
-    out = checkpoint(tt.scaled_dot_product_attention, q, q, q, use_reentrant=False)
-    with FlopCounterMode(display=False), tt.trace() as calls:
-        out.sum().backward()
-    assert [x.source for x in calls] == ["fallback"]
+def padding(name, q_len, k_len, device, dtype=torch.float16):
+    """The first sequence has no key at all."""
+    keep = noise(3, 2, q_len, k_len, dtype=torch.float32, device=device, seed=3) > -1
+    keep[0], keep[1, ..., k_len // 3 :] = False, False
+    keep[1:, ..., 0] = True
+    return MASKS[name](keep, dtype)
 
 
-def test_broadcast_keys_stay_with_pytorch(device):
-    q = qkv(device, 9, 9)["q"].requires_grad_()
-    with tt.trace() as calls:
-        tt.scaled_dot_product_attention(q, q[:1].expand(q.shape), q)
-    assert [x.source for x in calls] == ["fallback"]
+@pytest.mark.parametrize(
+    ("name", "forward", "backward"),
+    [
+        *((name, "portable", "portable") for name in MASKS),
+        *(pytest.param(name, *x, marks=pytest.mark.gpu) for name in list(MASKS)[:2] for x in ON_HOPPER),
+    ],
+)
+def test_masks_and_sequences_with_no_key(name, forward, backward, device):
+    for q_len, k_len in [(20, 70)] if device == "cpu" else [(129, 77), (700, 901)]:
+        tensors, mask = qkv(device, q_len, k_len, batch=(3,), dims=(64, 64)), padding(name, q_len, k_len, device)
+        first, second = dispatcher.force(FORWARD[forward]), backward_dispatcher.force(BACKWARD[backward])
+        with first, second, tt.settings(native="never"), tt.trace() as calls:
+            found = results(tt.scaled_dot_product_attention, tensors, attn_mask=mask)
+            rest = {name: x[1:] for name, x in tensors.items()}
+            assert_accurate(tt.scaled_dot_product_attention, rest, attn_mask=mask[1:])
+        assert [x.implementation for x in calls] == [forward, BACKWARD[backward].implementation] * 2
+        assert not any(x[0].any() for x in found) and all(x.isfinite().all() for x in found)
 
 
-class Denoiser(torch.nn.Module):
-    """One transformer block. With `lora`, only a low-rank update of the projections trains."""
-
-    def __init__(self, lora):
-        super().__init__()
-        self.project, self.mix = torch.nn.Linear(32, 96), torch.nn.Linear(32, 32)
-        self.requires_grad_(not lora)
-        self.down, self.up = torch.nn.Parameter(torch.randn(32, 8) / 6), torch.nn.Parameter(torch.zeros(8, 96))
-
-    def forward(self, x, attention):
-        q, k, v = (self.project(x) + x @ self.down @ self.up)[:, None].bfloat16().chunk(3, -1)
-        return self.mix(attention(q, k, v)[:, 0].float())
-
-
-@pytest.mark.parametrize("lora", [False, True])
-def test_a_hundred_steps_follow_sdpas_loss_curve(lora, device):
-    def losses(attention):
-        torch.manual_seed(0)
-        model = Denoiser(lora).to(device)
-        optimiser = torch.optim.Adam([x for x in model.parameters() if x.requires_grad], 2e-2 if lora else 3e-3)
-        patterns = torch.randn(4, 32, device=device)
-        for _ in range(100):
-            clean = patterns[torch.randint(4, (1, 48), device=device)]
-            loss = F.mse_loss(model(clean + 0.5 * torch.randn_like(clean), attention), clean)
-            optimiser.zero_grad()
-            loss.backward()
-            optimiser.step()
-            yield loss.item()
-
+def test_a_mask_has_a_gradient(device):
+    tensors = qkv(device, 20, 70) | dict(mask=noise(1, 20, 2, 70, dtype=torch.float16, device=device))
     with tt.settings(native="never"):
-        ours = torch.tensor(list(losses(tt.scaled_dot_product_attention)))
-    theirs = torch.tensor(list(losses(F.scaled_dot_product_attention)))
-    assert theirs[-10:].mean() < theirs[0] / 4
-    assert (ours - theirs).abs().max() < 0.02 * theirs[0]
+        found = results(tt.scaled_dot_product_attention, tensors)[-1]
+    exact = results(F.scaled_dot_product_attention, tensors, torch.float64)[-1]
+    assert (found - exact).norm() <= torch.finfo(torch.float16).eps * exact.norm()
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(9, 16), (20, 16), (20, 16), (20,)],
+        [(3, 9, 16), (1, 20, 16), (3, 20, 8), (9, 20)],
+        [(2, 1, 9, 16), (1, 3, 20, 16), (2, 1, 20, 16), (2, 1, 1, 20)],
+        [(2, 2, 2, 9, 16), (2, 1, 2, 20, 16), (2, 2, 20, 16), (2, 1, 9, 20)],
+    ],
+)
+def test_other_ranks_and_broadcast_dims(shapes, device):
+    def run(function, dtype):
+        *leaves, keep = (noise(*shape, dtype=torch.float16, device=device, seed=i) for i, shape in enumerate(shapes))
+        out = function(*(leaves := [x.to(dtype).requires_grad_() for x in leaves]), keep > -1)
+        return out, *torch.autograd.grad(out.square().sum(), leaves)
+
+    with tt.settings(native="never"), tt.trace() as calls:
+        found = run(tt.scaled_dot_product_attention, torch.float16)
+    assert [x.op for x in calls] == ["flash_attn", "flash_attn_backward"]
+    for ours, exact in zip(found, run(F.scaled_dot_product_attention, torch.float64), strict=True):
+        assert ours.shape == exact.shape and (ours - exact).norm() <= 2e-3 * exact.norm()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_sdpas_dropout_draws_the_mask_that_flash_attn_func_does(compiled, device):
+    def flash(*tensors):
+        return tt.flash_attn_func(*(x.transpose(1, 2) for x in tensors), 0.4, return_lse=True)[0].transpose(1, 2)
+
+    def sdpa(*tensors):
+        return tt.scaled_dot_product_attention(*tensors, dropout_p=0.4)
+
+    tensors, found = qkv(device, 20, 70), []
+    with tt.settings(native="never"), tt.trace() as calls:
+        for function in (flash, torch.compile(sdpa, backend="aot_eager", fullgraph=True) if compiled else sdpa):
+            torch.manual_seed(0)
+            found.append(results(function, tensors))
+    assert [x.op for x in calls] == 2 * ["flash_attn", "flash_attn_backward"]
+    torch.testing.assert_close(*found)

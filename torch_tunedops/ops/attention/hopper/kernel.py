@@ -13,8 +13,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
 from torch_tunedops.ops import warpgroups
-from torch_tunedops.ops.attention.hopper import barriers, masks, pipeline, softmax
-from torch_tunedops.ops.attention.hopper.pipeline import ROWS
+from torch_tunedops.ops.attention.hopper import barriers, masks, output, pipeline, softmax, tiles
+from torch_tunedops.ops.attention.hopper.tiles import ROWS
+from torch_tunedops.ops.attention.portable import blocks, scores
 from torch_tunedops.ops.warpgroups import accumulator_layout
 
 
@@ -102,39 +103,21 @@ def _clear_output(o: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def _finish(
-    o: gl.tuple, total: gl.tensor, o_desc: gl.tuple, at: gl.tuple, o_smem: gl.tuple, GROUP: gl.constexpr
-) -> None:
-    row_total = gl.sum(total, 1)
-    inverse = gl.where(row_total == 0, 0.0, 1.0 / row_total)
-    pipeline.store(o_desc, at, o_smem, GROUP, _scale_output(o, inverse))
-
-
-@gluon.jit
-def _save_lse(saved: gl.tuple, at: gl.tuple, reference: gl.tensor, total: gl.tensor, scales: gl.tuple) -> None:
-    lse, q_len = saved
-    reference = softmax.true_reference(reference, scales)
-    rows = at[1] + gl.arange(0, ROWS, reference.type.layout)
-    base_2 = reference + gl.log2(gl.convert_layout(gl.sum(total, 1), reference.type.layout, assert_trivial=True))
-    gl.store(lse + at[0] * q_len + rows, base_2 * 0.6931471805599453, rows < q_len)
-
-
-@gluon.jit
 def _consume(
     shared: gl.tuple,
     GROUP: gl.constexpr,
     GROUPS: gl.constexpr,
-    MASKED: gl.constexpr,
-    CAUSAL: gl.constexpr,
+    F: gl.constexpr,
     Q_IN_REGISTERS: gl.constexpr,
     TURNS: gl.constexpr,
 ) -> None:
-    o_desc, buffers, full, sizes, scales, masking, saved = shared
-    q_smem, k_smem, v_smem, o_smem = buffers
+    target, buffers, full, geometry, scales, masking, saved, dropping = shared
+    q_smem, k_smem, v_smem = buffers
     q_full, k_full, v_full = full
     stage = (k_smem, v_smem, k_full, v_full)
-    kv_len = sizes[5]
-    dtype: gl.constexpr = o_desc[0].dtype
+    _batches, heads, tokens, _key_tokens = geometry[1]
+    boost = dropping[1] if F.dropout else 1.0
+    dtype: gl.constexpr = v_smem[0].dtype
     KEYS: gl.constexpr = k_smem[0].shape[3]
     STAGES: gl.constexpr = k_full.shape[0]
     Q_STAGES: gl.constexpr = q_full.shape[0]
@@ -152,13 +135,20 @@ def _consume(
     o = _empty_output(v_smem)
     p = warpgroups.pack(_zeros(KEYS), dtype)
     total = softmax.thread_sums(_zeros(KEYS))
-    at = (zero, zero, zero - 1)
-    RESTS: gl.constexpr = GROUP == GROUPS - 1 and not CAUSAL
+    at = output.nowhere(target)
+    RESTS: gl.constexpr = GROUP == GROUPS - 1 and not (F.has_low or F.has_high or F.packed)
     tile = gl.program_id(0)
-    while tile < sizes[1 if RESTS else 0]:
-        batch, head, row, last = pipeline.locate(tile, sizes, GROUPS, KEYS, CAUSAL)
+    while tile < geometry[0][1 if RESTS else 0]:
+        corner, column, queries, keys = tiles.locate(tile, geometry, GROUPS, F)
+        batch, head, row = corner
+        lengths, kv_len = (queries[1], keys[1]), keys[1]
+        first, last = tiles.key_blocks(row, lengths, geometry, GROUPS, KEYS, F)
         row += GROUP * ROWS
-        if MASKED:
+        band = scores.band(lengths, geometry[2], F)
+        inner = blocks.spans(row, kv_len, band, ROWS, KEYS, F.has_low, F.has_high)[0]
+        last_lazy = inner[0] // KEYS if F.has_low else 0
+        dropout = scores.salts(gl.load(dropping[0]), batch, head, geometry[2]) if F.dropout else (0, 0, 0)
+        if F.mask:
             mask_base, mask_strides, inverse_scale = masking
             mask_row = (mask_base + batch * mask_strides[0] + head * mask_strides[1], mask_strides[2], kv_len)
             mask = masks.read(mask_row, last, KEYS)
@@ -167,23 +157,20 @@ def _consume(
 
         reference = gl.full([ROWS], softmax.NO_KEY_YET, gl.float32, gl.SliceLayout(1, accumulator_layout(KEYS)))
         # A redo costs about what six lazy steps save.
-        redos_left = gl.minimum(1 + last // 8, 8)
+        redos_left = gl.minimum(1 + (last - first) // 8, 8)
         redo, positive = gl.to_tensor(False), gl.to_tensor(False)
         block = last
-        while block >= 0:
+        while block >= first:
             # A careful step.
-            if MASKED:
+            if F.mask:
                 next_mask = masks.read(mask_row, block - 1, KEYS)
             s, pending = _products(q, p, o, stage, ring, not redo, GROUP, TURNS)
-            if MASKED:
+            if F.mask:
                 s = masks.apply(s, mask, block, kv_len, inverse_scale)
-            if CAUSAL:
-                s = masks.hide_future(s, block, row, kv_len)
-            elif not MASKED:
-                if (block + 1) * KEYS > kv_len:
-                    s = masks.hide_from(s, kv_len - block * KEYS)
+            s = masks.confine(s, row, block * KEYS, kv_len, band, F)
             e, reference, shrink = softmax.follow_maximum(s, reference, positive, scales)
             sums = softmax.thread_sums(e)
+            e = masks.drop(e, row, block * KEYS, dropout, F)
             careful = barriers.any_thread(softmax.wild(reference, sums, dtype), GROUP)
             o = _await_values(pending)
             warpgroups.arrive(barriers.STAGE_FREE + ring[0], THREADS)
@@ -193,35 +180,37 @@ def _consume(
                 if Q_IN_REGISTERS:
                     warpgroups.arrive(barriers.QUERY_FREE + q_ring[0], THREADS)
                 if at[2] >= 0:
-                    _finish(o, total, o_desc, at, o_smem, GROUP)
-                o, total, at = _clear_output(o), sums, (batch, head, row)
+                    output.finish(o, total, boost, target, at, GROUP)
+                o, total = _clear_output(o), sums
+                at = output.place(target, (batch, head, row), column, queries, tokens, F)
             else:
                 o, total = _scale_output(o, shrink), softmax.scale_rows(total, shrink) + sums
             block -= 1
             careful |= redos_left == 0
-            if careful & (block >= 0) & ~positive:
+            if careful & (block >= first) & ~positive:
                 positive = not barriers.any_thread(softmax.negative(reference), GROUP)
-            careful |= block < 0
-            if CAUSAL:
-                careful |= (block + 1) * KEYS > row + 1
-            if MASKED:
+            careful |= block < last_lazy
+            if F.has_high:
+                careful |= block * KEYS >= inner[1]
+            if F.mask:
                 mask = next_mask
                 careful |= barriers.any_thread(masks.alters(mask), GROUP)
 
             redo = gl.to_tensor(False)
             while not careful:
-                if MASKED:
+                if F.mask:
                     next_mask = masks.read(mask_row, block - 1, KEYS)
                 s, pending = _products(q, p, o, stage, ring, True, GROUP, TURNS)
                 e = gl.exp2(s * scales[0] - reference[:, None])
                 sums = softmax.thread_sums(e)
+                e = masks.drop(e, row, block * KEYS, dropout, F)
                 # The vote also keeps ptxas from hoisting the next wait above the exponentials.
                 redo = barriers.any_thread(softmax.overflowed(sums, dtype), GROUP)
                 o = _await_values(pending)
                 warpgroups.arrive(barriers.STAGE_FREE + ring[0], THREADS, not redo)
                 p = warpgroups.pack(e, dtype)
-                careful = redo | (block == 0)
-                if MASKED:
+                careful = redo | (block == last_lazy)
+                if F.mask:
                     careful |= barriers.any_thread(masks.alters(next_mask), GROUP)
                     mask = gl.where(redo, mask, next_mask)
                 if not redo:
@@ -231,8 +220,9 @@ def _consume(
             if redo:
                 p = _clear(p)  # the stage's values have been applied already
                 redos_left -= 1
-        if len(saved) == 2:
-            _save_lse(saved, (batch * sizes[4] + head, row), reference, total, scales)
+        if len(saved):
+            before = (head if F.packed else batch * heads + head) * tokens + queries[0] + row
+            output.save_lse(saved[0] + before, queries[1] - row, reference, total, scales, F)
         if not Q_IN_REGISTERS:
             warpgroups.arrive(barriers.QUERY_FREE + q_ring[0], THREADS)
         q_ring = warpgroups.advance(q_ring, Q_STAGES)
@@ -240,9 +230,9 @@ def _consume(
 
     if at[2] >= 0:
         mbarrier.wait(v_full.index(ring[0]), ring[1])
-        _finish(_await_values(_apply_values(p, o, v_smem, ring[0])), total, o_desc, at, o_smem, GROUP)
+        output.finish(_await_values(_apply_values(p, o, v_smem, ring[0])), total, boost, target, at, GROUP)
     if RESTS:
-        pipeline.rest(tile, (ring, q_ring), full, sizes, KEYS, GROUPS, TURNS)
+        pipeline.rest(tile, (ring, q_ring), full, geometry, KEYS, GROUPS, TURNS)
     if TURNS and GROUP == 0:
         warpgroups.wait(barriers.TURN, 256)
     tma.store_wait(0)
@@ -266,51 +256,55 @@ def tuned_attention_hopper(
     v_tail: gl.tensor,
     o_main: gl.tensor,
     o_tail: gl.tensor,
+    out: gl.tensor,
     mask: gl.tensor,
     lse: gl.tensor,
+    seed: gl.tensor,
+    q_starts: gl.tensor,
+    k_starts: gl.tensor,
+    out_strides: gl.tuple,
     mask_strides: gl.tuple,
+    v_dim: gl.tensor,
+    tiling: gl.tuple,
     sizes: gl.tuple,
-    q_len: gl.tensor,
     head_groups: gl.tuple,
+    numbers: gl.tuple,
+    factors: gl.tuple,
     scales: gl.tuple,
     GROUPS: gl.constexpr,
     STAGES: gl.constexpr,
     Q_STAGES: gl.constexpr,
-    CAUSAL: gl.constexpr,
+    F: gl.constexpr,
     Q_IN_REGISTERS: gl.constexpr,
     TURNS: gl.constexpr,
 ) -> None:
-    q_desc, k_desc = _pieces(q_main, q_tail), _pieces(k_main, k_tail)
-    v_desc, o_desc = _pieces(v_main, v_tail), _pieces(o_main, o_tail)
+    q_desc, k_desc, v_desc = _pieces(q_main, q_tail), _pieces(k_main, k_tail), _pieces(v_main, v_tail)
     buffers = (
         pipeline.allocate(q_desc, Q_STAGES * GROUPS),
         pipeline.allocate(k_desc, STAGES),
         pipeline.allocate(v_desc, STAGES),
-        pipeline.allocate(o_desc, GROUPS),
     )
+    if o_main is None:
+        target: gl.tuple = (out, out_strides, v_dim)
+    else:
+        target = (_pieces(o_main, o_tail), pipeline.allocate(_pieces(o_main, o_tail), GROUPS))
     full = (
         warpgroups.arrival_barriers(Q_STAGES, len(q_desc) * GROUPS),
         warpgroups.arrival_barriers(STAGES, len(k_desc)),
         warpgroups.arrival_barriers(STAGES, len(v_desc)),
     )
-    MASKED: gl.constexpr = mask is not None
-    masking = (mask, mask_strides, scales[2]) if MASKED else scales[2]
-    shared = (
-        o_desc,
-        buffers,
-        full,
-        sizes,
-        (scales[0], scales[1]),
-        masking,
-        (lse, q_len) if lse is not None else (scales[0],),
-    )
+    geometry = (tiling, sizes, numbers, q_starts, k_starts) if F.packed else (tiling, sizes, numbers)
+    masking = (mask, mask_strides, scales[2]) if F.mask else ()
+    saved = () if lse is None else (lse,)
+    dropping = (seed, factors[2]) if F.dropout else ()
+    shared = (target, buffers, full, geometry, (scales[0], scales[1]), masking, saved, dropping)
     loads = (q_desc, k_desc, v_desc)
     if GROUPS == 2:
         gl.warp_specialize(
             [
-                (_consume, (shared, 0, GROUPS, MASKED, CAUSAL, Q_IN_REGISTERS, TURNS)),
-                (_consume, (shared, 1, GROUPS, MASKED, CAUSAL, Q_IN_REGISTERS, TURNS)),
-                (pipeline.produce, (loads, buffers, full, sizes, head_groups, GROUPS, CAUSAL)),
+                (_consume, (shared, 0, GROUPS, F, Q_IN_REGISTERS, TURNS)),
+                (_consume, (shared, 1, GROUPS, F, Q_IN_REGISTERS, TURNS)),
+                (pipeline.produce, (loads, buffers, full, geometry, head_groups, GROUPS, F)),
             ],
             [4, 1],
             [232, 40],
@@ -318,10 +312,10 @@ def tuned_attention_hopper(
     else:
         gl.warp_specialize(
             [
-                (_consume, (shared, 0, GROUPS, MASKED, CAUSAL, Q_IN_REGISTERS, TURNS)),
-                (_consume, (shared, 1, GROUPS, MASKED, CAUSAL, Q_IN_REGISTERS, TURNS)),
-                (_consume, (shared, 2, GROUPS, MASKED, CAUSAL, Q_IN_REGISTERS, TURNS)),
-                (pipeline.produce, (loads, buffers, full, sizes, head_groups, GROUPS, CAUSAL)),
+                (_consume, (shared, 0, GROUPS, F, Q_IN_REGISTERS, TURNS)),
+                (_consume, (shared, 1, GROUPS, F, Q_IN_REGISTERS, TURNS)),
+                (_consume, (shared, 2, GROUPS, F, Q_IN_REGISTERS, TURNS)),
+                (pipeline.produce, (loads, buffers, full, geometry, head_groups, GROUPS, F)),
             ],
             [4, 4, 1],
             [160, 160, 32],

@@ -6,6 +6,8 @@ A key mask is read a step ahead, one key in each thread. A block that it leaves 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from torch_tunedops.ops.attention.portable import scores
+
 
 @gluon.jit
 def _keys(block: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
@@ -29,30 +31,63 @@ def alters(mask: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def apply(s: gl.tensor, mask: gl.tensor, block: gl.tensor, kv_len: gl.tensor, inverse_scale: gl.tensor) -> gl.tensor:
-    """Add a block of a key mask to the unscaled scores, and drop the keys past the end."""
+def as_bias(mask: gl.tensor, inverse_scale: gl.tensor) -> gl.tensor:
+    """Return what a mask adds to the unscaled scores."""
     if mask.dtype.is_int():
-        bias = gl.where(mask != 0, 0.0, -float("inf"))
+        return gl.where(mask != 0, 0.0, -float("inf"))
     else:
         # Dividing `finfo.min` by the scale would give -inf, which drops a key outright. Values that large swamp
         # every score, so that only their order counts, and a logarithm keeps it.
         bias = mask.to(gl.float32)
         squeezed = gl.log2(gl.abs(bias)) * gl.where(bias < 0, -(2.0**74), 2.0**74)
-        bias = gl.where(gl.abs(bias) > 2.0**80, squeezed, bias) * inverse_scale
-    bias = gl.where(_keys(block, s.shape[1]) < kv_len, bias, -float("inf"))
+        return gl.where(gl.abs(bias) > 2.0**80, squeezed, bias) * inverse_scale
+
+
+@gluon.jit
+def unsqueeze(lse: gl.tensor) -> gl.tensor:
+    """Undo `as_bias`'s logarithm, in a row whose every key has a huge bias."""
+    size = gl.abs(lse)
+    restored = gl.minimum(gl.exp2(size * 2.0**-74), 3.4028234663852886e38)
+    return gl.where((size > 79 * 2.0**74) & (size < 129 * 2.0**74), gl.where(lse < 0, -restored, restored), lse)
+
+
+@gluon.jit
+def apply(s: gl.tensor, mask: gl.tensor, block: gl.tensor, kv_len: gl.tensor, inverse_scale: gl.tensor) -> gl.tensor:
+    """Add a block of a key mask to the unscaled scores, and drop the keys past the end."""
+    bias = gl.where(_keys(block, s.shape[1]) < kv_len, as_bias(mask, inverse_scale), -float("inf"))
     return s + gl.convert_layout(bias, gl.SliceLayout(0, s.type.layout))[None, :]
 
 
 @gluon.jit
-def hide_from(s: gl.tensor, end: gl.tensor) -> gl.tensor:
-    """Drop the columns from `end` on."""
+def _before(s: gl.tensor, end: gl.tensor) -> gl.tensor:
     columns = gl.arange(0, s.shape[1], gl.SliceLayout(0, s.type.layout))[None, :]
     # Bits 1 and 2 of a column come from the lane. The rest are constants, which need no registers.
-    return gl.where((columns & ~6) < end - (columns & 6), s, -float("inf"))
+    return (columns & ~6) < end - (columns & 6)
 
 
 @gluon.jit
-def hide_future(s: gl.tensor, block: gl.tensor, row: gl.tensor, kv_len: gl.tensor) -> gl.tensor:
-    """Drop the keys past the diagonal or past the end."""
-    rows = row + gl.arange(0, s.shape[0], gl.SliceLayout(1, s.type.layout))
-    return hide_from(s, gl.minimum(kv_len, rows + 1)[:, None] - block * s.shape[1])
+def _rows(s: gl.tensor, row: gl.tensor) -> gl.tensor:
+    return row + gl.arange(0, s.shape[0], gl.SliceLayout(1, s.type.layout))[:, None]
+
+
+@gluon.jit
+def confine(
+    s: gl.tensor, row: gl.tensor, key: gl.tensor, kv_len: gl.tensor, band: gl.tuple, F: gl.constexpr
+) -> gl.tensor:
+    """Drop the keys past the end or outside the band, from the block whose corner is (row, key)."""
+    if F.has_high:
+        s = gl.where(_before(s, gl.minimum(kv_len, _rows(s, row) + 1 + band[1]) - key), s, -float("inf"))
+    elif not F.mask and key + s.shape[1] > kv_len:
+        s = gl.where(_before(s, kv_len - key), s, -float("inf"))
+    if F.has_low:
+        s = gl.where(_before(s, _rows(s, row) + band[0] - key), -float("inf"), s)
+    return s
+
+
+@gluon.jit
+def drop(e: gl.tensor, row: gl.tensor, key: gl.tensor, dropout: gl.tuple, F: gl.constexpr) -> gl.tensor:
+    """Apply dropout, if there is any, to a block of exponentials."""
+    if F.dropout:
+        keys = key + gl.arange(0, e.shape[1], gl.SliceLayout(0, e.type.layout))[None, :]
+        e = gl.where(scores.kept(_rows(e, row), keys, dropout), e, 0.0)
+    return e

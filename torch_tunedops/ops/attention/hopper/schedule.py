@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from torch_tunedops.ops.attention.problem import Problem
+from torch_tunedops.ops.attention.problem import PLAIN, Problem
 
 ROWS = 64
 """For each warpgroup: the height of one `wgmma`."""
@@ -24,10 +24,15 @@ class Tiles(NamedTuple):
 
 
 def schedule(problem: Problem, groups: int, processors: int) -> Tiles:
-    strips, slices = -(-problem.q_len // ROWS), problem.slices
+    strips, slices = -(-problem.q_len // ROWS), problem.slices * problem.value_parts
     most = -(-strips // groups)
-    if problem.causal:  # These tiles differ in length, so the hardware hands them out.
-        return Tiles(most, 0, slices * most)
+    v = problem.variant or PLAIN
+    if v.sequences:
+        most = problem.q_len // (groups * ROWS) + v.sequences
+    elif problem.has_window:
+        return Tiles(most, 0, min(slices * most, processors))
+    if problem.causal or v.sequences or max(v.left, v.right) >= 0:
+        return Tiles(most, 0, slices * most)  # These tiles differ in length, so the hardware hands them out.
 
     def cut(tall: int) -> Tiles:
         short = max(-(-(strips - tall * groups) // (groups - 1)), 0)

@@ -18,6 +18,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from torch_tunedops import _compat
 from torch_tunedops.ops import warpgroups
 from torch_tunedops.ops.attention.hopper.pipeline import allocate, matrix
+from torch_tunedops.ops.attention.hopper.tiles import coordinates
+from torch_tunedops.ops.attention.hopper_backward import weights
+from torch_tunedops.ops.attention.portable import blocks, scores
 from torch_tunedops.ops.warpgroups import FIRST_BARRIER, accumulator_layout
 
 KEYS = gl.constexpr(128)
@@ -34,26 +37,28 @@ _tma_add = _compat.tma_addition()
 
 @gluon.jit
 def _produce(descriptors: gl.tuple, buffers: gl.tuple, full: gl.tuple, at: gl.tuple, walk: gl.tuple) -> None:
+    """`at` holds TMA's coordinates of the keys, and of the first row of the query's first head."""
     q_desc, k_desc, v_desc, grad_desc, stats_desc = descriptors
     q_smem, k_smem, v_smem, grad_smem, stats_smem = buffers
     own_full, stage_full = full[0].index(0), full[1]
-    batch, key_head, key = at
-    first_row, q_len, heads, group = walk
+    key_batch, key_head, key = at[0]
+    batch, first_head, origin = at[1]
+    first_row, end_row, group, padding_origin, padded = walk
     ROWS: gl.constexpr = q_smem.shape[3]
 
     mbarrier.expect(own_full, 2 * k_desc.block_type.nbytes)
-    _tma_load(k_desc, [batch, key_head, key, 0], own_full, k_smem.index(0))
-    _tma_load(v_desc, [batch, key_head, key, 0], own_full, v_smem.index(0))
+    _tma_load(k_desc, [key_batch, key_head, key, 0], own_full, k_smem.index(0))
+    _tma_load(v_desc, [key_batch, key_head, key, 0], own_full, v_smem.index(0))
     slot = gl.to_tensor(0)
-    for head in range(key_head * group, (key_head + 1) * group):
-        for row in range(first_row, q_len, ROWS):
+    for head in range(group):
+        for row in range(first_row, end_row, ROWS):
             warpgroups.wait(STAGE_FREE + slot, THREADS)
             ready = stage_full.index(slot)
             mbarrier.expect(ready, 2 * (q_desc.block_type.nbytes + 4 * ROWS))
-            _tma_load(q_desc, [batch, head, row, 0], ready, q_smem.index(slot))
-            _tma_load(grad_desc, [batch, head, row, 0], ready, grad_smem.index(slot))
+            _tma_load(q_desc, [batch, first_head + head, origin + row, 0], ready, q_smem.index(slot))
+            _tma_load(grad_desc, [batch, first_head + head, origin + row, 0], ready, grad_smem.index(slot))
             for i in gl.static_range(ROWS // 32):
-                place = [2 * (batch * heads + head) + i % 2, row + i // 2 * 64]
+                place = [i % 2, padding_origin + head * padded + row + i // 2 * 64]
                 _tma_load(stats_desc, place, ready, stats_smem.index(slot * (ROWS // 32) + i))
             slot = warpgroups.advance((slot, slot), STAGES)[0]
     for i in gl.static_range(STAGES):  # Leave no barrier half full.
@@ -68,39 +73,8 @@ def _zeros(COLUMNS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _product(a: gl.tensor, b: gl.shared_memory_descriptor) -> gl.tensor:
-    return warpgroup_mma(a, b, gl.zeros([64, 64], gl.float32, accumulator_layout(64)), use_acc=False, is_async=True)
-
-
-@gluon.jit
 def _operand(x: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
     return gl.convert_layout(x, gl.DotOperandLayout(0, accumulator_layout(COLUMNS), 2), assert_trivial=True)
-
-
-@gluon.jit
-def _weights_and_gradients(
-    own: gl.tuple,
-    q: gl.shared_memory_descriptor,
-    grad: gl.shared_memory_descriptor,
-    stats: gl.tuple,
-    corner: gl.tuple,
-    kv_len: gl.tensor,
-    scale: gl.tensor,
-    CAUSAL: gl.constexpr,
-) -> gl.tuple:
-    """Return the weights of 64 keys by 64 rows, and the gradients of their scores, both in 16 bits."""
-    key, row = corner
-    layout: gl.constexpr = accumulator_layout(64)
-    s_pending, to_p_pending = _product(own[0], q.permute((1, 0))), _product(own[1], grad.permute((1, 0)))
-    s = warpgroup_mma_wait(1, deps=[s_pending])
-    if (key + 64 > kv_len) | (CAUSAL & (key + 63 > row)):
-        keys = key + gl.arange(0, 64, gl.SliceLayout(1, layout))[:, None]
-        s = gl.where(keys < kv_len, s, -float("inf"))
-        if CAUSAL:
-            s = gl.where(keys - row <= gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :], s, -float("inf"))
-    p = gl.exp2(s * scale - stats[0].load(layout))
-    to_s = p * (warpgroup_mma_wait(0, deps=[to_p_pending]) - stats[1].load(layout))
-    return p.to(q.dtype), to_s.to(q.dtype)
 
 
 @gluon.jit
@@ -109,9 +83,9 @@ def _query_product(
 ) -> gl.tensor:
     """Each warpgroup computes 64 x 64 of the query's gradient: half of its columns, or half of its rows."""
     if k.shape[1] == 128:
-        return _product(halves.permute((1, 0)), k.slice(64 * GROUP, 64, 1))
+        return weights.product(halves.permute((1, 0)), k.slice(64 * GROUP, 64, 1))
     else:
-        return _product(halves.slice(64 * GROUP, 64, 1).permute((1, 0)), k)
+        return weights.product(halves.slice(64 * GROUP, 64, 1).permute((1, 0)), k)
 
 
 @gluon.jit
@@ -127,11 +101,11 @@ def _add_to_sum(to_q: gl.tensor, sums: gl.tuple, row: gl.tensor, WIDTH: gl.const
 
 
 @gluon.jit
-def _store(result: gl.tuple, at: gl.tuple, block: gl.tensor, kv_len: gl.tensor, DIM: gl.constexpr) -> None:
-    base, strides = result
-    keys = at[2] + gl.arange(0, 64, gl.SliceLayout(1, block.type.layout))[:, None]
+def _store(result: gl.tuple, key: gl.tensor, block: gl.tensor, kv_len: gl.tensor, DIM: gl.constexpr) -> None:
+    base, row_stride = result
+    keys = key + gl.arange(0, 64, gl.SliceLayout(1, block.type.layout))[:, None]
     columns = gl.arange(0, block.shape[1], gl.SliceLayout(0, block.type.layout))[None, :]
-    address = base + at[0] * strides[1] + at[1] * strides[2] + keys * strides[3] + columns
+    address = base + keys * row_stride + columns
     gl.store(address, block.to(base.dtype.element_ty), (keys < kv_len) & (columns < DIM))
 
 
@@ -141,12 +115,14 @@ def _consume(
     sums: gl.tuple,
     GROUP: gl.constexpr,
     DIM: gl.constexpr,
-    CAUSAL: gl.constexpr,
+    F: gl.constexpr,
     QUERY_LAST: gl.constexpr,
 ) -> None:
-    buffers, halves_smem, full, results, at, walk, kv_len, scales = shared
+    buffers, halves_smem, full, results, at, walk, lengths, numbers, factors, masking, seed = shared
     q_smem, k_smem, v_smem, grad_smem, stats_smem = buffers
-    first_row, q_len, heads, group = walk
+    first_row, end_row, group, padding_origin, padded = walk
+    batch, head, key = at
+    scale, scale_in_base_2, boost = factors
     ROWS: gl.constexpr = q_smem.shape[3]
     WIDTH: gl.constexpr = q_smem.shape[4]
     PARTS: gl.constexpr = ROWS // 64
@@ -154,26 +130,28 @@ def _consume(
     for i in gl.static_range(STAGES):
         warpgroups.arrive(STAGE_FREE + i, THREADS)
     all_keys = matrix(k_smem, 0)
-    key = at[2] + 64 * GROUP
+    key += 64 * GROUP
+    bounds = (lengths[1], scores.band(lengths, numbers, F), weights.read_mask(masking, key, lengths[1], F))
     to_k, to_v = _zeros(WIDTH), _zeros(WIDTH)
     zero = gl.to_tensor(0)
     ring, half, parity = (zero, zero), zero, zero
-    padded = gl.cdiv(q_len, ROWS) * ROWS
-    row, matrix_row, row_before = first_row, (at[0] * heads + at[1] * group) * padded, zero - 1
+    row, matrix_row, row_before = first_row, padding_origin, zero - 1
     mbarrier.wait(full[0].index(0), 0)
     own = (all_keys.slice(64 * GROUP, 64), matrix(v_smem, 0).slice(64 * GROUP, 64))
     if WIDTH == 64:  # There is room in registers, and the products then read half as much shared memory.
         layout: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(64), 2)
         own = (own[0].load(layout), own[1].load(layout))
-    for _step in range(group * (gl.maximum(padded - first_row, 0) // ROWS)):
+    for _step in range(group * gl.cdiv(gl.maximum(end_row - first_row, 0), ROWS)):
         slot = ring[0]
         finished, half = half, gl.where(half == HALVES_KEPT - 1, 0, half + 1)
         mbarrier.wait(full[1].index(slot), ring[1])
         to_v_pending, to_k_pending = to_v, to_k
+        dropping = (scores.salts(seed[0], batch, head, numbers), boost) if F.dropout else ()
         for part in gl.static_range(PARTS):
             q, grad = matrix(q_smem, slot).slice(64 * part, 64), matrix(grad_smem, slot).slice(64 * part, 64)
-            stats = (stats_smem.index(2 * (slot * PARTS + part)), stats_smem.index(2 * (slot * PARTS + part) + 1))
-            p, to_s = _weights_and_gradients(own, q, grad, stats, (key, row + 64 * part), kv_len, scales[1], CAUSAL)
+            stats = 2 * (slot * PARTS + part)
+            visited = (q, grad, stats_smem.index(stats), stats_smem.index(stats + 1))
+            p, to_s = weights.and_gradients(own, visited, (key, row + 64 * part), bounds, dropping, scale_in_base_2, F)
             if part == 0:  # The other warpgroup is then also done with the buffer that this one writes next.
                 warpgroups.wait(HALF_READY + 2 * (1 - GROUP) + (parity ^ 1), 256, row_before >= 0)
             if part == PARTS - 1 and not QUERY_LAST:
@@ -197,15 +175,16 @@ def _consume(
             warpgroups.arrive(STAGE_FREE + slot, THREADS)
 
         ring, parity, row_before = warpgroups.advance(ring, STAGES), parity ^ 1, matrix_row + row
-        wraps = row + ROWS >= padded
+        wraps = row + ROWS >= end_row
+        head += wraps.to(gl.int32)
         row, matrix_row = gl.where(wraps, first_row, row + ROWS), gl.where(wraps, matrix_row + padded, matrix_row)
 
     if row_before >= 0:
         warpgroups.wait(HALF_READY + 2 * (1 - GROUP) + (parity ^ 1), 256)
         last = warpgroup_mma_wait(0, deps=[_query_product(halves_smem.index(half), all_keys, GROUP)])
         _add_to_sum(last, sums, row_before, WIDTH, GROUP)
-    _store(results[0], (at[0], at[1], key), to_k * scales[0], kv_len, DIM)
-    _store(results[1], (at[0], at[1], key), to_v, kv_len, DIM)
+    _store(results[0], key, to_k * scale, lengths[1], DIM)
+    _store(results[1], key, to_v * boost if F.dropout else to_v, lengths[1], DIM)
     tma.store_wait(0)
 
 
@@ -219,21 +198,47 @@ def tuned_attention_backward_hopper(
     sums: gl.tensor,
     to_k: gl.tensor,
     to_v: gl.tensor,
+    mask: gl.tensor,
+    seed: gl.tensor,
+    q_starts: gl.tensor,
+    k_starts: gl.tensor,
     to_k_strides: gl.tuple,
     to_v_strides: gl.tuple,
+    mask_strides: gl.tuple,
+    mask_step: gl.tensor,
     sizes: gl.tuple,
+    head_groups: gl.tuple,
+    padded: gl.tensor,
+    numbers: gl.tuple,
+    factors: gl.tuple,
     scales: gl.tuple,
     QUERY_LAST: gl.constexpr,
     DIM: gl.constexpr,
-    CAUSAL: gl.constexpr,
+    F: gl.constexpr,
 ) -> None:
-    """`stats` and `sums` are described in `ends`. `scales` is the scale, and it in base 2."""
-    heads, group, q_len, kv_len = sizes
+    """Each head has `padded` rows of `stats` and `sums`: see `ends`. `scales` is (scale in base 2, 1 / scale)."""
+    batches, heads, q_tokens, key_tokens = sizes
     ROWS: gl.constexpr = q.block_type.shape[2]
-    tiles, key_heads = gl.cdiv(kv_len, KEYS), heads // group
-    index, key = gl.program_id(0) // tiles, gl.program_id(0) % tiles * KEYS
-    at = (index // key_heads, index % key_heads, key)
-    walk = (key // ROWS * ROWS if CAUSAL else 0 * key, q_len, heads, group)
+    group = head_groups[0]
+    mirrored = (batches, heads // group, key_tokens, q_tokens)
+    place, key, keys, queries = blocks.locate(gl.program_id(0), k_starts, q_starts, mirrored, KEYS, False)
+    batch, head, lengths = place[1], place[2] * group, (queries[1], keys[1])
+    low, high = scores.band(lengths, numbers, F)
+    first_row, end_row = blocks.reach(key, lengths[0], (-high, -low), KEYS, F.has_high, F.has_low)
+    if F.packed:
+        end_row = gl.where(key < lengths[1], end_row, 0)
+        padding_origin = head * padded + (queries[0] // ROWS + batch) * ROWS
+    else:
+        padding_origin = (batch * heads + head) * padded
+    walk = (gl.to_tensor(first_row // ROWS * ROWS), end_row, group, padding_origin, padded)
+    keys_at = coordinates((batch, place[2], key), keys, key_tokens, F)
+    rows_at = coordinates((batch, head, gl.to_tensor(0)), queries, q_tokens, F)
+    results = (
+        (blocks.matrix(to_k, to_k_strides, place, 1, keys[0]), to_k_strides[3]),
+        (blocks.matrix(to_v, to_v_strides, place, 1, keys[0]), to_v_strides[3]),
+    )
+    masking = (blocks.matrix(mask, mask_strides, place, 1, 0), mask_step, scales[1]) if F.mask else ()
+    seeds = (gl.load(seed),) if F.dropout else ()
 
     q_smem, grad_smem = allocate((q, grad), STAGES)
     k_smem, v_smem = allocate((k, v), 1)
@@ -243,12 +248,13 @@ def tuned_attention_backward_hopper(
     second_sum = gl.allocate_shared_memory(gl.float32, [64, 64], sums.layout)
     full = (warpgroups.arrival_barriers(1, 1), warpgroups.arrival_barriers(STAGES, 1))
     buffers = (q_smem, k_smem, v_smem, grad_smem, stats_smem)
-    shared = (buffers, halves_smem, full, ((to_k, to_k_strides), (to_v, to_v_strides)), at, walk, kv_len, scales)
+    at, multipliers = (batch, head, key), (factors[0], scales[0], factors[2])
+    shared = (buffers, halves_smem, full, results, at, walk, lengths, numbers, multipliers, masking, seeds)
     gl.warp_specialize(
         [
-            (_consume, (shared, (sums, first_sum), 0, DIM, CAUSAL, QUERY_LAST)),
-            (_consume, (shared, (sums, second_sum), 1, DIM, CAUSAL, QUERY_LAST)),
-            (_produce, ((q, k, v, grad, stats), buffers, full, at, walk)),
+            (_consume, (shared, (sums, first_sum), 0, DIM, F, QUERY_LAST)),
+            (_consume, (shared, (sums, second_sum), 1, DIM, F, QUERY_LAST)),
+            (_produce, ((q, k, v, grad, stats), buffers, full, (keys_at, rows_at), walk)),
         ],
         [4, 1],
         [240, 24],

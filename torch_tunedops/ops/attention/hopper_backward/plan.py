@@ -9,8 +9,10 @@ import torch
 
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops.attention import problem as places
+from torch_tunedops.ops.attention.hopper import descriptors
 from torch_tunedops.ops.attention.hopper import plan as forward
 from torch_tunedops.ops.attention.hopper_backward import ends
+from torch_tunedops.ops.attention.portable import arguments
 from torch_tunedops.ops.attention.portable.arguments import operand
 from torch_tunedops.ops.attention.problem import LOG2_E, Backward, Problem, Strides
 from torch_tunedops.tuning.contract import Config
@@ -26,8 +28,9 @@ _KEYS = 128
 
 def covers(problem: Backward, arch: Arch) -> bool:
     p = problem.forward
-    plain = p.mask_dtype is None and not (problem.deterministic or problem.has_lse_gradient)
-    addressable = max(problem.grad) < 2**39 and p.slices * _padded(p) < 2**30
+    one_mask = p.key_group == 1 or not p.mask.head  # A block reads it once, for all of its heads.
+    plain = one_mask and not (problem.deterministic or problem.to_scores)
+    addressable = max(problem.grad) < 2**39 and _padded_rows(p) < 2**30
     return forward.covers(p, arch) and plain and addressable and p.qk_dim == p.v_dim <= 128
 
 
@@ -44,14 +47,16 @@ def _tile(p: Problem) -> tuple[int, int]:
     return (128, 64) if p.qk_dim <= 64 else (64, 128)
 
 
-def _padded(p: Problem) -> int:
-    return -(-p.q_len // _tile(p)[0]) * _tile(p)[0]
+def _padded_rows(p: Problem) -> int:
+    rows = _tile(p)[0]
+    return arguments.programs(p, p.heads, p.q_len, rows) * rows
 
 
 def workspace(problem: Backward, grad_lse: torch.Tensor | None, lse: torch.Tensor) -> list[torch.Tensor]:
     p = problem.forward
-    rows = p.slices * _padded(p)
-    return [lse.new_empty(2 * rows), lse.new_empty(rows * _tile(p)[1])]
+    rows = _padded_rows(p)
+    buffers = [lse.new_empty(2 * rows), lse.new_empty(rows * _tile(p)[1])]
+    return buffers if grad_lse is None else [*buffers, grad_lse.contiguous()]
 
 
 def launches(problem: Backward, arch: Arch, options: Mapping[str, Any]) -> list[Launch]:
@@ -61,45 +66,40 @@ def launches(problem: Backward, arch: Arch, options: Mapping[str, Any]) -> list[
     from torch_tunedops.ops.warpgroups import check_numbering
 
     p = problem.forward
-    (rows, width), padded, key_heads = _tile(p), _padded(p), p.heads // p.key_group
-    stats, sums = places.WORKSPACE
+    (rows, width), padded, key_heads = _tile(p), _padded_rows(p), p.heads // p.key_group
+    stats, sums, grad_lse = places.WORKSPACE
 
     def blocks(tensor: int, strides: Strides, heads: int, length: int, block: int) -> Descriptor:
-        shape, layout = (p.batch, heads, length, p.qk_dim), NVMMASharedLayout(128, 16, rank=4)
-        return Descriptor(tensor, p.dtype, shape, (*strides[1:4], 1), (1, 1, block, width), layout)
+        return descriptors.blocks(p, tensor, strides, (heads, length, p.qk_dim), (block, width))
 
     def floats(tensor: int, shape: tuple[int, int], block: tuple[int, int], swizzle: int) -> Descriptor:
         return Descriptor(tensor, torch.float32, shape, (shape[1], 1), block, NVMMASharedLayout(swizzle, 32, rank=2))
 
     for_ends = {
-        **operand("out", places.OUT, p.dtype, p.out, True),
+        **arguments.shared(p, p.scale, arguments.features(p, arch, backward=True)),
         **operand("grad", places.GRAD, p.dtype, problem.grad, True),
         **operand("to_q", places.TO_QUERY, p.dtype, problem.to_query, True),
-        "lse": Pointer(places.LSE, torch.float32),
+        "grad_lse": Pointer(grad_lse, torch.float32) if problem.has_lse_gradient else None,
         "stats": Pointer(stats, torch.float32, True),
         "sums": Pointer(sums, torch.float32, True),
-        "sizes": Scalar((p.batch, p.heads, p.q_len, p.kv_len)),
-        "scale": Scalar(p.scale, "fp32"),
         "ROWS": rows,
         "WIDTH": width,
         "DIM": p.qk_dim,
     }
-    for_main = {
+    for_main = for_ends | {
         "q": blocks(places.QUERY, p.query, p.heads, p.q_len, rows),
         "k": blocks(places.KEY, p.key, key_heads, p.kv_len, _KEYS),
         "v": blocks(places.VALUE, p.value, key_heads, p.kv_len, _KEYS),
         "grad": blocks(places.GRAD, problem.grad, p.heads, p.q_len, rows),
-        "stats": floats(stats, (2 * p.slices, padded), (1, 64), 0),
-        "sums": floats(sums, (p.slices * padded, width), (64, 64), 128),
+        "stats": floats(stats, (2, padded), (1, 64), 0),
+        "sums": floats(sums, (padded, width), (64, 64), 128),
         **operand("to_k", places.TO_KEY, p.dtype, problem.to_key, True),
         **operand("to_v", places.TO_VALUE, p.dtype, problem.to_value, True),
-        "sizes": Scalar((p.heads, p.key_group, p.q_len, p.kv_len)),
-        "scales": Scalar((p.scale, p.scale * LOG2_E), "fp32"),
+        "padded": Scalar(padded // p.slices),
+        "scales": Scalar((p.scale * LOG2_E, 1 / p.scale), "fp32"),
         "QUERY_LAST": options["query_last"],
-        "DIM": p.qk_dim,
-        "CAUSAL": p.causal,
     }
-    row_blocks, key_blocks = p.slices * padded // rows, p.batch * key_heads * -(-p.kv_len // _KEYS)
+    row_blocks, key_blocks = padded // rows, arguments.programs(p, key_heads, p.kv_len, _KEYS)
     return [
         Launch(ends.tuned_attention_backward_prepare, row_blocks, for_ends, {"num_warps": 8}),
         Launch(

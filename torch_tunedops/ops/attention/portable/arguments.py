@@ -22,6 +22,8 @@ class Features:
         scaled: the scores are scaled before the softmax, and not in its exponent.
         has_low, has_high: a row's keys are bounded on the left, and on the right.
         causal: the right bound is the diagonal itself.
+        tf32x3: a product in float32 is three of its operands' halves in TF32, which NVIDIA's matrix units take.
+        value_shift: where the second of two forward programs starts in the value's columns, or 0.
     """
 
     mask: bool
@@ -35,13 +37,15 @@ class Features:
     alibi: bool
     dropout: bool
     packed: bool
+    tf32x3: bool
+    value_shift: int
 
     def __repr__(self) -> str:
         """Triton puts this into its cache keys and the names of functions."""
         return "F" + "".join(str(int(flag)) for flag in astuple(self))
 
 
-def features(p: Problem, backward: bool = False) -> Features:
+def features(p: Problem, arch: Arch, backward: bool = False) -> Features:
     v = p.variant or PLAIN
     adds = p.mask_dtype not in (None, torch.bool) or v.slope_stride is not None or v.sink
     return Features(
@@ -56,6 +60,8 @@ def features(p: Problem, backward: bool = False) -> Features:
         alibi=v.slope_stride is not None,
         dropout=v.dropout > 0,
         packed=v.sequences > 0,
+        tf32x3=p.dtype == torch.float32 and arch.vendor == "nvidia",
+        value_shift=p.v_dim - p.value_part,
     )
 
 

@@ -12,14 +12,13 @@ from torch_tunedops.ops.attention.portable import blocks, scores
 
 
 @triton.jit
-def _product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return dot(a, b.T, tl.zeros([a.shape[0], b.shape[0]], tl.float32))
+def _product(a: tl.tensor, b: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    return dot(a, b.T, tl.zeros([a.shape[0], b.shape[0]], tl.float32), F.tf32x3)
 
 
 @triton.jit
 def _weights(s: tl.tensor, lse: tl.tensor) -> tl.tensor:
-    """A row with no key has no weights."""
-    return tl.exp2((s - tl.where(lse == -float("inf"), 0.0, lse)) * 1.4426950408889634)
+    return tl.exp2((s - scores.usable_lse(lse)) * 1.4426950408889634)
 
 
 @triton.jit
@@ -48,7 +47,7 @@ def _visit_keys(
         valid: tl.tensor = keys < lengths[1] if EDGE else None
         k_block = blocks.load(k + first * k_row + offsets * k_row, valid, k_step, 0, q.shape[1], QK_DIM)
         v_block = blocks.load(v + first * v_row + offsets * v_row, valid, v_step, 0, grad.shape[1], V_DIM)
-        s = _product(q, k_block)
+        s = _product(q, k_block, F)
         block = s
         if F.mask:
             at = mask + keys[None, :] * mask_step
@@ -56,13 +55,13 @@ def _visit_keys(
         s, derivative = scores.modify(s, rows[:, None], keys[None, :], block, modifiers, F)
         if EDGE:
             s = scores.confine(s, rows[:, None], keys[None, :], valid[None, :], band, F)
-        to_p = _product(grad, v_block)
+        to_p = _product(grad, v_block, F)
         if F.dropout:
-            to_p = tl.where(scores.kept(rows, first, dropout, STEP), to_p * boost, 0.0)
+            to_p = tl.where(scores.kept(rows[:, None], keys[None, :], dropout), to_p * boost, 0.0)
         to_s = _weights(s, lse[:, None]) * (to_p - delta[:, None])
         if to_scores is not None:
             tl.store(to_scores + keys[None, :], to_s, (rows < lengths[0])[:, None] & (keys < lengths[1])[None, :])
-        to_q = dot(narrow(to_s * derivative, q.dtype), k_block, to_q)
+        to_q = dot(narrow(to_s * derivative, q.dtype), k_block, to_q, F.tf32x3)
     return to_q
 
 
@@ -107,7 +106,7 @@ def tuned_attention_backward_rows(
     F: tl.constexpr,
 ) -> None:
     """`delta` arrives holding minus the gradient of the log-sum-exp. `to_scores` is dense, and holds zeros."""
-    place, first, queries, keys = blocks.locate(q_starts, k_starts, sizes, OWNED, F.has_high)
+    place, first, queries, keys = blocks.locate(tl.program_id(0), q_starts, k_starts, sizes, OWNED, F.has_high)
     lengths = (queries[1], keys[1])
     if F.packed:
         if first >= lengths[0]:
@@ -164,7 +163,7 @@ def _visit_rows(
 ) -> tl.tuple:
     """The blocks of scores are transposed, so that each is the left operand of the product that follows."""
     to_k, to_v = totals
-    first_key, keys, k, v = own
+    keys, k, v = own
     q, q_row, q_step, grad, grad_row, lse, delta, mask_row, boost = operands
     band, modifiers, dropout = context
     offsets = tl.arange(0, STEP)
@@ -175,7 +174,7 @@ def _visit_rows(
         readable = tl.minimum(rows, q_len - 1) if EDGE else rows
         q_block = blocks.load(q + first * q_row + offsets * q_row, valid, q_step, 0, k.shape[1], QK_DIM)
         grad_block = blocks.load(grad + first * grad_row + offsets * grad_row, valid, 1, 0, v.shape[1], V_DIM)
-        s = _product(k, q_block)
+        s = _product(k, q_block, F)
         block = s
         if F.mask:
             block = tl.load(mask + readable[None, :] * mask_row) if F.dense_mask else tl.load(mask)
@@ -183,13 +182,13 @@ def _visit_rows(
         if EDGE:
             s = scores.confine(s, rows[None, :], keys[:, None], valid[None, :], band, F)
         p = _weights(s, tl.load(lse + readable)[None, :])
-        to_p, applied = _product(v, grad_block), p
+        to_p, applied = _product(v, grad_block, F), p
         if F.dropout:
-            kept = scores.kept(rows, first_key, dropout, k.shape[0]).T
+            kept = scores.kept(rows[None, :], keys[:, None], dropout)
             to_p, applied = tl.where(kept, to_p * boost, 0.0), tl.where(kept, p, 0.0)
-        to_v = dot(narrow(applied, k.dtype), grad_block, to_v)
+        to_v = dot(narrow(applied, k.dtype), grad_block, to_v, F.tf32x3)
         to_s = p * (to_p - tl.load(delta + readable)[None, :])
-        to_k = dot(narrow(to_s * derivative, k.dtype), q_block, to_k)
+        to_k = dot(narrow(to_s * derivative, k.dtype), q_block, to_k, F.tf32x3)
     return to_k, to_v
 
 
@@ -235,7 +234,7 @@ def tuned_attention_backward_keys(
     """A program sums over all the query's heads that share its key's."""
     group = head_groups[0]
     mirrored = (sizes[0], sizes[1] // group, sizes[3], sizes[2])
-    place, first, extent, queries = blocks.locate(k_starts, q_starts, mirrored, OWNED, False)
+    place, first, extent, queries = blocks.locate(tl.program_id(0), k_starts, q_starts, mirrored, OWNED, False)
     lengths = (queries[1], extent[1])
     if F.packed:
         if first >= lengths[1]:
@@ -245,7 +244,7 @@ def tuned_attention_backward_keys(
     k_rows = blocks.matrix(k, k_strides, place, 1, extent[0]) + readable * k_strides[3]
     v_rows = blocks.matrix(v, v_strides, place, 1, extent[0]) + readable * v_strides[3]
     k_block = blocks.load(k_rows, None, k_step, 0, QK_WIDTH, QK_DIM)
-    own = (first, keys, k_block, blocks.load(v_rows, None, v_step, 0, V_WIDTH, V_DIM))
+    own = (keys, k_block, blocks.load(v_rows, None, v_step, 0, V_WIDTH, V_DIM))
 
     k_total, v_total = tl.zeros([OWNED, QK_WIDTH], tl.float32), tl.zeros([OWNED, V_WIDTH], tl.float32)
     for head in range(place[2] * group, (place[2] + 1) * group):

@@ -39,8 +39,9 @@ def fits(problem: Backward, arch: Arch, options: Mapping[str, Any]) -> bool:
     owned, step, warps, stages = (options[name] for name in OPTIONS)
     width = sum(_widths(problem, arch))
     accumulators = owned * (width + 2 * step) / (arch.wave_size * warps)
+    staged = problem.forward.dtype.itemsize * width * (owned + step * stages)
     most = 64 if arch.vendor == "amd" and not arch.has_mfma else 192
-    return bool(accumulators <= most and 2 * width * (owned + step * stages) <= arch.shared_memory)
+    return bool(accumulators <= most and staged <= arch.shared_memory)
 
 
 def candidates(problem: Backward, arch: Arch, exhaustive: bool) -> list[Config]:
@@ -73,7 +74,7 @@ def launches(problem: Backward, arch: Arch, options: Mapping[str, Any]) -> list[
     p, owned = problem.forward, options["owned"]
     qk_width, v_width = _widths(problem, arch)
     values = {
-        **arguments.shared(p, p.scale, arguments.features(p, backward=True)),
+        **arguments.shared(p, p.scale, arguments.features(p, arch, backward=True)),
         **arguments.operand("grad", places.GRAD, p.dtype, problem.grad, p.aligned),
         **arguments.operand("to_q", places.TO_QUERY, p.dtype, problem.to_query, p.aligned),
         **arguments.operand("to_k", places.TO_KEY, p.dtype, problem.to_key, p.aligned),

@@ -1,6 +1,7 @@
 """Which block a program owns, which blocks it has to visit, and how a block is read and written.
 
 A program owns rows and visits keys, or the other way round. Strides are (outer, batch, head, row).
+The Hopper kernels find their blocks here too.
 """
 
 import triton
@@ -11,9 +12,14 @@ from torch_tunedops._compat import narrow
 
 @triton.jit
 def locate(
-    starts: tl.tensor, other_starts: tl.tensor, sizes: tl.tuple, OWNED: tl.constexpr, LAST_FIRST: tl.constexpr
+    program: tl.tensor,
+    starts: tl.tensor,
+    other_starts: tl.tensor,
+    sizes: tl.tuple,
+    OWNED: tl.constexpr,
+    LAST_FIRST: tl.constexpr,
 ) -> tl.tuple:
-    """Return the program's (outer, batch, head), its first index, and the (start, length) of both its sequences.
+    """Return a program's (outer, batch, head), its first index, and the (start, length) of both its sequences.
 
     `sizes` are the batches, the heads, and the owned and the visited length. With `starts`, the batch is a sequence's
     number, and the first index may lie past the sequence's end.
@@ -22,7 +28,7 @@ def locate(
     # The grid has one dim, because the others end at 65535.
     if starts is None:
         tiles = tl.cdiv(length, OWNED)
-        matrix, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+        matrix, tile = program // tiles, program % tiles
         if LAST_FIRST:
             tile = tiles - 1 - tile
         place = (matrix // heads // batches, matrix // heads % batches, matrix % heads)
@@ -30,7 +36,7 @@ def locate(
     else:
         # Sequence i has the tiles from starts[i] // OWNED + i on. That is enough whatever the lengths are.
         tiles = length // OWNED + batches
-        head, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+        head, tile = program // tiles, program % tiles
         if LAST_FIRST:
             tile = tiles - 1 - tile
         sequence, beyond = 0 * tile, batches + 0 * tile
@@ -57,6 +63,20 @@ def _extent(starts: tl.tensor, sequence: tl.tensor, length: tl.tensor) -> tl.tup
 
 
 @triton.jit
+def reach(
+    first: tl.tensor,
+    length: tl.tensor,
+    band: tl.tuple,
+    OWNED: tl.constexpr,
+    HAS_LOW: tl.constexpr,
+    HAS_HIGH: tl.constexpr,
+) -> tl.tuple:
+    """Return the start and end of the indices to visit, where one of them less an owned one must lie within `band`."""
+    start = tl.maximum(first + band[0], 0) if HAS_LOW else 0
+    return start, tl.minimum(length, first + OWNED + band[1]) if HAS_HIGH else length
+
+
+@triton.jit
 def spans(
     first: tl.tensor,
     length: tl.tensor,
@@ -66,18 +86,18 @@ def spans(
     HAS_LOW: tl.constexpr,
     HAS_HIGH: tl.constexpr,
 ) -> tl.tuple:
-    """Find the blocks to visit, where a visited index less an owned one must lie within `band`.
+    """Cut the `reach` into blocks.
 
     Returns the start and end of the inner blocks, which lie wholly within the band and the length, and then of the
     edge blocks. Those are counted as if the inner ones were not there: see `edge_block`.
     """
     low, high = band
-    end = tl.minimum(length, first + OWNED + high) if HAS_HIGH else length
+    start, end = reach(first, length, band, OWNED, HAS_LOW, HAS_HIGH)
     inner_end = (tl.maximum(tl.minimum(length, first + high + 1), 0) if HAS_HIGH else length) // STEP * STEP
     if HAS_LOW:
         inner_start = tl.cdiv(tl.maximum(first + OWNED - 1 + low, 0), STEP) * STEP
         inner_end = tl.maximum(inner_end, inner_start)
-        return (inner_start, inner_end), (tl.maximum(first + low, 0) // STEP * STEP, end - (inner_end - inner_start))
+        return (inner_start, inner_end), (start // STEP * STEP, end - (inner_end - inner_start))
     else:
         return (0, inner_end), (inner_end, end)
 

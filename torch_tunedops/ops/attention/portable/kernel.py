@@ -1,6 +1,8 @@
 """The forward kernel: one program for each block of query rows, with the usual online softmax.
 
-A head dim is covered by a main block and, if it is not 0, a tail block.
+A head dim is covered by a main block and, if it is not 0, a tail block. Two things make room for wide heads. Two
+programs may each take `V_DIM` of the value's columns, `F.value_shift` apart. And with `QK_CHUNK`, the query is not kept
+but read again for each block of keys, that many columns at a time.
 """
 
 import triton
@@ -8,6 +10,27 @@ import triton.language as tl
 
 from torch_tunedops._compat import dot, narrow
 from torch_tunedops.ops.attention.portable import blocks, scores
+
+
+@triton.jit
+def _signed(q: tl.tensor, sign: tl.tensor) -> tl.tensor:
+    return narrow(q.to(tl.float32) * sign, q.dtype)
+
+
+@triton.jit
+def _scores_by_chunks(
+    q: tl.tuple, k: tl.tuple, valid: tl.tensor, DIM: tl.constexpr, CHUNK: tl.constexpr, F: tl.constexpr
+) -> tl.tensor:
+    q_rows, q_step, sign = q
+    k_rows, k_step = k
+    s = tl.zeros([q_rows.shape[0], k_rows.shape[0]], tl.float32)
+    for start in range(0, DIM, CHUNK):
+        columns = start + tl.arange(0, CHUNK)[None, :]
+        inside = columns < DIM
+        a = tl.load(q_rows[:, None] + columns * q_step, inside, 0.0)
+        b = tl.load(k_rows[:, None] + columns * k_step, inside if valid is None else valid[:, None] & inside, 0.0)
+        s = dot(a, b.T, s, F.tf32x3)
+    return s * sign
 
 
 @triton.jit
@@ -23,6 +46,7 @@ def _attend(
     exponent: tl.tensor,
     KEYS: tl.constexpr,
     QK_DIM: tl.constexpr,
+    QK_CHUNK: tl.constexpr,
     QK_TAIL: tl.constexpr,
     V_DIM: tl.constexpr,
     V_TAIL: tl.constexpr,
@@ -31,10 +55,8 @@ def _attend(
 ) -> tl.tuple:
     """Fold the inner or the edge blocks of keys into the state."""
     top, total, o_main, o_tail = state
-    q_main, q_tail = q
     k, k_row, k_step, v, v_row, v_step, mask_step = operands
     band, modifiers, dropout = context
-    QK_MAIN: tl.constexpr = q_main.shape[1]
     V_MAIN: tl.constexpr = o_main.shape[1]
     offsets = tl.arange(0, KEYS)
     k_offsets, v_offsets = offsets * k_row, offsets * v_row
@@ -45,10 +67,13 @@ def _attend(
         valid: tl.tensor = keys < kv_len if EDGE else None
         k_rows, v_rows = k + first * k_row + k_offsets, v + first * v_row + v_offsets
 
-        s = tl.zeros([q_main.shape[0], KEYS], tl.float32)
-        s = dot(q_main, blocks.load(k_rows, valid, k_step, 0, QK_MAIN, QK_DIM).T, s)
-        if QK_TAIL:
-            s = dot(q_tail, blocks.load(k_rows, valid, k_step, QK_MAIN, QK_TAIL, QK_DIM).T, s)
+        if QK_CHUNK:
+            s = _scores_by_chunks(q, (k_rows, k_step), valid, QK_DIM, QK_CHUNK, F)
+        else:
+            s = tl.zeros([rows.shape[0], KEYS], tl.float32)
+            s = dot(q[0], blocks.load(k_rows, valid, k_step, 0, q[0].shape[1], QK_DIM).T, s, F.tf32x3)
+            if QK_TAIL:
+                s = dot(q[1], blocks.load(k_rows, valid, k_step, q[0].shape[1], QK_TAIL, QK_DIM).T, s, F.tf32x3)
         block = s
         if F.mask:
             at = mask + keys[None, :] * mask_step
@@ -64,17 +89,13 @@ def _attend(
         shrink = tl.exp2((top - reference) * exponent)
         top, total = raised, total * shrink + tl.sum(e, 1)
         if F.dropout:
-            e = tl.where(scores.kept(rows, first, dropout, KEYS), e, 0.0)
-        p = narrow(e, q_main.dtype)
-        o_main = dot(p, blocks.load(v_rows, valid, v_step, 0, V_MAIN, V_DIM), o_main * shrink[:, None])
+            e = tl.where(scores.kept(rows[:, None], keys[None, :], dropout), e, 0.0)
+        p = narrow(e, v.dtype.element_ty)
+        o_main = dot(p, blocks.load(v_rows, valid, v_step, 0, V_MAIN, V_DIM), o_main * shrink[:, None], F.tf32x3)
         if V_TAIL:
-            o_tail = dot(p, blocks.load(v_rows, valid, v_step, V_MAIN, V_TAIL, V_DIM), o_tail * shrink[:, None])
+            v_tail = blocks.load(v_rows, valid, v_step, V_MAIN, V_TAIL, V_DIM)
+            o_tail = dot(p, v_tail, o_tail * shrink[:, None], F.tf32x3)
     return top, total, o_main, o_tail
-
-
-@triton.jit
-def _signed(q: tl.tensor, sign: tl.tensor) -> tl.tensor:
-    return narrow(q.to(tl.float32) * sign, q.dtype)
 
 
 @triton.jit
@@ -109,6 +130,7 @@ def tuned_attention_portable(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     QK_DIM: tl.constexpr,
+    QK_CHUNK: tl.constexpr,
     QK_MAIN: tl.constexpr,
     QK_TAIL: tl.constexpr,
     V_DIM: tl.constexpr,
@@ -117,7 +139,12 @@ def tuned_attention_portable(
     F: tl.constexpr,
 ) -> None:
     """A step is a tensor's stride along its last dim. `exponent` turns a score into a power of two."""
-    place, first, queries, keys = blocks.locate(q_starts, k_starts, sizes, ROWS, F.has_high)  # the longest first
+    program = tl.program_id(0)
+    if F.value_shift:
+        v, out, program = v + program % 2 * F.value_shift * v_step, out + program % 2 * F.value_shift, program // 2
+    place, first, queries, keys = blocks.locate(
+        program, q_starts, k_starts, sizes, ROWS, F.has_high
+    )  # the longest first
     q_len, kv_len = queries[1], keys[1]
     if F.packed:
         if first >= q_len:
@@ -126,8 +153,11 @@ def tuned_attention_portable(
     readable = tl.minimum(rows, q_len - 1)
 
     q_rows = blocks.matrix(q, q_strides, place, 1, queries[0]) + readable * q_strides[3]
-    q_main = _signed(blocks.load(q_rows, None, q_step, 0, QK_MAIN, QK_DIM), sign)
-    q_tail = _signed(blocks.load(q_rows, None, q_step, QK_MAIN, QK_TAIL, QK_DIM), sign) if QK_TAIL else q_main
+    query: tl.tuple = (q_rows, q_step, sign)
+    if not QK_CHUNK:
+        q_main = _signed(blocks.load(q_rows, None, q_step, 0, QK_MAIN, QK_DIM), sign)
+        q_tail = _signed(blocks.load(q_rows, None, q_step, QK_MAIN, QK_TAIL, QK_DIM), sign) if QK_TAIL else q_main
+        query = (q_main, q_tail)
     k = blocks.matrix(k, k_strides, place, head_groups[0], keys[0])
     v = blocks.matrix(v, v_strides, place, head_groups[1], keys[0])
     if F.mask:
@@ -146,8 +176,8 @@ def tuned_attention_portable(
     spans = blocks.spans(first, kv_len, context[0], ROWS, KEYS, F.has_low, F.has_high)
     for EDGE in tl.static_range(2):
         state = _attend(
-            state, (q_main, q_tail), operands, mask, rows, spans, kv_len, context, exponent,
-            KEYS, QK_DIM, QK_TAIL, V_DIM, V_TAIL, F, EDGE,
+            state, query, operands, mask, rows, spans, kv_len, context, exponent,
+            KEYS, QK_DIM, QK_CHUNK, QK_TAIL, V_DIM, V_TAIL, F, EDGE,
         )  # fmt: skip
 
     top, total, o_main, o_tail = state

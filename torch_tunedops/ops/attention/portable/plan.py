@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops import vendor_options
 from torch_tunedops.ops.attention.portable import arguments
@@ -31,21 +33,33 @@ def fits(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> bool:
         return False
     rows, keys, warps, stages = (options[name] for name in OPTIONS)
     qk_width, v_width = map(sum, _blocks(problem, arch))
+    qk_width = _chunk(problem) or qk_width
 
     accumulators = rows * (keys + v_width) / (arch.wave_size * warps)
     # Every RDNA wave holds whole key and value blocks in registers. Wider ones spill, and can take a minute to compile.
     if accumulators > 200 or (_is_rdna(arch) and (accumulators > 80 or keys * max(qk_width, v_width) > 4096)):
         return False
 
-    query = 2 * rows * qk_width
-    blocks = 2 * keys * (max(qk_width, v_width) if stages == 1 else (qk_width + v_width) * (stages - 1))
+    size = problem.dtype.itemsize
+    if _chunk(problem):
+        return bool(size * max((rows + keys) * qk_width * stages, keys * v_width) <= arch.shared_memory)
+    query = size * rows * qk_width
+    blocks = size * keys * (max(qk_width, v_width) if stages == 1 else (qk_width + v_width) * (stages - 1))
     # On AMD the query only passes through, on its way to registers.
     return bool((max(query, blocks) if arch.vendor == "amd" else query + blocks) <= arch.shared_memory)
 
 
+def _chunk(problem: Problem) -> int:
+    """Return how many of the query's columns are read at a time, or 0 if there is room to keep them all."""
+    widest_kept, chunk = (64, 32) if problem.dtype == torch.float32 else (256, 64)
+    return chunk if problem.qk_dim > widest_kept else 0
+
+
 def _blocks(problem: Problem, arch: Arch) -> tuple[tuple[int, int], ...]:
-    """Return the main and tail widths for the key's head dim, and for the value's."""
-    return tuple(split_dim(dim, arguments.narrowest_block(problem, arch)) for dim in (problem.qk_dim, problem.v_dim))
+    """Return the main and tail widths for the key's head dim, and for a program's part of the value's."""
+    return tuple(
+        split_dim(dim, arguments.narrowest_block(problem, arch)) for dim in (problem.qk_dim, problem.value_part)
+    )
 
 
 def candidates(problem: Problem, arch: Arch, exhaustive: bool) -> list[Config]:
@@ -72,6 +86,10 @@ def _short_list(problem: Problem, arch: Arch) -> list[_Shape]:
         return [*([(16, 32, 4, 1), (32, 16, 8, 1)] if short or wide else tall), (16, 16, 8, 1)]
     if short:
         shapes = [(16, 16, 1, 2), (16, 64, 4, 3), (32, 32, 2, 2)]
+    elif problem.dtype == torch.float32:
+        shapes = [(128, 32, 8, 3), (64, 32, 4, 2)] if wide else [(128, 64, 8, 2), (128, 32, 8, 3), (64, 32, 4, 2)]
+    elif _chunk(problem) and not arch.has_mfma:
+        shapes = [(128, 64, 8, 3), (128, 32, 8, 2), (64, 32, 4, 2)]
     elif arch.has_mfma:
         shapes = [(64, 32, 4, 1), (64, 16, 4, 1)] if wide else [(128, 64, 4, 1), (128, 32, 4, 2), (64, 64, 4, 1)]
     elif wide:
@@ -96,7 +114,7 @@ def _long_list(problem: Problem, arch: Arch) -> list[_Shape]:
 
 
 def launch(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> Launch:
-    p, features = problem, arguments.features(problem)
+    p, features = problem, arguments.features(problem, arch)
     # The maximum is taken before scaling, so the query carries the scale's sign.
     sign, size = (math.copysign(1, p.scale), abs(p.scale)) if abs(p.scale) > 2**-126 else (0.0, 1.0)
     (qk_main, qk_tail), (v_main, v_tail) = _blocks(p, arch)
@@ -106,11 +124,13 @@ def launch(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> Launch:
         "exponent": Scalar(LOG2_E if features.scaled else size * LOG2_E, "fp32"),
         "ROWS": options["rows"],
         "KEYS": options["keys"],
+        "QK_CHUNK": _chunk(p),
         "QK_MAIN": qk_main,
         "QK_TAIL": qk_tail,
+        "V_DIM": p.value_part,
         "V_MAIN": v_main,
         "V_TAIL": v_tail,
     }
-    programs = arguments.programs(p, p.heads, p.q_len, options["rows"])
+    programs = arguments.programs(p, p.heads, p.q_len, options["rows"]) * p.value_parts
     compiler_options = {name: value for name, value in options.items() if name not in ("rows", "keys")}
     return Launch(tuned_attention_portable, programs, values, compiler_options)

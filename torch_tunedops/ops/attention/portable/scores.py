@@ -1,13 +1,23 @@
 """What happens to a block of scores before and after the softmax, in the forward and in the backward kernels.
 
 `rows` and `keys` count from the start of their sequences, and broadcast to the block, which may be transposed.
+The Hopper kernels call these functions too, so none may make a tensor of its own.
 `F` is the call's `Features`. `numbers` and `factors` are as `arguments.shared` lists them.
 """
 
 import triton
 import triton.language as tl
 
-PHILOX_ROUNDS = tl.constexpr(7)
+from torch_tunedops.ops.attention import problem
+
+_LOWEST_LSE = tl.constexpr(problem.LOWEST_LSE)
+
+
+@triton.jit
+def band(lengths: tl.tuple, numbers: tl.tuple, F: tl.constexpr) -> tl.tuple:
+    """Return the least and the most that `key - row` may be."""
+    diagonal = lengths[1] - lengths[0] if F.bottom_right else 0
+    return diagonal - numbers[0], diagonal if F.causal else diagonal + numbers[1]
 
 
 @triton.jit
@@ -20,13 +30,11 @@ def prepare(
     factors: tl.tuple,
     F: tl.constexpr,
 ) -> tl.tuple:
-    """Return one matrix's band, as the least and the most that `key - row` may be, its modifiers and its dropout."""
-    left, right, slope_stride, threshold = numbers
+    """Return one matrix's band, its modifiers and its dropout."""
     diagonal = lengths[1] - lengths[0] if F.bottom_right else 0
-    band = (diagonal - left, diagonal if F.causal else diagonal + right)
-    slope = tl.load(slopes + place[1] * slope_stride + place[2]) if F.alibi else 0.0
-    dropout = (tl.load(seed) if F.dropout else 0, place[1], place[2], threshold)
-    return band, (factors[0], factors[1], slope, diagonal), dropout
+    slope = tl.load(slopes + place[1] * numbers[2] + place[2]) if F.alibi else 0.0
+    dropout = salts(tl.load(seed), place[1], place[2], numbers) if F.dropout else (0, 0, 0)
+    return band(lengths, numbers, F), (factors[0], factors[1], slope, diagonal), dropout
 
 
 @triton.jit
@@ -66,22 +74,37 @@ def confine(
     """Drop what lies past the end or outside the band. Only an edge block needs this."""
     s = tl.where(valid, s, -float("inf"))
     if F.has_high:
-        s = tl.where(keys <= rows + band[1], s, -float("inf"))
+        s = tl.where(keys - band[1] <= rows, s, -float("inf"))
     if F.has_low:
-        s = tl.where(keys >= rows + band[0], s, -float("inf"))
+        s = tl.where(keys - band[0] >= rows, s, -float("inf"))
     return s
 
 
 @triton.jit
-def kept(rows: tl.tensor, first_key: tl.tensor, dropout: tl.tuple, KEYS: tl.constexpr) -> tl.tensor:
-    """Say which weights of a block dropout keeps. `rows` has one dim, and the result is never transposed.
+def usable_lse(lse: tl.tensor) -> tl.tensor:
+    """Leave a row no weights in the backward pass if it has no key, or none but those that a huge bias hides."""
+    return tl.where(lse < _LOWEST_LSE, float("inf"), lse)
 
-    The 128 bits of one Philox call serve eight neighbouring keys, and depend on nothing but the seed and the position.
-    So every config, forward and backward, draws the same mask.
+
+@triton.jit
+def _scramble(index: tl.tensor, salt: tl.tensor) -> tl.tensor:
+    x = tl.cast(index, tl.uint32) * 0x9E3779B1 + salt
+    x = (x ^ (x >> 16)) * 0x7FEB352D
+    return x ^ (x >> 15)
+
+
+@triton.jit
+def salts(seed: tl.tensor, batch: tl.tensor, head: tl.tensor, numbers: tl.tuple) -> tl.tuple:
+    """Return one matrix's dropout: a word for its rows, one for its keys, and the threshold."""
+    low, high = _scramble(batch, seed.to(tl.uint32)), _scramble(head, (seed >> 32).to(tl.uint32))
+    return _scramble(head, low), _scramble(batch, high), numbers[3]
+
+
+@triton.jit
+def kept(rows: tl.tensor, keys: tl.tensor, dropout: tl.tuple) -> tl.tensor:
+    """Say which weights dropout keeps. That depends on the seed and the position alone, so every config agrees.
+
+    A weight's random word is the product of its row's and its key's, both odd. It costs one instruction in any layout.
     """
-    seed, batch, head, threshold = dropout
-    zero = tl.zeros([rows.shape[0], KEYS // 8], tl.int32)
-    eighths = first_key // 8 + tl.arange(0, KEYS // 8)[None, :]
-    a, b, c, d = tl.philox(seed, zero + eighths, zero + rows[:, None], zero + head, zero + batch, PHILOX_ROUNDS)
-    words = tl.join(tl.join(a, c), tl.join(b, d))
-    return tl.join(words & 0xFFFF, words >> 16).to(tl.int32).reshape([rows.shape[0], KEYS]) >= threshold
+    words = (_scramble(rows, dropout[0]) | 1) * (_scramble(keys, dropout[1]) | 1)
+    return words.to(tl.int32, bitcast=True) >= dropout[2]

@@ -76,6 +76,11 @@ class BackwardCall(NamedTuple):
     to_mask: bool
 
 
+def draw_seed(dropout_p: float, query: Tensor) -> Tensor | None:
+    """Drawn by one of PyTorch's own ops, which checkpointing, compilers and CUDA graphs know how to treat."""
+    return torch.randint(2**62, (1,), device=query.device) if dropout_p != 0 else None
+
+
 def split(args: tuple[Any, ...]) -> tuple[BackwardCall, Call]:
     count = len(BackwardCall._fields)
     return BackwardCall(*args[:count]), Call(*args[count:])
@@ -113,6 +118,8 @@ def check_backward(saved: BackwardCall, call: Call) -> None:
     for name, x in [("grad", saved.grad), ("out", saved.out)]:
         _check(name, x, call.query, call.query.dtype, shape, contiguous=False)
     _check("lse", saved.lse, call.query, call.precision, shape[:-1])
+    if saved.grad_lse is not None:
+        _check("grad_lse", saved.grad_lse, call.query, call.precision, shape[:-1], contiguous=False)
 
 
 def _check(

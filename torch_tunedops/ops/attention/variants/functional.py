@@ -9,6 +9,7 @@ from numbers import Integral
 import torch
 
 from torch_tunedops.ops.attention.op import flash_attn
+from torch_tunedops.ops.attention.variants.call import draw_seed
 from torch_tunedops.ops.attention.variants.op import forward
 from torch_tunedops.ops.registry import autocast_to
 
@@ -63,7 +64,7 @@ def flash_attn_func(
             out = flash_attn(q, k, v, bias, dropout_p, is_causal, scale=softmax_scale, enable_gqa=grouped)
             return out.transpose(1, 2)
 
-    tensors = (bias, *_for_each_head(alibi_slopes, sink, q, q.shape[0]), _seed(dropout_p, q), None, None)
+    tensors = (bias, *_for_each_head(alibi_slopes, sink, q, q.shape[0]), draw_seed(dropout_p, q), None, None)
     out, lse = forward(q, k, v, *tensors, softmax_scale, True, left, right, softcap, dropout_p, 0, 0, deterministic)
     return (out.transpose(1, 2), lse) if return_lse else out.transpose(1, 2)
 
@@ -101,7 +102,7 @@ def flash_attn_varlen_func(
     starts = _starts("cu_seqlens_q", cu_seqlens_q, q), _starts("cu_seqlens_k", cu_seqlens_k, q)
     if starts[0].shape != starts[1].shape:
         raise RuntimeError(f"cu_seqlens_k must have {len(starts[0])} entries as cu_seqlens_q has, not {len(starts[1])}")
-    tensors = (None, *_for_each_head(alibi_slopes, sink, q, starts[0].shape[0] - 1), _seed(dropout_p, q), *starts)
+    tensors = (None, *_for_each_head(alibi_slopes, sink, q, starts[0].shape[0] - 1), draw_seed(dropout_p, q), *starts)
     longest = _longest("max_seqlen_q", max_seqlen_q, q), _longest("max_seqlen_k", max_seqlen_k, k)
     numbers = (softmax_scale, True, left, right, softcap, dropout_p, *longest, deterministic)
     out, lse = forward(q, k, v, *tensors, *numbers)
@@ -189,8 +190,3 @@ def _longest(name: str, length: int | Tensor, x: Tensor) -> int:
     if not isinstance(length, Tensor | Integral | torch.SymInt):
         raise TypeError(f"{name} must be an integer, but is {type(length).__name__}")
     return length if isinstance(length, torch.SymInt) else int(length)
-
-
-def _seed(dropout_p: float, q: Tensor) -> Tensor | None:
-    """Drawn by one of PyTorch's own ops, which checkpointing, compilers and CUDA graphs know how to treat."""
-    return torch.randint(2**62, (1,), device=q.device) if dropout_p != 0 else None

@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops.attention import shapes
 from torch_tunedops.ops.attention.native import enabled_backends
+from torch_tunedops.ops.attention.problem import HALVES
 from torch_tunedops.ops.attention.variants import call as calls
 from torch_tunedops.ops.attention.variants import reference
 from torch_tunedops.ops.attention.variants.call import BackwardCall, Call
@@ -25,11 +26,13 @@ _CUDNN, _FLASH = SDPBackend.CUDNN_ATTENTION.value, SDPBackend.FLASH_ATTENTION.va
 
 def may_fuse(call: Call, saved: BackwardCall | None = None) -> bool:
     """Say whether the call is of a form that FlashAttention takes, or else cuDNN on Hopper. Works on meta tensors."""
-    if saved is not None and (saved.grad_lse is not None or call.deterministic):
+    if saved is not None and (saved.grad_lse is not None or saved.to_mask or call.deterministic):
         return False
     square = call.query.shape[2] == call.key.shape[2]
     return (
-        all(x is None for x in (call.attn_mask, call.slopes, call.sink, call.query_starts))
+        call.query.dtype in HALVES
+        and (call.attn_mask is None or _is_padding(call, call.attn_mask))
+        and all(x is None for x in (call.slopes, call.sink, call.query_starts))
         and not (call.softcap or call.dropout_p or call.is_empty)
         and call.left < 0
         and (call.right < 0 or (call.right == 0 and (square or not call.bottom_right)))
@@ -40,32 +43,47 @@ def may_fuse(call: Call, saved: BackwardCall | None = None) -> bool:
     )
 
 
+def _is_padding(call: Call, mask: Tensor) -> bool:
+    """Only SDPA's calls count, since they hide the log-sum-exp, and cuDNN has its own for a row with no key."""
+    for_keys = mask.dim() < 2 or mask.shape[-2] == 1 or mask.stride(-2) == 0
+    return for_keys and mask.dtype != torch.float32 and call.right < 0 and not call.bottom_right
+
+
+def _bias(call: Call) -> Tensor | None:
+    if call.attn_mask is None or not _is_padding(call, call.attn_mask):
+        return None
+    mask = call.attn_mask[(None,) * (4 - call.attn_mask.dim())][:, :, :1].detach()
+    mask = mask.expand(len(call.query), -1, 1, call.key.shape[2])
+    return (call.query.new_zeros(()).where(mask, -torch.inf) if mask.dtype == torch.bool else mask).contiguous()
+
+
 def is_available(call: Call, arch: Arch) -> bool:
     """For a call that `may_fuse`, say whether this GPU has a kernel, and `sdpa_kernel` has left it on."""
     lopsided = call.right == 0 and call.query.shape[2] != call.key.shape[2]
-    usable = {"flash": not lopsided, "cudnn": arch.has_wgmma}
+    usable = {"flash": not lopsided and call.attn_mask is None, "cudnn": arch.has_wgmma}
     return arch.vendor == "nvidia" and any(usable.get(name) for name in enabled_backends())
 
 
-def _backend(call: Call, saved: BackwardCall | None = None) -> int | None:
+def _backend(call: Call, bias: Tensor | None, saved: BackwardCall | None = None) -> int | None:
     if not (call.query.is_cuda and torch.version.cuda and may_fuse(call, saved)):
         return None
     with torch.set_grad_enabled(saved is not None):  # Some kernels take more head dims forward than backward.
         query = call.query.detach().requires_grad_(saved is not None)
         grouped = query.shape[1] != call.key.shape[1]
-        return torch._fused_sdp_choice(query, *call[1:3], None, 0.0, call.right == 0, enable_gqa=grouped)
+        return torch._fused_sdp_choice(query, *call[1:3], bias, 0.0, call.right == 0, enable_gqa=grouped)
 
 
 def is_fused(call: Call, saved: BackwardCall | None = None) -> bool:
-    return _backend(call, saved) in (_CUDNN, _FLASH)
+    return _backend(call, _bias(call), saved) in (_CUDNN, _FLASH)
 
 
 def forward(*args: Any) -> tuple[Tensor, Tensor]:
     call = Call(*args)
-    backend, causal = _backend(call), call.right == 0
+    bias, causal = _bias(call), call.right == 0
+    backend = _backend(call, bias)
     found: Any
     if backend == _CUDNN:
-        found = torch._scaled_dot_product_cudnn_attention(*call[:3], None, True, 0.0, causal, scale=call.scale)
+        found = torch._scaled_dot_product_cudnn_attention(*call[:3], bias, True, 0.0, causal, scale=call.scale)
     elif backend == _FLASH:
         found = torch._scaled_dot_product_flash_attention(*call[:3], 0.0, causal, scale=call.scale)
     else:
@@ -75,9 +93,11 @@ def forward(*args: Any) -> tuple[Tensor, Tensor]:
 
 def backward(*args: Any) -> list[Tensor]:
     saved, call = calls.split(args)
-    backend, out, lse = _backend(call, saved), saved.out, saved.lse
+    bias = _bias(call)
+    backend, out = _backend(call, bias, saved), saved.out
     if backend not in (_CUDNN, _FLASH):
         return reference.backward(*args)
+    lse = saved.lse if bias is None else reference.usable_lse(saved.lse)
     # PyTorch keeps cuDNN's plans by the bytes of a key that lacks the gradient's strides, and a plan for other strides
     # gives wrong numbers. So ours are always the output's, and a dropout of -0.0 sets our plans apart from SDPA's.
     grad = with_strides(saved.grad, out.stride())
@@ -85,7 +105,7 @@ def backward(*args: Any) -> list[Tensor]:
     if backend == _CUDNN:
         seed = lse.new_empty((), dtype=torch.int64)
         op = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
-        found = op(grad, *call[:3], out, lse[..., None], seed, seed, None, *sizes, scale=call.scale)
+        found = op(grad, *call[:3], out, lse[..., None], seed, seed, bias, *sizes, scale=call.scale)
     else:
         seed = lse.new_empty(2, dtype=torch.uint64)
         op = torch.ops.aten._scaled_dot_product_flash_attention_backward.default

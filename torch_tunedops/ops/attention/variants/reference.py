@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_tunedops.ops.attention.problem import dropout_threshold
+from torch_tunedops.ops.attention.problem import LOWEST_LSE, dropout_threshold
 from torch_tunedops.ops.attention.variants import call as calls
 from torch_tunedops.ops.attention.variants.call import Call
 
@@ -57,7 +57,7 @@ def backward(*args: Any) -> list[Tensor]:
     delta = (grad * saved.out).sum(-1) - (0 if saved.grad_lse is None else saved.grad_lse)
     if call.sink is not None:
         extras[0].copy_(delta)
-    lse = saved.lse.masked_fill(saved.lse == -math.inf, 0)
+    lse = usable_lse(saved.lse)
     key_total, value_total = torch.zeros_like(key), torch.zeros_like(value)
     for rows in _chunks(call):
         scores, derivative, boosts = _scores(call, rows)
@@ -72,6 +72,11 @@ def backward(*args: Any) -> list[Tensor]:
     for result, total in [(to_key, key_total), (to_value, value_total)]:
         result.copy_(total.unflatten(1, (result.shape[1], _group(call))).sum(2))
     return results
+
+
+def usable_lse(lse: Tensor) -> Tensor:
+    """Leave a row no weights if its log-sum-exp is too low to tell them."""
+    return lse.masked_fill(lse < LOWEST_LSE * (2**29 if lse.dtype == torch.float64 else 1), math.inf)
 
 
 def _chunks(call: Call) -> Iterator[slice]:
@@ -122,9 +127,9 @@ def _scores(call: Call, rows: slice) -> tuple[Tensor, Tensor | float, Tensor | f
     scores = scores.masked_fill(~visible, -math.inf)
     if call.seed is None or not call.dropout_p:
         return scores, derivative, 1.0
-    kept = _random_bits(call.seed, queries.sequence, heads, queries.position, keys.position)
+    words = _random_words(call.seed, queries.sequence, heads, queries.position, keys.position)
     boost = 1 / (1 - call.dropout_p) if call.dropout_p < 1 else 0.0
-    return scores, derivative, (kept >= dropout_threshold(call.dropout_p)).to(scores.dtype) * boost
+    return scores, derivative, (words >= dropout_threshold(call.dropout_p)).to(scores.dtype) * boost
 
 
 def _tokens(x: Tensor, starts: Tensor | None) -> _Tokens:
@@ -140,18 +145,13 @@ def _tokens(x: Tensor, starts: Tensor | None) -> _Tokens:
     return _Tokens(sequence, index - starts[sequence], starts[sequence + 1] - starts[sequence])
 
 
-def _random_bits(seed: Tensor, batch: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
-    """Return 16 bits of Philox 4x32 with seven rounds. An int64 product wraps, which keeps the 64 bits wanted."""
-    a, b, c, d = key // 8, row, head, batch
-    low, high = seed & _WORD, (seed >> 32) & _WORD
-    for _ in range(7):
-        first, second = a * 0xD2511F53, c * 0xCD9E8D57
-        a, b, c, d = (
-            ((second >> 32) & _WORD) ^ b ^ low,
-            second & _WORD,
-            ((first >> 32) & _WORD) ^ d ^ high,
-            first & _WORD,
-        )
-        low, high = (low + 0x9E3779B9) & _WORD, (high + 0xBB67AE85) & _WORD
-    word = torch.where(key % 8 < 4, torch.where(key % 4 < 2, a, b), torch.where(key % 4 < 2, c, d))
-    return (word >> (key % 2 * 16)) & 0xFFFF
+def _random_words(seed: Tensor, batch: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
+    """Return dropout's int32 for each weight. An int64 product wraps, which keeps the 32 bits wanted."""
+
+    def scramble(index: Tensor, salt: Tensor) -> Tensor:
+        x = (index * 0x9E3779B1 + salt) & _WORD
+        x = ((x ^ (x >> 16)) * 0x7FEB352D) & _WORD
+        return x ^ (x >> 15)
+
+    row_salt, key_salt = scramble(head, scramble(batch, seed)), scramble(batch, scramble(head, seed >> 32))
+    return (((scramble(row, row_salt) | 1) * (scramble(key, key_salt) | 1) + 2**31) & _WORD) - 2**31

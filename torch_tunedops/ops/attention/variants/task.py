@@ -92,13 +92,14 @@ def _key(p: Problem, arch: Arch, device: torch.device) -> dict[str, Any]:
     present = {
         "window": v.left >= 0 or v.right > 0,
         "softcap": v.softcap,
+        "dropout": v.dropout,
         "alibi": v.slope_stride is not None,
         "sink": v.sink,
         "packed": v.sequences,
     }
     key = dict(plain.AttentionTask(p.unpacked(), arch, device, (), ()).key())
     return key | {
-        "kind": "dropout" if v.dropout else key["kind"],
+        "kind": "dropout" if v.dropout and p.dtype != torch.float32 else key["kind"],
         "features": "+".join(["lse", *(name for name, on in present.items() if on)]),
         "window": bucket(v.left + v.right + 1) if min(v.left, v.right) >= 0 else 0,
     }
@@ -192,7 +193,7 @@ class BackwardTask:
             others = workspace(self.problem, saved.grad_lse, saved.lse)
             for launch in launches:
                 launch(*call[:3], saved.out, call.attn_mask, saved.lse, *call[4:9], saved.grad, *results, *others)
-            return [*results, *calls.extra_results(saved, call, *others)]
+            return [*results, *calls.extra_results(saved, call, *others[:2])]
 
         return run
 

@@ -12,6 +12,7 @@ import torch
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops.attention.noise import Noise, shrink
 from torch_tunedops.ops.attention.problem import PLAIN, Problem
+from torch_tunedops.ops.attention.reference import allowance
 from torch_tunedops.ops.attention.variants import native, reference
 from torch_tunedops.ops.attention.variants.call import Call, split
 from torch_tunedops.tuning.contract import Config, Resources, Unsupported, WrongAnswer
@@ -34,8 +35,6 @@ class VariantTrial:
             else:
                 timed = replace(timed, q_len=-(-timed.q_len // 2), kv_len=-(-timed.kv_len // 2))
         lengths = (19, 37) if arch.is_interpreter else (211, 333)
-        if problem.causal and problem.has_sdpas_scores and variant.bottom_right:  # Unequal lengths would shift it.
-            lengths = (lengths[1], lengths[1])
         narrow = replace(variant, left=min(variant.left, 150), right=min(variant.right, 20))
         ragged = replace(timed, batch=2, heads=timed.key_group, q_len=lengths[0], kv_len=lengths[1], variant=narrow)
         self._timed, self._ragged = (stand_in(_call(p, device)) for p in (timed, ragged))
@@ -54,7 +53,7 @@ class VariantTrial:
         for found, exact in zip(task.build(config)(*args), self._exact, strict=True):
             found, exact = (x.cpu().double().nan_to_num(math.nan, math.inf, neginf=0) for x in (found, exact))
             # Rounding the weights and the result each gives a relative error of about a fifth of eps.
-            error, allowed = (found - exact).norm(), torch.finfo(self._dtype).eps * exact.norm()
+            error, allowed = (found - exact).norm(), allowance(self._dtype) * exact.norm()
             if not error <= allowed:
                 raise WrongAnswer(f"the error against float64 is {error:.3g}, where {allowed:.3g} is allowed")
 

@@ -1,0 +1,70 @@
+"""Bands, packed sequences, key masks and dropout in both Hopper kernels, at lengths that reach every kind of step."""
+
+import math
+
+import pytest
+import torch
+
+import torch_tunedops as tt
+from tests.ops.attention.variants.oracle import check, noise, ours, packed, qkv, with_gradients
+from torch_tunedops.ops.attention.op import dispatcher
+from torch_tunedops.tuning.contract import Config
+
+pytestmark = pytest.mark.gpu
+
+SHAPES = {
+    "fp16-64": (dict(dtype=torch.float16, dims=(64, 64)), dict(warpgroups=3, stages=3)),
+    "bf16-128": (dict(dtype=torch.bfloat16, dims=(128, 128)), dict(warpgroups=2, stages=2)),
+}
+LENGTHS = [(1, 1), (70, 150), (700, 333), (333, 1100), (1500, 1500)]
+BOTH = ["hopper", "hopper"]
+
+
+@pytest.fixture(params=SHAPES)
+def shape(request, hopper):
+    shape, options = SHAPES[request.param]
+    with dispatcher.force(Config.of("hopper", keys=128, q_in_registers=False, take_turns=True, **options)):
+        yield shape | dict(heads=(4, 2))
+
+
+@pytest.mark.parametrize("windows", [[(-1, 0)], [(0, 0), (300, 0)], [(70, 9), (513, 400)], [(200, -1)], [(-1, 129)]])
+def test_bands(windows, shape, device):
+    for window in windows:
+        for lengths in LENGTHS:
+            check(qkv(device, *lengths, **shape) | dict(window_size=window), kernels=BOTH)
+
+
+def test_a_window_with_several_tiles_for_each_block(shape, device):
+    check(qkv(device, 1500, 1300, **shape | dict(heads=(24, 8))) | dict(window_size=(300, 200)), kernels=BOTH)
+
+
+@pytest.mark.parametrize("extras", [{}, dict(causal=True), dict(window_size=(300, 0), dropout_p=0.2)], ids=str)
+def test_packed_sequences(extras, shape, device):
+    for lengths in [([1], [1]), ([70, 0, 1, 900, 5, 384, 256], [33, 4, 140, 1000, 0, 384, 64]), ([3] * 50, [5] * 50)]:
+        check(packed(device, *lengths, **shape) | extras, kernels=BOTH)
+
+
+def test_a_packed_sequence_sees_nothing_of_its_neighbours(shape, device):
+    call = packed(device, [100, 300, 50], [70, 333, 90], **shape)
+    clean = with_gradients(ours, call)
+    own = dict(out=slice(100, 400), q=slice(100, 400), k=slice(70, 403), v=slice(70, 403))
+    for name in "qkv":
+        call[name][: own[name].start] = call[name][own[name].stop :] = math.nan
+    with tt.trace() as calls:
+        poisoned = with_gradients(ours, call)
+    assert [x.implementation for x in calls] == BOTH
+    for name, rows in own.items():
+        torch.testing.assert_close(poisoned[name][rows], clean[name][rows])
+
+
+def test_dropout(shape, device):
+    for lengths in LENGTHS:
+        check(qkv(device, *lengths, **shape) | dict(dropout_p=0.3), kernels=BOTH)
+
+
+def test_a_key_bias_in_a_window(shape, device):
+    for q_len, k_len in LENGTHS:
+        bias = noise(2, 1, 1, k_len, dtype=shape["dtype"], device=device)
+        bias[0, ..., : k_len // 2], bias[1, ..., 200:] = -math.inf, 0
+        call = qkv(device, q_len, k_len, **shape) | dict(window_size=(400, 300))
+        check(call, kernels=BOTH, bias=bias)
