@@ -51,24 +51,32 @@ def test_an_imported_config_that_the_op_does_not_accept_is_never_launched(tunedo
     assert serve(device) in ("table", "donor", "default")
 
 
-def test_each_result_is_reported_and_a_second_run_searches_nothing(tunedops):
-    _, first, second, total = tunedops("tune", CALLS).out.splitlines()
+@pytest.fixture
+def mixed(tmp_path):
+    """The sample, with its second call in a dtype that only PyTorch serves."""
+    (tmp_path / "mixed.json").write_text(CALLS.read_text().replace("bfloat16", "float64"))
+    return tmp_path / "mixed.json"
+
+
+def test_each_result_is_reported_and_a_second_run_searches_nothing(tunedops, mixed):
+    _, first, second, total = tunedops("tune", mixed).out.splitlines()
     assert first.startswith("[1/2] flash_attn float16[1,2,24,16]") and ": tuned: " in first
-    assert "skipped: PyTorch serves it, since the kernels take head dims" in second
+    assert "skipped: PyTorch serves it, since the kernels take float16, bfloat16 and float32, not" in second
     assert total == "1 tuned, 0 cached, 1 skipped, 0 failed"
-    assert "0 tuned, 1 cached, 1 skipped" in tunedops("tune", CALLS, CALLS).out
+    assert "0 tuned, 1 cached, 1 skipped" in tunedops("tune", mixed, mixed).out
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a search of the whole space takes minutes on a GPU")
-def test_max_replaces_quick_but_not_the_other_way_round(tunedops, root):
+def test_max_replaces_quick_but_not_the_other_way_round(tunedops, root, mixed):
     for mode, outcome, saved in [("quick", "tuned", "quick"), ("MAX", "tuned", "max"), ("Quick", "cached", "max")]:
-        assert f"1 {outcome}" in tunedops("tune", CALLS, "--mode", mode).out
+        assert f"1 {outcome}" in tunedops("tune", mixed, "--mode", mode).out
         assert [entry.tune for _, entry in inventory.scan(root).entries] == [saved]
 
 
 def test_named_models_are_tuned_at_their_real_size(tunedops, root):
-    assert "2 tuned, 0 cached, 1 skipped" in tunedops("tune", "--model", "Wan-14B", "wan-vae", "--op", "Flash_Attn").out
-    assert [dict(identity.key)["kv_len"] for identity, _ in inventory.scan(root).entries] == [512, 2**17]
+    assert "3 tuned, 0 cached, 0 skipped" in tunedops("tune", "--model", "Wan-14B", "wan-vae", "--op", "Flash_Attn").out
+    keys = [dict(identity.key) for identity, _ in inventory.scan(root).entries]
+    assert sorted((key["qk_dim"], key["kv_len"]) for key in keys) == [(128, 512), (128, 2**17), (384, 2**13)]
 
 
 def test_a_models_other_ops_are_tuned_too(tunedops, root):

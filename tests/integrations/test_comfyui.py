@@ -99,11 +99,11 @@ def test_scale_and_grouped_heads(masked, device):
 
 
 DECLINED = {
-    "float32": lambda q, k, v: ((q.float(), k.float(), v.float(), HEADS), {}),
+    "float64": lambda q, k, v: ((q.double(), k.double(), v.double(), HEADS), {}),
     "mixed dtypes": lambda q, k, v: ((q, k, v.bfloat16(), HEADS), {}),
     "gradients": lambda q, k, v: ((q.requires_grad_(), k, v, HEADS), {}),
     "a device without kernels": lambda q, k, v: ((q.to("meta"), k.to("meta"), v.to("meta"), HEADS), {}),
-    "a wide head": lambda q, k, v: ((*(x.repeat(1, 1, 16) for x in (q, k, v)), 1), {}),
+    "a wide head": lambda q, k, v: ((*(x.repeat(1, 1, 17) for x in (q, k, v)), 1), {}),
     "an unknown argument": lambda q, k, v: ((q, k, v, HEADS), dict(tau=0.5)),
     "other names for q, k and v": lambda q, k, v: ((), dict(query=q, key=k, value=v, heads=HEADS)),
     "a mask for each sample's keys": lambda q, k, v: ((q, k, v, HEADS, k[..., 0] > 0), {}),

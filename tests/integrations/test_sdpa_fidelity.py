@@ -46,7 +46,7 @@ def test_a_graph_exported_for_inference_still_gives_right_gradients(compiled):
 
 
 def test_an_export_that_no_kernel_of_ours_can_serve_does_not_name_us():
-    program = torch.export.export(Residual(), (noise(1, 2, 24, 64, dtype=torch.float32),)).run_decompositions()
+    program = torch.export.export(Residual(), (noise(1, 2, 24, 64, dtype=torch.float64),)).run_decompositions()
     assert not [node for node in program.graph.nodes if "tuned" in str(node.target)]
 
 
@@ -66,7 +66,7 @@ def test_the_result_can_be_viewed_as_pytorchs_can(lead, native):
 
 
 def test_a_result_of_pytorchs_keeps_its_own_layout():
-    x, wide = noise(1, 24, 4, 64).transpose(1, 2), noise(1, 24, 4, 512).transpose(1, 2)
+    x, wide = noise(1, 24, 4, 64).transpose(1, 2), noise(1, 24, 4, 520).transpose(1, 2)
     assert attend(x, x, wide).stride() == pytorch_sdpa(x, x, wide).stride()
 
 

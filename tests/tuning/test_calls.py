@@ -7,7 +7,6 @@ from tests.tuning.samples import CALLS, RESAVED, edited
 from torch_tunedops.ops import registry, workloads
 from torch_tunedops.tuning import calls
 from torch_tunedops.tuning.calls import Layout, RecordedCall
-from torch_tunedops.tuning.contract import Unsupported
 from torch_tunedops.tuning.documents import BadDocument
 
 CPU = torch.device("cpu")
@@ -97,9 +96,6 @@ def test_every_shipped_call_is_valid_for_its_op(name, device):
     for call in loaded:
         if call.op != "flash_attn":
             assert registry.task_for(call, torch.device(device)).defaults()
-        elif name.endswith("-vae"):
-            with pytest.raises(Unsupported, match="head dims"):
-                registry.task_for(call, torch.device(device))
         else:
             assert registry.task_for(call, torch.device(device)).key()["qk_dim"] == call.arguments[0].shape[-1]
 
