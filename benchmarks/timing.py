@@ -85,9 +85,10 @@ def take_turns_with_inductor(alone: Callable[[], AbstractContextManager[object]]
 
     benchmark = benchmarker.benchmark_gpu
 
-    def in_turn(*args: Any, **kwargs: Any) -> Any:
+    def in_turn(call: Callable[[], object], *args: Any, **kwargs: Any) -> Any:
+        call()  # A first call may compile, which needs no turn.
         with alone():
-            return benchmark(*args, **kwargs)
+            return benchmark(call, *args, **kwargs)
 
     benchmarker.benchmark_gpu = in_turn  # type: ignore[method-assign]
 

@@ -17,19 +17,23 @@ COMPILED = ("compile", "max-autotune", "tuned")
 
 @dataclass(frozen=True)
 class Case:
-    """`model` is one of `torch_tunedops.cli.models`. With `graphs`, every compiled contender uses CUDA graphs."""
+    """`model` is one of `torch_tunedops.cli.models`. With `graphs`, every compiled contender uses CUDA graphs.
+
+    Unless the case `descends`, max-autotune leaves out its coordinate descent, which compiles one candidate at a time.
+    """
 
     name: str
     model: str
     graphs: bool = False
     training: bool = False
+    descends: bool = True
     contenders: tuple[str, ...] = tuple(LABELS)
 
 
 FLUX = Case("FLUX.1", "flux")
 SD35 = Case("SD3.5 large", "sd35")
 WAN = Case("Wan 1.3B", "wan")
-SDXL = Case("SDXL", "sdxl", graphs=True)
+SDXL = Case("SDXL", "sdxl", graphs=True, descends=False)
 STEPS = (FLUX, SD35, WAN, SDXL)
 OTHERS = (
     Case("SDXL without CUDA graphs", "sdxl", contenders=("compile", "tuned")),

@@ -13,9 +13,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from benchmarks.results import ROOT
 from benchmarks.runner import Options
 from benchmarks.step.cases import Case
+
+_PTXAS = Path(torch.__file__).parent / "bin" / "ptxas"
 
 
 class Process:
@@ -32,6 +36,9 @@ class Process:
             "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
             "TORCHINDUCTOR_COMPILE_THREADS": str(threads),
         }
+        if name == "max-autotune" and _PTXAS.exists():
+            # Inductor's compile workers use this one. With another, the parent would compile every template again.
+            env.setdefault("TRITON_PTXAS_PATH", str(_PTXAS))
         with (folder / "log").open("w") as log:
             self._child = subprocess.Popen(
                 [sys.executable, "-m", "benchmarks.step.worker", json.dumps(request)],

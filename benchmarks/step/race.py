@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
+import statistics
 import sys
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
@@ -15,21 +16,19 @@ import torch
 
 from benchmarks.results import Json
 from benchmarks.runner import Options
-from benchmarks.step.cases import SEARCHING, Case
+from benchmarks.step.cases import COMPILED, SEARCHING, Case
 from benchmarks.step.process import Process
 from benchmarks.timing import summary
 from torch_tunedops.tuning.contest import usable_cpus
 
 _NOISY = 0.1
-"""A contender whose rounds spread by more, as those of one that the host binds do, gets further rounds."""
-_MOST_REPEATS = 5
+"""Rounds that spread by more show the host's noise, and not the patch."""
+_PAIRS_FOR_EACH_ROUND = 24
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`together` starts PyTorch's contenders on all models at once, then ours.
-
-    `timeout` is the most that one start may take."""
+    """`together` starts every contender on all models at once. `timeout` is the most that one start may take."""
 
     contenders: Collection[str]
     together: bool
@@ -92,24 +91,25 @@ def _start(entrants: list[_Entrant], kind: str, options: Options, plan: Plan, st
         if kind == "warm":
             entrant.process.close()
 
-    # A search keeps the GPU for seconds, and Inductor asks for it thousands of times, so they would starve it.
-    for searching in (False, True):
-        wave = [x for x in entrants if (x.name in SEARCHING) == searching]
-        with ThreadPoolExecutor(max(1, len(wave) * plan.together)) as pool:
-            list(pool.map(start, wave))
+    with ThreadPoolExecutor(max(1, len(entrants) * plan.together)) as pool:
+        list(pool.map(start, entrants))
 
 
 def _time(team: list[_Entrant], options: Options) -> None:
     effort = options.effort
     samples: dict[str, list[float]] = {entrant.name: [] for entrant in team}
-    for done in range(effort.rounds * _MOST_REPEATS):
-        due = team if done < effort.rounds else [x for x in team if x.figures.get("spread", 0) > _NOISY]
-        for entrant in random.sample(due, len(due)):
+    for _ in range(effort.rounds):
+        for entrant in random.sample(team, len(team)):
             if not entrant.failed:
                 with entrant.guarded():
                     samples[entrant.name].append(entrant.process.ask("time", effort.settle_ms, effort.measure_ms))
                     entrant.figures |= summary(samples[entrant.name])
+    noisy = any(x.figures.get("spread", 0) > _NOISY for x in team if x.name not in COMPILED)
     for entrant in team:
+        if entrant.name == "patched" and noisy and not entrant.failed:
+            with entrant.guarded():
+                ratios = entrant.process.ask("pairs", _PAIRS_FOR_EACH_ROUND * effort.rounds)
+                entrant.figures |= {"speedup": statistics.median(ratios), "paired_speedups": ratios}
         print(f"  {entrant.case.name}, {entrant.name}: {samples[entrant.name]} µs", file=sys.stderr, flush=True)
 
 
@@ -136,7 +136,7 @@ def _row(team: list[_Entrant]) -> Json:
     for name, figures in found.items():
         baseline = found.get("eager" if name in ("eager", "patched") else "compile", {})
         if "us" in figures and "us" in baseline:
-            figures["speedup"] = baseline["us"] / figures["us"]
+            figures.setdefault("speedup", baseline["us"] / figures["us"])
         for ratio, of in [("memory_ratio", "peak_bytes"), ("error_ratio", "error")]:
             if figures.get(of) and baseline.get(of):
                 figures[ratio] = figures[of] / baseline[of]

@@ -23,6 +23,7 @@ def _by_contender(rows: list[Json], title: str, field: str, cell: Callable[[Json
 
 def _time(entry: Json) -> str:
     speedup = f"{entry['speedup']:.3f}x, " if "speedup" in entry else ""
+    speedup += "in pairs, " * ("paired_speedups" in entry)
     return f"{entry['us'] / 1e3:.2f} ({speedup}spread {entry['spread']:.1%})"
 
 

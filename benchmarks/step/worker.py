@@ -7,6 +7,7 @@ import contextlib
 import json
 import math
 import os
+import random
 import sys
 import time
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from typing import Any
 
 import filelock
 import torch
+import torch._inductor
 from torch.utils._pytree import tree_map_only
 
 import torch_tunedops as tt
@@ -39,14 +41,15 @@ class Contender:
         self._model = self._denoiser.model.requires_grad_(case.training)
         self._timestep = torch.tensor(500.0, device=device)
         if name == "patched":
-            tt.patch_sdpa()
+            self._patch = tt.patch_sdpa()
         elif name in COMPILED:
             self._denoiser.model = torch.compile(self._model, fullgraph=True, **self._compile_arguments())  # type: ignore[assignment]
 
     def _compile_arguments(self) -> dict[str, Any]:
         graphs = self._case.graphs and self._device == "cuda"
         if self._name == "max-autotune":
-            return dict(mode="max-autotune" if graphs else "max-autotune-no-cudagraphs")
+            options = torch._inductor.list_mode_options("max-autotune" if graphs else "max-autotune-no-cudagraphs")
+            return dict(options=options | {"coordinate_descent_tuning": self._case.descends})
         return dict(
             backend="tuned" if self._name == "tuned" else "inductor", mode="reduce-overhead" if graphs else None
         )
@@ -89,6 +92,19 @@ class Contender:
         for _ in range(int(settle_ms / once)):
             self.step()
         return 1e3 * ms_per_run(self.step, max(1, math.ceil(measure_ms / once)), self._device)
+
+    def pairs(self, count: int) -> list[float]:
+        """Time neighbouring steps without and with the patch, in either order. Return the ratios."""
+
+        def step_ms(patched: bool) -> float:
+            with tt.patch_sdpa() if patched else contextlib.nullcontext():
+                return ms_per_run(self.step, 1, self._device)
+
+        self._patch.remove()
+        step_ms(False)
+        times = [{patched: step_ms(patched) for patched in random.sample([False, True], 2)} for _ in range(count)]
+        self._patch = tt.patch_sdpa()
+        return [pair[False] / pair[True] for pair in times]
 
     def save(self, path: str) -> int | None:
         """Save a step's result, and return its peak memory. A CUDA graph's pool shows only as reserved memory."""

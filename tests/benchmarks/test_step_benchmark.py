@@ -3,11 +3,14 @@
 import json
 
 import pytest
+import torch.nn.functional as F
 
 from benchmarks.runner import Options
-from benchmarks.step import cases, race, targets
+from benchmarks.step import cases, race, targets, worker
 from benchmarks.step.command import main
 from benchmarks.timing import Effort
+from torch_tunedops.ops.attention.native import pytorch_sdpa
+from torch_tunedops.tuning import search
 
 
 def test_contenders_are_timed_checked_and_started_twice(tmp_path, capsys):
@@ -52,3 +55,17 @@ def test_each_target_can_be_missed(name, figure, missed):
     rows[cases.STEPS.index(cases.WAN)]["contenders"][name] |= figure
     (verdict,) = (verdict for verdict in targets.judge(results) if not verdict.met)
     assert missed in verdict.target
+
+
+def test_steps_in_pairs_are_timed_without_and_with_the_patch(tmp_path, monkeypatch):
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    monkeypatch.setattr(search, "exclusive", search.exclusive)  # A contender replaces both for its process.
+    monkeypatch.setattr(benchmarker, "benchmark_gpu", benchmarker.benchmark_gpu)
+    contender = worker.Contender(cases.WAN, "patched", "cpu", True, str(tmp_path / "lock"))
+    monkeypatch.setattr(worker, "ms_per_run", lambda *_: 4 if F.scaled_dot_product_attention is pytorch_sdpa else 2)
+    try:
+        assert contender.pairs(3) == [2, 2, 2]
+        assert F.scaled_dot_product_attention is not pytorch_sdpa
+    finally:
+        contender._patch.remove()

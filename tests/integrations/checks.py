@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_tunedops as tt
 from torch_tunedops.cli.accuracy import error_between
@@ -17,6 +18,11 @@ WAYS = ("patched", "compiled")
 def require(module):
     """Import a test dependency. Only a GPU machine, which may be unable to install it, skips for the lack of one."""
     return pytest.importorskip(module) if torch.cuda.is_available() else importlib.import_module(module)
+
+
+def without_cudnn():
+    """In PyTorch 2.11, cuDNN's backward reuses a plan for other strides, which spoils FLUX's gradients."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_tunedops as tt
-from tests.integrations.checks import distance, only_our_kernels, served
+from tests.integrations.checks import distance, only_our_kernels, served, without_cudnn
 
 STEPS, BLOCKS = 100, 2
 SIDE, CHANNELS, WORDS, WIDTH = 4, 4, 4, 32
@@ -28,6 +28,7 @@ class LoRA(torch.nn.Module):
         return self.base(x) + self.up(self.down(x))
 
 
+@without_cudnn()
 def train(model, device, rate, seed):
     """Flow matching. Each prompt has its own picture, and reaches the picture's tokens only through attention."""
     torch.manual_seed(seed)

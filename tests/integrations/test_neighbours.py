@@ -13,6 +13,7 @@ from tests.integrations.checks import (
     require,
     served,
     through_our_ops,
+    without_cudnn,
 )
 from tests.integrations.tiny_models import denoiser, denoiser_calls
 
@@ -66,6 +67,7 @@ def test_a_lora_is_disabled_enabled_and_fused(way, device):
         assert_as_accurate(ours[action], plain[action], exact[action])
 
 
+@without_cudnn()
 def train(model, inputs):
     """Take one step. Return its gradients, and the loss before and after."""
     weights = adapter_weights(model)

@@ -35,10 +35,7 @@ class Pointer:
 
 @dataclass(frozen=True)
 class Descriptor:
-    """A TMA descriptor of the call's tensor number `tensor`.
-
-    Only a Gluon kernel states a `layout`, or an `offset` in elements from the tensor's address to the descriptor's.
-    """
+    """A TMA descriptor of the call's tensor number `tensor`. Only a Gluon kernel states a `layout`."""
 
     tensor: int
     dtype: torch.dtype
@@ -46,7 +43,6 @@ class Descriptor:
     strides: tuple[int, ...]
     block: tuple[int, ...]
     layout: Any = None
-    offset: int = 0
 
 
 @dataclass(frozen=True)
@@ -177,5 +173,4 @@ def _filler(operand: Pointer | Descriptor | None, metadata: Any) -> tuple[int | 
         return operand.tensor, lambda address: (address,)
     # A model's activations come back to the same few addresses, and a descriptor holds nothing else that varies.
     encode = _compat.descriptor_encoder(operand.shape, operand.strides, next(metadata))
-    shift = operand.offset * operand.dtype.itemsize
-    return operand.tensor, functools.lru_cache(_KEPT_DESCRIPTORS)(lambda address: encode(address + shift))
+    return operand.tensor, functools.lru_cache(_KEPT_DESCRIPTORS)(encode)

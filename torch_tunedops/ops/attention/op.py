@@ -117,11 +117,7 @@ def attend(
     if needs_gradients or dropout_p != 0:
         if training.takes(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa):
             return training.attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-        reason = (
-            _NEEDS_GRADIENTS
-            if needs_gradients
-            else "the call has dropout, and is small or of a kind that we leave to PyTorch"
-        )
+        reason = _NEEDS_GRADIENTS if needs_gradients else "the call has dropout"
     elif query.dtype not in DTYPES:
         reason = f"the kernels take float16, bfloat16 and float32, not {query.dtype}"
     elif forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():

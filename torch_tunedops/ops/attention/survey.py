@@ -63,7 +63,12 @@ def _up_to(**limits: int) -> dict[str, Any]:
 Entry = tuple[str, dict[str, Any], list[Probe]]
 
 _DROPOUT: list[Entry] = [
-    ("dropout", _up_to(qk_dim=dim, v_dim=dim), [Probe(1, 24, 4096, 4096, dim, dropout=0.1)]) for dim in (64, 128)
+    (
+        "dropout",
+        _up_to(qk_dim=dim, v_dim=dim),
+        [Probe(1, 24, 4096, 4096, dim, dropout=0.1), Probe(8, 16, 512, 512, dim, dropout=0.1)],
+    )
+    for dim in (64, 128)
 ]
 
 # Rows are tried in this order. Each entry has a call at its largest head dim, where a config is hardest to fit.
@@ -132,7 +137,7 @@ ENTRIES: list[Entry] = [
     ),
     *_DROPOUT,
     ("fp32", _up_to(qk_dim=64, v_dim=64), [Probe(2, 10, 4096, 4096, 64, FP32), Probe(2, 10, 4096, 77, 64, FP32)]),
-    ("fp32", _up_to(qk_dim=128, v_dim=128), [Probe(1, 8, 4096, 4096, 128, FP32)]),
+    ("fp32", _up_to(qk_dim=128, v_dim=128), [Probe(1, 8, 4096, 4096, 128, FP32), Probe(2, 8, 1024, 1024, 80, FP32)]),
     ("fp32", _up_to(qk_dim=512), [Probe(1, 1, 8192, 8192, 512, FP32), Probe(1, 1, 6240, 6240, 384, FP32)]),
 ]
 
@@ -156,6 +161,7 @@ BACKWARD_ENTRIES: list[Entry] = [
             Probe(1, 32, 4096, 4096, 128, causal=True),
         ],
     ),
+    # These rows serve the calls that the Hopper kernel refuses.
     *(("default", _up_to(qk_dim=dim), [Probe(1, 16, 4096, 4096, dim, deterministic=True)]) for dim in (64, 128)),
     *_DROPOUT,
     ("fp32", _up_to(qk_dim=64, v_dim=64), [Probe(1, 10, 2048, 2048, 64, FP32)]),

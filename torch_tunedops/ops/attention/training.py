@@ -8,14 +8,14 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.backends import cuda
 
-from torch_tunedops._compat import FUSED_SDPA_RANKS
+from torch_tunedops import _compat
 from torch_tunedops._settings import current
 from torch_tunedops.arch import detect
 from torch_tunedops.ops import transforms
 from torch_tunedops.ops.attention import native, shapes
 from torch_tunedops.ops.attention.problem import DTYPES, HALVES, MAX_HEAD_DIM
 from torch_tunedops.ops.attention.variants.call import Call, draw_seed
-from torch_tunedops.ops.checks import known
+from torch_tunedops.ops.checks import estimate, known
 
 Tensor = torch.Tensor
 
@@ -31,30 +31,36 @@ def takes(
     """Bad arguments are left to whichever route follows.
 
     A traced graph outlives the settings. So `native="always"` does not shape it, and what `native="never"` makes of it
-    is right under any setting. No symbolic size counts.
+    is right under any setting.
     """
     tensors = (query, key, value) if mask is None else (query, key, value, mask)
     if query.dtype not in DTYPES or min(x.dim() for x in tensors[:3]) < 2:
         return False
-    arch, setting, traced = detect(query.device), current().native, is_fake(query)
-    insists = setting == "never" or arch.is_interpreter
-    flops = 2 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
-    if (setting == "always" and not traced) or (not insists and isinstance(flops, int) and flops < LEAST_FLOPS):
+    setting, traced = current().native, is_fake(query)
+    insists = setting == "never" or (_compat.INTERPRETED and query.is_cpu)
+    # PyTorch's dropout draws another mask. So no search could race it, and no off switch could reach it in a graph.
+    if (setting == "always" and not traced) or not (insists or (dropout_p == 0 and _is_large(query, key, value))):
         return False
-    if arch.obstacle is not None or transforms.active() or torch.compiler.is_exporting():
+    if transforms.active() or torch.compiler.is_exporting() or (query.is_cuda and not torch.cuda.is_available()):
         return False
-    if not all(_is_ordinary(x, traced) for x in tensors):
+    arch = detect(query.device)
+    if arch.obstacle is not None or not all(_is_ordinary(x, traced) for x in tensors):
         return False
     if not all(known(x.shape[-1] <= MAX_HEAD_DIM) for x in (query, value)):
         return False
-    if insists:
+    if insists or native.enabled_backends() != native.BACKENDS:
+        return bool(insists)
+    if (
+        arch.has_wgmma
+        and _suits_hopper(query, key, value)
+        and (mask is None or _is_padding(mask, query, key, is_causal))
+    ):
         return True
-    if query.dtype not in HALVES or native.enabled_backends() != native.BACKENDS:
-        return False
-    if arch.has_wgmma and _suits_hopper(query, key, value, mask):
-        return True
-    # Elsewhere PyTorch's fused kernels are ahead of the portable ones, or are not known to be behind.
-    return not _is_fused(cuda.SDPAParams(query, key, value, mask, dropout_p, is_causal, enable_gqa))
+    # Elsewhere PyTorch's fused kernels are ahead of the portable ones, or are not known to be behind. Its other kernel
+    # is slow and keeps every score, but only it has the gradients of a row that a huge bias hides.
+    quick = query.dtype in HALVES or arch.vendor == "nvidia"
+    call = (query, key, value, mask, 0.0, is_causal, enable_gqa)
+    return quick and (mask is None or mask.dtype == torch.bool) and not _is_fused(cuda.SDPAParams(*call))
 
 
 def attend(
@@ -76,7 +82,10 @@ def attend(
     call = Call(*((query, key, value, mask) if as_it_is else _in_four_dims(shape, query, key, value, mask)))
     call = call._replace(seed=draw_seed(dropout_p, query), dropout_p=dropout_p, scale=scale)
     out = torch.ops.tuned._flash_attn_with_lse.default(*call._replace(bottom_right=False, right=is_causal - 1))[0]
-    return out if as_it_is else shapes.in_output_layout(out.reshape(shape), query)
+    if as_it_is:
+        return out
+    # A copy, since the result of PyTorch's unfused kernel may be changed in place.
+    return out.new_empty_strided(shape, shapes.output_strides(query, shape)).copy_(out.reshape(shape))
 
 
 def _in_four_dims(
@@ -100,12 +109,13 @@ def _is_ordinary(x: Tensor, traced: bool) -> bool:
     return plain and all(known(size > 0) for size in x.shape)
 
 
-def _suits_hopper(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    if mask is not None and (mask.requires_grad or not _is_same_along(mask, -2)):
-        return False
-    if not query.dim() == key.dim() == value.dim() == 4:
-        return False
-    if mask is not None and not (_is_same_along(mask, -3) or known(key.shape[1] == query.shape[1])):
+def _is_large(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    scores = math.prod(map(estimate, (*query.shape[:-1], key.shape[-2])))
+    return 2 * scores * estimate(query.shape[-1] + value.shape[-1]) >= LEAST_FLOPS
+
+
+def _suits_hopper(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    if query.dtype not in HALVES or not query.dim() == key.dim() == value.dim() == 4:
         return False
     dim = query.shape[3]
     return (
@@ -116,13 +126,19 @@ def _suits_hopper(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
     )
 
 
+def _is_padding(mask: Tensor, query: Tensor, key: Tensor, is_causal: bool) -> bool:
+    """Say whether both the Hopper kernels and cuDNN take the mask, so that each pass has a race."""
+    if is_causal or mask.requires_grad or mask.dtype == torch.float32 or torch.are_deterministic_algorithms_enabled():
+        return False
+    return _is_same_along(mask, -2) and (_is_same_along(mask, -3) or known(key.shape[1] == query.shape[1]))
+
+
 def _is_same_along(mask: Tensor, dim: int) -> bool:
     return mask.dim() < -dim or known(mask.shape[dim] == 1) or known(mask.stride(dim) == 0)
 
 
 def _is_fused(call: cuda.SDPAParams) -> bool:
-    """PyTorch's other kernel works in float32 and keeps every score."""
     if call.query.dim() != 4:
-        return call.query.dim() in FUSED_SDPA_RANKS
+        return call.query.dim() in _compat.FUSED_SDPA_RANKS
     checks = (cuda.can_use_flash_attention, cuda.can_use_efficient_attention, cuda.can_use_cudnn_attention)
     return any(check(call) for check in checks)

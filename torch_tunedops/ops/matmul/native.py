@@ -99,4 +99,4 @@ def _scale_and_add(x: torch.Tensor, gate: torch.Tensor | None, residual: torch.T
     out = x if x.dtype == residual.dtype else torch.empty_like(x, dtype=residual.dtype)
     if gate is None:
         return torch.add(residual, x, out=out)
-    return torch.addcmul(residual, x, gate.to(x.device), out=out)
+    return torch.addcmul(residual.to(x.device), x, gate.to(x.device), out=out)

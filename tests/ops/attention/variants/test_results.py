@@ -154,9 +154,9 @@ def test_random_combinations(seed, device):
 
 
 def test_a_window_skips_the_blocks_outside_it(device):
-    call = qkv(device, 700, 700, batch=(1,), heads=(1, 1)) | dict(window_size=(20, 20))
+    call = qkv(device, 1000, 1000, batch=(1,), heads=(1, 1)) | dict(window_size=(20, 20))
     clean = with_gradients(ours, call)
-    call["k"][:, 400:], call["v"][:, 400:], call["q"][:, 400:] = math.nan, math.nan, math.nan
+    call["k"][:, 800:], call["v"][:, 800:], call["q"][:, 800:] = math.nan, math.nan, math.nan
     with tt.settings(native="never"):
         poisoned = with_gradients(ours, call)
     for name in ("out", "q", "k", "v"):

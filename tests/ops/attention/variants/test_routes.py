@@ -1,7 +1,10 @@
 """Which of SDPA's calls with gradients or dropout a GPU sends to our kernels under the default setting."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -19,12 +22,14 @@ def empty(*shape, dtype=torch.bfloat16, requires_grad=False):
 LARGE = empty(2, 24, 4096, 128)
 CALLS = {
     "large": (True, {}),
-    "dropout": (True, dict(dropout_p=0.1)),
+    "dropout": (False, dict(dropout_p=0.1)),
     "key mask": (True, dict(mask=empty(2, 1, 1, 4096, dtype=torch.bool))),
     "expanded key mask": (True, dict(mask=empty(2, 24, 1, 4096).expand(-1, -1, 4096, -1))),
     "five dims, which PyTorch does not fuse": (True, dict(query=LARGE[None], key=LARGE[None], value=LARGE[None])),
     "small": (False, dict(query=empty(2, 24, 16, 128))),
     "dense mask": (False, dict(mask=empty(4096, 4096))),
+    "float32 mask": (False, dict(mask=empty(4096, dtype=torch.float32))),
+    "five dims and a bias": (False, dict(query=LARGE[None], key=LARGE[None], value=LARGE[None], mask=empty(4096))),
     "learnt mask": (False, dict(mask=empty(4096, requires_grad=True))),
     "broadcast keys": (False, dict(key=LARGE[:1].expand(LARGE.shape))),
     "float32": (False, dict.fromkeys(("query", "key", "value"), LARGE.float())),
@@ -61,8 +66,24 @@ def test_a_choice_of_backend_is_respected(takes):
         assert not takes()
 
 
+def test_a_fake_gpu_needs_no_driver():
+    with FakeTensorMode():
+        q = torch.empty(LARGE.shape, dtype=torch.bfloat16, device="cuda")
+        assert training.takes(q, q, q, None, 0.0, False, False) in (False, torch.cuda.is_available())
+
+
+@pytest.mark.gpu
+def test_compiled_calls_with_symbolic_sizes_follow_the_same_rules(monkeypatch, device):
+    monkeypatch.setattr(training, "LEAST_FLOPS", 0)
+    q = qkv(device, 40, 40, heads=(40, 40), dims=(64, 64))["q"].requires_grad_()
+    compiled = torch.compile(tt.scaled_dot_product_attention, backend="aot_eager", fullgraph=True, dynamic=True)
+    with tt.trace() as calls:
+        compiled(q, q, q, torch.ones(40, 40, dtype=torch.bool, device=device)).sum().backward()
+    assert [x.source for x in calls] == ["fallback"]
+
+
 def test_a_mode_around_one_pass_does_not_change_a_checkpoints_route(device, monkeypatch):
-    monkeypatch.setattr(training, "detect", lambda device: ARCHES["sm90"])
+    monkeypatch.setattr(training, "_compat", SimpleNamespace(INTERPRETED=False))
     q = qkv(device, 9, 9)["q"].requires_grad_()
     out = checkpoint(tt.scaled_dot_product_attention, q, q, q, use_reentrant=False)
     with FlopCounterMode(display=False), tt.trace() as calls:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_tunedops as tt
 from tests.ops.attention.variants.oracle import noise, qkv
@@ -50,7 +51,7 @@ def assert_accurate(function, tensors, **arguments):
     exact = results(F.scaled_dot_product_attention, tensors, torch.float64, **arguments)
     eps = torch.finfo(found[0].dtype).eps
     for name, ours, theirs, wanted in zip(("out", "q", "k", "v"), found, plain, exact, strict=True):
-        assert (theirs - wanted).norm() <= 2 * eps * wanted.norm(), f"PyTorch's {name} is no yardstick"
+        assert (theirs - wanted).norm() <= max(2 * eps, 1e-5) * wanted.norm(), f"PyTorch's {name} is no yardstick"
         assert (ours - wanted).norm() <= 2 * (theirs - wanted).norm() + eps, name
 
 
@@ -66,6 +67,28 @@ def test_either_pass_may_be_any_kernel(forward, backward, dtype, dim, causal, de
             tensors = qkv(device, q_len, k_len, dtype, heads=(4, 2), dims=(dim, dim))
             assert_accurate(tt.scaled_dot_product_attention, tensors, is_causal=causal, enable_gqa=True, scale=0.11)
     assert [x.implementation for x in calls] == [forward, BACKWARD[backward].implementation] * len(lengths)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("causal", [False, True])
+def test_flash_attention_2_may_serve_either_pass(causal, device):
+    tensors = qkv(device, 333, 333, dims=(64, 64))
+    for forward, backward in [("native", "portable"), ("portable", "native")]:
+        first, second = dispatcher.force(FORWARD[forward]), backward_dispatcher.force(BACKWARD[backward])
+
+        def attend(*args, **kwargs):
+            with tt.settings(native="never"):
+                return tt.scaled_dot_product_attention(*args, **kwargs)
+
+        with first, second, sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]), tt.trace() as calls:
+            assert_accurate(attend, tensors, is_causal=causal)
+        assert [x.implementation for x in calls] == [forward, backward]
+
+
+@pytest.mark.parametrize("dim", [40, 128])
+def test_float32(dim, device):
+    with tt.settings(native="never"):
+        assert_accurate(tt.scaled_dot_product_attention, qkv(device, 70, 150, torch.float32, dims=(dim, dim)))
 
 
 def test_a_search_of_both_passes_rejects_nothing(device, tmp_path, caplog):
@@ -152,12 +175,14 @@ def test_other_ranks_and_broadcast_dims(shapes, device):
     def run(function, dtype):
         *leaves, keep = (noise(*shape, dtype=torch.float16, device=device, seed=i) for i, shape in enumerate(shapes))
         out = function(*(leaves := [x.to(dtype).requires_grad_() for x in leaves]), keep > -1)
-        return out, *torch.autograd.grad(out.square().sum(), leaves)
+        return out, *torch.autograd.grad(out.mul_(2).square().sum(), leaves)
 
     with tt.settings(native="never"), tt.trace() as calls:
         found = run(tt.scaled_dot_product_attention, torch.float16)
     assert [x.op for x in calls] == ["flash_attn", "flash_attn_backward"]
-    for ours, exact in zip(found, run(F.scaled_dot_product_attention, torch.float64), strict=True):
+    with sdpa_kernel(SDPBackend.MATH):
+        wanted = run(F.scaled_dot_product_attention, torch.float64)
+    for ours, exact in zip(found, wanted, strict=True):
         assert ours.shape == exact.shape and (ours - exact).norm() <= 2e-3 * exact.norm()
 
 

@@ -5,19 +5,27 @@ from __future__ import annotations
 from torch_tunedops.ops.attention.problem import PLAIN, Problem, Strides
 from torch_tunedops.tuning.launch import Descriptor
 
+LONGEST_SEQUENCE = 2**30
+WIDEST_ROW = 2**34
+"""In elements. Its product with `LONGEST_SEQUENCE` is 0 in a 64-bit address."""
+
 
 def blocks(
     p: Problem, tensor: int, strides: Strides, shape: tuple[int, int, int], block: tuple[int, int]
 ) -> Descriptor:
     """Describe blocks of rows and columns. `shape` is (heads, length, dim).
 
-    TMA clips only at the end of a dim, and a packed sequence must neither read nor write its neighbour. So there the
-    first coordinate slides the rows along the tensor: at n they end with token n - 1. See `tiles.coordinates`.
+    TMA clips only at the end of a dim, and a packed sequence must neither read nor write its neighbour. So there every
+    sequence ends at row `LONGEST_SEQUENCE`. One dim in front steps back by that many rows, as the address wraps, and
+    the next steps on to the token after the sequence's last. A base that lay before the tensor would fault.
     """
     from triton.experimental.gluon.language import NVMMASharedLayout
 
-    layout, length = NVMMASharedLayout(min(128, 2 * block[1]), 16, rank=4), shape[1]
-    if not (p.variant or PLAIN).sequences:
-        return Descriptor(tensor, p.dtype, (p.batch, *shape), (*strides[1:4], 1), (1, 1, *block), layout)
-    sliding = (strides.row, strides.head, strides.row, 1)
-    return Descriptor(tensor, p.dtype, (length + 1, *shape), sliding, (1, 1, *block), layout, -length * strides.row)
+    heads, length, dim = shape
+    sizes: tuple[int, ...] = (p.batch, *shape)
+    steps: tuple[int, ...] = (*strides[1:4], 1)
+    if (p.variant or PLAIN).sequences:
+        sizes = (LONGEST_SEQUENCE + 1, length + 1, heads, LONGEST_SEQUENCE, dim)
+        steps = (WIDEST_ROW - strides.row, strides.row, strides.head, strides.row, 1)
+    layout = NVMMASharedLayout(min(128, 2 * block[1]), 16, rank=len(sizes))
+    return Descriptor(tensor, p.dtype, sizes, steps, (*(1 for _ in sizes[2:]), *block), layout)

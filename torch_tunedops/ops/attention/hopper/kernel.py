@@ -31,7 +31,7 @@ def _zeros(COLUMNS: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _empty_output(v_smem: gl.tuple) -> gl.tuple:
-    return [_zeros(piece.shape[4]) for piece in v_smem]
+    return [_zeros(piece.shape[-1]) for piece in v_smem]
 
 
 @gluon.jit
@@ -118,7 +118,7 @@ def _consume(
     _batches, heads, tokens, _key_tokens = geometry[1]
     boost = dropping[1] if F.dropout else 1.0
     dtype: gl.constexpr = v_smem[0].dtype
-    KEYS: gl.constexpr = k_smem[0].shape[3]
+    KEYS: gl.constexpr = k_smem[0].shape[-2]
     STAGES: gl.constexpr = k_full.shape[0]
     Q_STAGES: gl.constexpr = q_full.shape[0]
     THREADS: gl.constexpr = 128 * GROUPS + 32
@@ -182,7 +182,7 @@ def _consume(
                 if at[2] >= 0:
                     output.finish(o, total, boost, target, at, GROUP)
                 o, total = _clear_output(o), sums
-                at = output.place(target, (batch, head, row), column, queries, tokens, F)
+                at = output.place(target, (batch, head, row), column, queries, F)
             else:
                 o, total = _scale_output(o, shrink), softmax.scale_rows(total, shrink) + sums
             block -= 1

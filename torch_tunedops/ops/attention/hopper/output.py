@@ -25,12 +25,10 @@ def nowhere(target: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def place(
-    target: gl.tuple, at: gl.tuple, column: gl.tensor, queries: gl.tuple, tokens: gl.tensor, F: gl.constexpr
-) -> gl.tuple:
+def place(target: gl.tuple, at: gl.tuple, column: gl.tensor, queries: gl.tuple, F: gl.constexpr) -> gl.tuple:
     """Tell `finish` where the rows from a (batch, head, row) go. Unlike `nowhere`'s, the row is never negative."""
     if len(target) == 2:
-        return tiles.coordinates(at, queries, tokens, F)
+        return tiles.coordinates(at, queries, F)
     else:
         return at[0], at[1], queries[0] + at[2], column, queries[1] - at[2]
 
@@ -53,13 +51,12 @@ def finish(
 def _through_buffers(pieces: gl.tuple, target: gl.tuple, at: gl.tuple, GROUP: gl.constexpr) -> None:
     """TMA clips the rows to the output's shape."""
     descriptors, buffers = target
-    batch, head, row = at
     tma.store_wait(0)
     for i in gl.static_range(len(descriptors)):
         pipeline.matrix(buffers[i], GROUP).store(pieces[i].to(descriptors[i].dtype))
     fence_async_shared()
     for i in gl.static_range(len(descriptors)):
-        _tma_store(descriptors[i], [batch, head, row, i * buffers[0].shape[4]], buffers[i].index(GROUP))
+        _tma_store(descriptors[i], tiles.indices(descriptors[i], at, i * buffers[0].shape[-1]), buffers[i].index(GROUP))
 
 
 @gluon.jit

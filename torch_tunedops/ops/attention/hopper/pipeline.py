@@ -21,23 +21,31 @@ def allocate(descriptors: gl.tuple, COUNT: gl.constexpr) -> gl.tuple:
     return [_allocate_piece(descriptor, COUNT) for descriptor in descriptors]
 
 
+@gluon.constexpr_function
+def _stacked(count: int, shape: list[int]) -> list[int]:
+    return [count, *shape]
+
+
 @gluon.jit
 def _allocate_piece(descriptor: gl.tensor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
-    shape: gl.constexpr = [COUNT, 1, 1, descriptor.block_type.shape[2], descriptor.block_type.shape[3]]
-    return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
+    return gl.allocate_shared_memory(descriptor.dtype, _stacked(COUNT, descriptor.block_type.shape), descriptor.layout)
 
 
 @gluon.jit
 def matrix(buffers: gl.shared_memory_descriptor, slot: gl.tensor) -> gl.shared_memory_descriptor:
-    return buffers.index(slot).reshape([buffers.shape[3], buffers.shape[4]])
+    return buffers.index(slot).reshape([buffers.shape[-2], buffers.shape[-1]])
 
 
 @gluon.jit
 def _load(descriptors: gl.tuple, at: gl.tuple, buffers: gl.tuple, slot: gl.tensor, full: gl.tensor) -> None:
-    batch, head, row, column = at
     for i in gl.static_range(len(descriptors)):
         mbarrier.expect(full, descriptors[i].block_type.nbytes)
-        _tma_load(descriptors[i], [batch, head, row, column + i * buffers[0].shape[4]], full, buffers[i].index(slot))
+        _tma_load(
+            descriptors[i],
+            tiles.indices(descriptors[i], at, at[3] + i * buffers[0].shape[-1]),
+            full,
+            buffers[i].index(slot),
+        )
 
 
 @gluon.jit
@@ -56,18 +64,18 @@ def produce(
     q_full, k_full, v_full = full
     STAGES: gl.constexpr = k_full.shape[0]
     Q_STAGES: gl.constexpr = q_full.shape[0]
-    KEYS: gl.constexpr = k_smem[0].shape[3]
+    KEYS: gl.constexpr = k_smem[0].shape[-2]
     THREADS: gl.constexpr = 128 * GROUPS + 32
 
     zero = gl.to_tensor(0)
     slot, q_slot = zero, zero
     # The very first step has no values to apply, and its product is discarded.
-    value_at = tiles.coordinates((zero, zero, zero), (zero, zero), geometry[1][3], F) + (zero,)
+    value_at = tiles.coordinates((zero, zero, zero), (zero, zero), F) + (zero,)
     for tile in range(gl.program_id(0), geometry[0][0], gl.num_programs(0)):
         at, column, queries, keys = tiles.locate(tile, geometry, GROUPS, F)
         first, last = tiles.key_blocks(at[2], (queries[1], keys[1]), geometry, GROUPS, KEYS, F)
-        batch, head, row = tiles.coordinates(at, queries, geometry[1][2], F)
-        key_batch, key_head, key = tiles.coordinates((at[0], head // head_groups[0], 0), keys, geometry[1][3], F)
+        batch, head, row = tiles.coordinates(at, queries, F)
+        key_batch, key_head, key = tiles.coordinates((at[0], head // head_groups[0], 0), keys, F)
         value_head = head // head_groups[1]
         warpgroups.wait(barriers.QUERY_FREE + q_slot, THREADS)
         for group in gl.static_range(GROUPS):

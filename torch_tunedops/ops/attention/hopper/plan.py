@@ -43,7 +43,7 @@ _SMALL_BUFFERS = 2048  # Barriers, and a block of the key mask.
 
 def covers(problem: Problem, arch: Arch) -> bool:
     p, v = problem, problem.variant or PLAIN
-    addressable = p.aligned and p.outer == 1 and max(*p.query, *p.key, *p.value, *p.out) < 2**39
+    addressable = p.aligned and p.outer == 1 and max(*p.query, *p.key, *p.value, *p.out) < descriptors.WIDEST_ROW
     modified = v.softcap or v.slope_stride is not None or v.sink or p.mask_kind == "dense"
     usual = p.dtype in HALVES and 2**-30 <= p.scale <= 2**30
     return arch.has_wgmma and addressable and usual and not modified

@@ -6,10 +6,11 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from torch_tunedops.ops.attention.hopper import schedule
+from torch_tunedops.ops.attention.hopper import descriptors, schedule
 from torch_tunedops.ops.attention.portable import blocks, scores
 
 ROWS = gl.constexpr(schedule.ROWS)
+_LONGEST = gl.constexpr(descriptors.LONGEST_SEQUENCE)
 
 
 @gluon.jit
@@ -59,9 +60,18 @@ def key_blocks(
 
 
 @gluon.jit
-def coordinates(at: gl.tuple, extent: gl.tuple, tokens: gl.tensor, F: gl.constexpr) -> gl.tuple:
-    """Turn a (batch, head, row) into the coordinates of `descriptors.blocks`, whose tensor has `tokens` rows."""
+def coordinates(at: gl.tuple, extent: gl.tuple, F: gl.constexpr) -> gl.tuple:
+    """Turn a (batch, head, row) into the coordinates of `descriptors.blocks`."""
     if F.packed:
-        return extent[0] + extent[1], at[1], tokens - extent[1] + at[2]
+        return extent[0] + extent[1], at[1], _LONGEST - extent[1] + at[2]
     else:
         return at
+
+
+@gluon.jit
+def indices(descriptor: gl.tensor, at: gl.tuple, column: gl.tensor) -> gl.tuple:
+    """Complete `coordinates` for a copy."""
+    if len(descriptor.block_type.shape) == 5:
+        return gl.to_tensor(_LONGEST), at[0], at[1], at[2], gl.to_tensor(column)
+    else:
+        return at[0], at[1], at[2], gl.to_tensor(column)

@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from torch_tunedops import _compat
 from torch_tunedops.ops import warpgroups
 from torch_tunedops.ops.attention.hopper.pipeline import allocate, matrix
-from torch_tunedops.ops.attention.hopper.tiles import coordinates
+from torch_tunedops.ops.attention.hopper.tiles import coordinates, indices
 from torch_tunedops.ops.attention.hopper_backward import weights
 from torch_tunedops.ops.attention.portable import blocks, scores
 from torch_tunedops.ops.warpgroups import FIRST_BARRIER, accumulator_layout
@@ -41,22 +41,22 @@ def _produce(descriptors: gl.tuple, buffers: gl.tuple, full: gl.tuple, at: gl.tu
     q_desc, k_desc, v_desc, grad_desc, stats_desc = descriptors
     q_smem, k_smem, v_smem, grad_smem, stats_smem = buffers
     own_full, stage_full = full[0].index(0), full[1]
-    key_batch, key_head, key = at[0]
     batch, first_head, origin = at[1]
     first_row, end_row, group, padding_origin, padded = walk
-    ROWS: gl.constexpr = q_smem.shape[3]
+    ROWS: gl.constexpr = q_smem.shape[-2]
 
     mbarrier.expect(own_full, 2 * k_desc.block_type.nbytes)
-    _tma_load(k_desc, [key_batch, key_head, key, 0], own_full, k_smem.index(0))
-    _tma_load(v_desc, [key_batch, key_head, key, 0], own_full, v_smem.index(0))
+    _tma_load(k_desc, indices(k_desc, at[0], 0), own_full, k_smem.index(0))
+    _tma_load(v_desc, indices(v_desc, at[0], 0), own_full, v_smem.index(0))
     slot = gl.to_tensor(0)
     for head in range(group):
         for row in range(first_row, end_row, ROWS):
             warpgroups.wait(STAGE_FREE + slot, THREADS)
             ready = stage_full.index(slot)
             mbarrier.expect(ready, 2 * (q_desc.block_type.nbytes + 4 * ROWS))
-            _tma_load(q_desc, [batch, first_head + head, origin + row, 0], ready, q_smem.index(slot))
-            _tma_load(grad_desc, [batch, first_head + head, origin + row, 0], ready, grad_smem.index(slot))
+            rows_at = indices(q_desc, (batch, first_head + head, origin + row), 0)
+            _tma_load(q_desc, rows_at, ready, q_smem.index(slot))
+            _tma_load(grad_desc, rows_at, ready, grad_smem.index(slot))
             for i in gl.static_range(ROWS // 32):
                 place = [i % 2, padding_origin + head * padded + row + i // 2 * 64]
                 _tma_load(stats_desc, place, ready, stats_smem.index(slot * (ROWS // 32) + i))
@@ -123,8 +123,8 @@ def _consume(
     first_row, end_row, group, padding_origin, padded = walk
     batch, head, key = at
     scale, scale_in_base_2, boost = factors
-    ROWS: gl.constexpr = q_smem.shape[3]
-    WIDTH: gl.constexpr = q_smem.shape[4]
+    ROWS: gl.constexpr = q_smem.shape[-2]
+    WIDTH: gl.constexpr = q_smem.shape[-1]
     PARTS: gl.constexpr = ROWS // 64
 
     for i in gl.static_range(STAGES):
@@ -218,7 +218,7 @@ def tuned_attention_backward_hopper(
 ) -> None:
     """Each head has `padded` rows of `stats` and `sums`: see `ends`. `scales` is (scale in base 2, 1 / scale)."""
     batches, heads, q_tokens, key_tokens = sizes
-    ROWS: gl.constexpr = q.block_type.shape[2]
+    ROWS: gl.constexpr = q.block_type.shape[-2]
     group = head_groups[0]
     mirrored = (batches, heads // group, key_tokens, q_tokens)
     place, key, keys, queries = blocks.locate(gl.program_id(0), k_starts, q_starts, mirrored, KEYS, False)
@@ -231,8 +231,8 @@ def tuned_attention_backward_hopper(
     else:
         padding_origin = (batch * heads + head) * padded
     walk = (gl.to_tensor(first_row // ROWS * ROWS), end_row, group, padding_origin, padded)
-    keys_at = coordinates((batch, place[2], key), keys, key_tokens, F)
-    rows_at = coordinates((batch, head, gl.to_tensor(0)), queries, q_tokens, F)
+    keys_at = coordinates((batch, place[2], key), keys, F)
+    rows_at = coordinates((batch, head, gl.to_tensor(0)), queries, F)
     results = (
         (blocks.matrix(to_k, to_k_strides, place, 1, keys[0]), to_k_strides[3]),
         (blocks.matrix(to_v, to_v_strides, place, 1, keys[0]), to_v_strides[3]),

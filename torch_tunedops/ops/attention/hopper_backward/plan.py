@@ -30,7 +30,7 @@ def covers(problem: Backward, arch: Arch) -> bool:
     p = problem.forward
     one_mask = p.key_group == 1 or not p.mask.head  # A block reads it once, for all of its heads.
     plain = one_mask and not (problem.deterministic or problem.to_scores)
-    addressable = max(problem.grad) < 2**39 and _padded_rows(p) < 2**30
+    addressable = max(problem.grad) < descriptors.WIDEST_ROW and _padded_rows(p) < 2**30
     return forward.covers(p, arch) and plain and addressable and p.qk_dim == p.v_dim <= 128
 
 

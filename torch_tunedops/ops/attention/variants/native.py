@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.backends import cuda
 from torch.nn.attention import SDPBackend
 
 from torch_tunedops.arch import Arch
@@ -70,7 +71,11 @@ def _backend(call: Call, bias: Tensor | None, saved: BackwardCall | None = None)
     with torch.set_grad_enabled(saved is not None):  # Some kernels take more head dims forward than backward.
         query = call.query.detach().requires_grad_(saved is not None)
         grouped = query.shape[1] != call.key.shape[1]
-        return torch._fused_sdp_choice(query, *call[1:3], bias, 0.0, call.right == 0, enable_gqa=grouped)
+        arguments = (query, *call[1:3], bias, 0.0, call.right == 0)
+        choice = torch._fused_sdp_choice(*arguments, enable_gqa=grouped)
+        if choice not in (_CUDNN, _FLASH) and cuda.can_use_cudnn_attention(cuda.SDPAParams(*arguments, grouped)):
+            return _CUDNN
+        return choice
 
 
 def is_fused(call: Call, saved: BackwardCall | None = None) -> bool:
