@@ -17,7 +17,7 @@ class Call:
         implementation: the kernel's name, or "native" for PyTorch's own.
         config: the kernel's options.
         source: where the choice came from: "explicit", "cache", "search", "table", "default" or "fallback".
-        reason: why the call went to PyTorch, for "fallback".
+        reason: why the call went to PyTorch, for "fallback", or else why it stayed exact under `attention_precision`.
     """
 
     op: str

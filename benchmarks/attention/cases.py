@@ -146,6 +146,8 @@ KINDS = (
     replace(SDXL, name="Float32, D=64", dtype=FP32),
 )
 
+PRECISION = (WAN_SELF, FLUX, QWEN)
+
 # FLUX.1 is here because the winner at a real size may cost more to launch than the winner at a tiny one.
 HOST = (Case("Tiny", (1, 2, 128, 128, 64), FP16), FLUX)
 

@@ -30,6 +30,8 @@ CONTENDERS = {
     "flash2": Contender(F.scaled_dot_product_attention, lambda: sdpa_kernel(SDPBackend.FLASH_ATTENTION)),
     "ours": Contender(tt.scaled_dot_product_attention, lambda: tt.settings(native="never")),
     "default": Contender(tt.scaled_dot_product_attention, lambda: tt.settings(native="race")),
+    "int8": Contender(tt.scaled_dot_product_attention, lambda: tt.settings(attention_precision="int8")),
+    "fp8": Contender(tt.scaled_dot_product_attention, lambda: tt.settings(attention_precision="fp8")),
 }
 
 LABELS = {
@@ -38,6 +40,8 @@ LABELS = {
     "flex": "FlexAttention",
     "ours": "Our kernel",
     "default": "Default setting",
+    "int8": "int8",
+    "fp8": "fp8",
 }
 
 

@@ -153,6 +153,7 @@ _SECTIONS: dict[str, tuple[str, Callable[[list[Json]], str]]] = {
     "growth": ("Memory of forward and backward", _growth),
     "kinds": ("Causal, wide heads and float32", _speed),
     "flex": ("Windows and packed sequences beside FlexAttention", _flex),
+    "precision": ("8 bits, with their rounding pass", _speed),
     "efforts": ("A quick search beside an exhaustive one", _efforts),
 }
 REPORT = Report("Attention", _SECTIONS, LABELS, targets.judge)

@@ -25,6 +25,7 @@ NAMES = (
     "growth",
     "kinds",
     "flex",
+    "precision",
 )
 
 AnyCase = TypeVar("AnyCase", bound=Case)
@@ -52,6 +53,8 @@ def start(name: str, options: Options) -> Section:
             return Section(growth.METHOD, _rows(cases.GROWTH, growth.measure, options))
         case "kinds":
             return _speed(cases.KINDS, ("sdpa", "ours", "default"), effort, options)
+        case "precision":
+            return _speed(cases.PRECISION, ("sdpa", "default", "int8", "fp8"), effort, options)
         case "flex":
             sparse = (*sparse_cases.FORWARD, *sparse_cases.TRAINED)
             rows = _rows(sparse, functools.partial(flex.measure, effort=effort), options)

@@ -72,6 +72,10 @@ def judge(results: Json) -> list[Verdict]:
         ),
         ("Windows and packed sequences: error at most twice FlexAttention's", sparse, error_within_twice("flex")),
         ("The same for the query's gradient", sparse_trained, error_within_twice("flex")),
+        *(
+            (f"{name}: at least {least}x SDPA on Wan", rows("precision", [cases.WAN_SELF]), _own_speed(least, name))
+            for name, least in [("int8", 1.35), ("fp8", 1.55)]
+        ),
     ]
     return [verdict(*check) for check in checks]
 

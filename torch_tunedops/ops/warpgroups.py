@@ -63,6 +63,12 @@ def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
+def clear(x: gl.tensor) -> gl.tensor:
+    """Zero a matrix where it is. Given plain zeros in a rare branch, LLVM copies the matrix on every step."""
+    return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r,0", [x], x.dtype, is_pure=False, pack=1)
+
+
+@gluon.jit
 def pack(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """Round to 16 bits, two to a word. Across a branch, LLVM would give each half a register of its own."""
     code: gl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;" if dtype == gl.float16 else "cvt.rn.bf16x2.f32 $0, $2, $1;"

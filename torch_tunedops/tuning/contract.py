@@ -110,6 +110,13 @@ class Cautious(Protocol):
         """Say by how many seconds ours has to beat a kernel of PyTorch's that takes `seconds`."""
 
 
+@runtime_checkable
+class Remarking(Protocol):
+    """A `Task` that has something to tell the trace."""
+
+    def remark(self, config: Config) -> str | None: ...
+
+
 def bucket(size: int) -> int:
     """Round up to a power of two, so that the number of keys grows with the logarithm of the sizes seen."""
     return 1 << max(size - 1, 0).bit_length()

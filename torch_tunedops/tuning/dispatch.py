@@ -14,7 +14,7 @@ from torch_tunedops._trace import open_traces, record
 from torch_tunedops.tuning import misses, timing
 from torch_tunedops.tuning.cache import Entry, Identity
 from torch_tunedops.tuning.choices import Chooser, Knowledge, inside_search, make_room
-from torch_tunedops.tuning.contract import NATIVE, Config, Runner, Task, Unsupported
+from torch_tunedops.tuning.contract import NATIVE, Config, Remarking, Runner, Task, Unsupported
 from torch_tunedops.tuning.progress import forget_warnings, logger, summarise, warn_once
 
 MAX_PLANS = 4096
@@ -159,10 +159,11 @@ class Dispatcher:
         broken = dict(known.broken) if provisional else known.broken
         failure = None
         for config, source in self._chooser.choices(known, task, settings):
+            remark = task.remark(config) if isinstance(task, Remarking) else None
             if config == NATIVE:
                 if failure is not None:
                     break  # To the same kernel, but with the reason and a warning.
-                plan = _Plan(self._native, config, source, known=known)
+                plan = _Plan(self._native, config, source, remark, known)
                 result = plan.run(*args)
             else:
                 attempt = broken.get(config) or _attempt(task, config, args, broken)
@@ -171,7 +172,7 @@ class Dispatcher:
                     failure = failure or f"{config} failed with {attempt}"
                     continue
                 run, result = attempt
-                plan = _Plan(run, config, source, known=known)
+                plan = _Plan(run, config, source, remark, known)
             self._record(replace(plan, source="search") if searched and source == "cache" else plan)
             return result, None if provisional else plan
 

@@ -21,6 +21,7 @@ from torch_tunedops import _compat
 
 _TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 _TYPES |= {torch.bool: "u8", torch.int32: "i32", torch.int64: "i64"}
+_TYPES |= {torch.int8: "i8", torch.float8_e4m3fn: "fp8e4nv"}
 _KEPT_DESCRIPTORS = 256
 
 

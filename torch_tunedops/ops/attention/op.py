@@ -12,7 +12,7 @@ from torch_tunedops._trace import record
 from torch_tunedops.ops import registry, transforms
 from torch_tunedops.ops.attention import native, shapes, training
 from torch_tunedops.ops.attention.problem import DTYPES
-from torch_tunedops.ops.attention.task import describe
+from torch_tunedops.ops.attention.quantised.task import describe
 from torch_tunedops.ops.attention.variants import native as variant_native
 from torch_tunedops.ops.attention.variants import task as variant_task
 from torch_tunedops.ops.attention.variants.call import Call

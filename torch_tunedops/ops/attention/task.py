@@ -15,7 +15,7 @@ from torch_tunedops.ops.attention import native, shapes
 from torch_tunedops.ops.attention.hopper import plan as hopper
 from torch_tunedops.ops.attention.portable import plan as portable
 from torch_tunedops.ops.attention.problem import DTYPES, MAX_HEAD_DIM, Problem, reduce_call
-from torch_tunedops.ops.attention.trial import AttentionTrial
+from torch_tunedops.ops.attention.trial import AttentionTrial, Bound
 from torch_tunedops.tuning.contract import NATIVE, Config, Key, Runner, Unsupported, bucket
 from torch_tunedops.tuning.launch import Launch
 
@@ -64,6 +64,8 @@ class AttentionTask:
     device: torch.device
     out_shape: tuple[int, ...]
     out_strides: tuple[int, ...]
+    why_exact: str | None = None
+    """If `attention_precision` asks for 8 bits."""
 
     def key(self) -> Key:
         p = self.problem
@@ -91,6 +93,9 @@ class AttentionTask:
         sources = (f"ops/attention/{name}" for name in ("problem.py", *IMPLEMENTATIONS))
         return tasks.fingerprint("_compat.py", "ops/warpgroups.py", *sources)
 
+    def remark(self, config: Config) -> str | None:
+        return self.why_exact
+
     def accepts(self, config: Config) -> bool:
         return tasks.runs(IMPLEMENTATIONS, config, self.problem, self.arch)
 
@@ -112,10 +117,10 @@ class AttentionTask:
         return [] if hopper.covers(self.problem, self.arch) else self._configs(exhaustive=True)
 
     def trial(self) -> AttentionTrial:
-        return AttentionTrial(self.problem, self.arch, self.device, self.launch)
+        return AttentionTrial(self.problem, self.arch, self.device, self, {})
 
     def build(self, config: Config) -> Runner:
-        launch = self.launch(self.problem, config).bind(self.arch.target, self.device)
+        launch = self.bind(self.problem, config)
         shape, strides = self.out_shape, self.out_strides
 
         def run(
@@ -129,6 +134,12 @@ class AttentionTask:
 
     def launch(self, problem: Problem, config: Config) -> Launch:
         return IMPLEMENTATIONS[config.implementation].launch(problem, self.arch, config.as_dict())
+
+    def launches_for(self, problem: Problem, config: Config) -> list[Launch]:
+        return [self.launch(problem, config)]
+
+    def bind(self, problem: Problem, config: Config) -> Bound:
+        return self.launch(problem, config).bind(self.arch.target, self.device)
 
     def _configs(self, exhaustive: bool) -> list[Config]:
         modules = IMPLEMENTATIONS.values()

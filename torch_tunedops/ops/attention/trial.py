@@ -7,9 +7,9 @@ call full of zeros or NaN cannot let a wrong kernel through, and a huge call is 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -24,29 +24,43 @@ from torch_tunedops.tuning.resources import resources
 _CHECKED_ROWS = 24
 
 
+Bound = Callable[..., None]
+"""Takes the query, key, value, output and mask."""
+
+
+class Kernels(Protocol):
+    def launches_for(self, problem: Problem, config: Config) -> list[Launch]: ...
+
+    def bind(self, problem: Problem, config: Config) -> Bound: ...
+
+
 def _strides(x: torch.Tensor) -> Strides:
     return Strides.of(x.shape, x.stride())
 
 
 class AttentionTrial:
-    """Times on a slice of the call, and also checks on a small ragged one, since a winner serves other lengths too."""
+    """Times on a slice of the call, and also checks on a small ragged one, since a winner serves other lengths too.
+
+    `allowances` holds the relative error that each kernel of lower precision may make.
+    """
 
     def __init__(
-        self, problem: Problem, arch: Arch, device: torch.device, launch: Callable[[Problem, Config], Launch]
+        self, problem: Problem, arch: Arch, device: torch.device, kernels: Kernels, allowances: Mapping[str, float]
     ) -> None:
-        timed = shrink(problem, arch)
+        timed, self._allowances = shrink(problem, arch), allowances
         self._masked = problem.mask_dtype is not None
-        self._timed = _StandIn(timed, arch, device, launch, hide_a_row=False)
+        self._timed = _StandIn(timed, arch, device, kernels, hide_a_row=False)
         ragged = replace(timed, batch=2, heads=math.lcm(timed.key_group, timed.value_group), q_len=211, kv_len=333)
-        self._ragged = None if arch.is_interpreter else _StandIn(ragged, arch, device, launch, hide_a_row=True)
+        self._ragged = None if arch.is_interpreter else _StandIn(ragged, arch, device, kernels, hide_a_row=True)
 
     def compile(self, config: Config) -> Resources | None:
         return self._timed.compile(config)
 
     def check(self, config: Config) -> None:
-        self._timed.check(config)
+        allowance = self._allowances.get(config.implementation, 0.0)
+        self._timed.check(config, allowance)
         if self._ragged is not None:
-            self._ragged.check(config)
+            self._ragged.check(config, allowance)
 
     def runner(self, config: Config) -> Callable[[], object]:
         if config == NATIVE:  # The search takes PyTorch's answer on trust, but some of its kernels mishandle masks.
@@ -64,10 +78,10 @@ class _StandIn:
         problem: Problem,
         arch: Arch,
         device: torch.device,
-        launch: Callable[[Problem, Config], Launch],
+        kernels: Kernels,
         hide_a_row: bool,
     ) -> None:
-        self._arch, self._device, self._launch = arch, device, launch
+        self._arch, self._device, self._kernels = arch, device, kernels
         p, noise = problem, Noise(device)
         query, key, value = noise.operands(p)
         out = noise.tensor(p, p.heads, p.q_len, p.v_dim, p.out._replace(column=1))
@@ -91,17 +105,18 @@ class _StandIn:
 
     def compile(self, config: Config) -> Resources | None:
         target = self._arch.target
-        return None if target is None else resources(self._launch(self._problem, config).compile(target))
+        launches = self._kernels.launches_for(self._problem, config)
+        return None if target is None else [resources(launch.compile(target)) for launch in launches][-1]
 
-    def check(self, config: Config) -> None:
+    def check(self, config: Config, allowance: float = 0.0) -> None:
         out = self._tensors[3].fill_(math.nan)
         result: Any = self.runner(config)()
-        self._compare(result if config == NATIVE else out)
+        self._compare(result if config == NATIVE else out, max(self._tolerance, allowance * float(self._exact.norm())))
 
     def runner(self, config: Config) -> Callable[[], object]:
         query, key, value, out, mask = self._tensors
         if config != NATIVE:
-            launch = self._launch(self._problem, config).bind(self._arch.target, self._device)
+            launch = self._kernels.bind(self._problem, config)
             return lambda: launch(query, key, value, out, mask)
         p = self._problem
         if not p.fusable:
@@ -133,9 +148,9 @@ class _StandIn:
         # The floor is for a sample of a few numbers, which may happen to round well.
         return exact, float(2 * rounding + torch.finfo(p.dtype).eps * exact.abs().max())
 
-    def _compare(self, out: torch.Tensor) -> None:
+    def _compare(self, out: torch.Tensor, tolerance: float) -> None:
         if not out.sum(dtype=torch.float32).isfinite():
             raise WrongAnswer("part of the output is unwritten or not finite")
         error = float((self._sample(out).double() - self._exact).norm())
-        if not error <= self._tolerance:
-            raise WrongAnswer(f"the error against float64 is {error:.3g}, where {self._tolerance:.3g} is allowed")
+        if not error <= tolerance:
+            raise WrongAnswer(f"the error against float64 is {error:.3g}, where {tolerance:.3g} is allowed")

@@ -27,5 +27,5 @@ def blocks(
     if (p.variant or PLAIN).sequences:
         sizes = (LONGEST_SEQUENCE + 1, length + 1, heads, LONGEST_SEQUENCE, dim)
         steps = (WIDEST_ROW - strides.row, strides.row, strides.head, strides.row, 1)
-    layout = NVMMASharedLayout(min(128, 2 * block[1]), 16, rank=len(sizes))
+    layout = NVMMASharedLayout(min(128, p.dtype.itemsize * block[1]), 8 * p.dtype.itemsize, rank=len(sizes))
     return Descriptor(tensor, p.dtype, sizes, steps, (*(1 for _ in sizes[2:]), *block), layout)

@@ -92,14 +92,8 @@ def _products(
 
 
 @gluon.jit
-def _clear(p: gl.tensor) -> gl.tensor:
-    """Zero a matrix where it is. Given plain zeros in a rare branch, LLVM copies the matrix on every step."""
-    return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r,0", [p], p.dtype, is_pure=False, pack=1)
-
-
-@gluon.jit
 def _clear_output(o: gl.tuple) -> gl.tuple:
-    return [_clear(piece) for piece in o]
+    return [warpgroups.clear(piece) for piece in o]
 
 
 @gluon.jit
@@ -218,7 +212,7 @@ def _consume(
                     total += sums
                     block -= 1
             if redo:
-                p = _clear(p)  # the stage's values have been applied already
+                p = warpgroups.clear(p)  # the stage's values have been applied already
                 redos_left -= 1
         if len(saved):
             before = (head if F.packed else batch * heads + head) * tokens + queries[0] + row

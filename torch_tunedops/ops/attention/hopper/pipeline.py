@@ -85,7 +85,7 @@ def produce(
             warpgroups.wait(barriers.STAGE_FREE + slot, THREADS)
             _load(k_desc, (key_batch, key_head, key + block * KEYS, 0), k_smem, slot, k_full.index(slot))
             _load(v_desc, value_at, v_smem, slot, v_full.index(slot))
-            value_at = (key_batch, value_head, key + block * KEYS, column)
+            value_at = (key_batch, value_head, key + block * v_smem[0].shape[-2], column)
             slot = warpgroups.advance((slot, zero), STAGES)[0]
     warpgroups.wait(barriers.STAGE_FREE + slot, THREADS)
     _load(v_desc, value_at, v_smem, slot, v_full.index(slot))

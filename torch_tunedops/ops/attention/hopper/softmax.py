@@ -54,7 +54,7 @@ def true_reference(reference: gl.tensor, scales: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def _thread_maximum(x: gl.tensor) -> gl.tensor:
+def thread_maximum(x: gl.tensor) -> gl.tensor:
     """The larger of each thread's two rows."""
     return gl.max(x.reshape([4, 2, 8, 4]), 1)
 
@@ -62,7 +62,7 @@ def _thread_maximum(x: gl.tensor) -> gl.tensor:
 @gluon.jit
 def overflowed(sums: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """For each thread, whether its exponentials are too large. In bf16 this leaves room for values up to 2**60."""
-    return _thread_maximum(sums) > (65504.0 if dtype == gl.float16 else 2.0**50)
+    return thread_maximum(sums) > (65504.0 if dtype == gl.float16 else 2.0**50)
 
 
 @gluon.jit
@@ -78,4 +78,4 @@ def wild(reference: gl.tensor, sums: gl.tensor, dtype: gl.constexpr) -> gl.tenso
     No sum is negative. They are read so that the vote on this flag has to wait for the exponentials.
     """
     size = gl.maximum(scale_rows(gl.full_like(sums, 1.0), gl.abs(reference)), -sums)
-    return _thread_maximum(size) > (29.0 if dtype == gl.float16 else 90.0)
+    return thread_maximum(size) > (29.0 if dtype == gl.float16 else 90.0)

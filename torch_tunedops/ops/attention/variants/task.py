@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from torch_tunedops._settings import current
 from torch_tunedops.arch import Arch, detect
 from torch_tunedops.ops import tasks
 from torch_tunedops.ops.attention import shapes
@@ -26,12 +27,15 @@ from torch_tunedops.tuning.launch import Launch
 
 Tensor = torch.Tensor
 
+_NEEDS_MORE = "the call needs gradients, or more than SDPA's arguments, so it stays exact"
+
 BACKWARD_KERNELS: dict[str, ModuleType] = {hopper.NAME: hopper, portable.NAME: portable}
 """As `IMPLEMENTATIONS` for the forward pass, with `launches` and `workspace`."""
 
 
 def describe(*args: Any) -> ForwardTask:
-    return describe_for(detect(args[0].device), args[0].device, *args)
+    task = describe_for(detect(args[0].device), args[0].device, *args)
+    return task if current().attention_precision == "exact" else replace(task, why_exact=_NEEDS_MORE)
 
 
 def describe_backward(*args: Any) -> BackwardTask:

@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+import torch_tunedops as tt
+from tests.ops.attention.oracle import formula
+from torch_tunedops.arch import detect
+from torch_tunedops.ops.attention.op import dispatcher
+from torch_tunedops.ops.attention.quantised import task
+from torch_tunedops.tuning.contract import Config
+
+CONFIGS = {
+    "portable_int8": dict(rows=128, keys=128, num_warps=8, num_stages=2),
+    "hopper_int8": dict(stages=3, take_turns=True),
+    "hopper_fp8": dict(stages=3, take_turns=True),
+}
+
+
+class Kernel:
+    def __init__(self, name):
+        self.name, self.least = name, 0.998 if "fp8" in name else 0.999
+
+    def run(self, call, **options):
+        config = Config.of(self.name, **CONFIGS[self.name] | options)
+        with tt.settings(attention_precision="fp8"), dispatcher.force(config), tt.trace() as calls:
+            out = call.through(torch.ops.tuned.flash_attn)
+        assert [x.implementation for x in calls] == [self.name]
+        return out
+
+    def check(self, call, **options):
+        """Each matrix must be right in direction and in size."""
+        out = self.run(call, **options)
+        found, exact = out.double().flatten(2), formula(call).flatten(2)
+        assert torch.cosine_similarity(found, exact, -1, eps=0).min() >= self.least
+        assert (found.norm(dim=-1) / exact.norm(dim=-1) - 1).abs().max() < 0.02
+        return out
+
+
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.gpu] * ("hopper" in name)) for name in CONFIGS])
+def small(request, device, monkeypatch):
+    if "hopper" in request.param and not detect(torch.device(device)).has_wgmma:
+        pytest.skip("needs sm90")
+    monkeypatch.setattr(task, "SHORTEST", 0)
+    return Kernel(request.param)

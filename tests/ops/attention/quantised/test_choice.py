@@ -1,0 +1,69 @@
+"""When `attention_precision` is followed, and what the trace says when it is not."""
+
+import json
+
+import pytest
+import torch
+
+import torch_tunedops as tt
+from tests.ops.attention.cross_compile import ARCHES, task_for
+from tests.ops.attention.oracle import assert_right, formula, holes, random_call
+from tests.subprocesses import run_compiling
+from torch_tunedops.ops.attention.quantised.task import under
+
+flash_attn = torch.ops.tuned.flash_attn
+
+EXACT = {
+    "head dims": lambda: random_call(dim=72),
+    "mask": lambda: random_call(mask=holes(40, 72)),
+    "float16": lambda: random_call(dtype=torch.float32),
+    "scale": lambda: random_call(scale=-1.0),
+    "gradients": lambda: random_call().map(torch.Tensor.requires_grad_),
+}
+
+
+@pytest.mark.parametrize("reason", EXACT)
+def test_a_call_that_stays_exact_says_why(reason, untuned):
+    call = EXACT[reason]()
+    with tt.settings(attention_precision="int8"), tt.trace() as calls:
+        assert_right(call.through(flash_attn), call)
+    assert "8" not in calls[0].implementation and reason in calls[0].reason
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_one_graph_follows_the_setting_and_each_precision_has_its_own_search(precision, device, cold):
+    call = random_call(*((40, 150) if device == "cpu" else (8192, 8192)), lead=(1, 4), dim=128)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *args, **kwargs: flash_attn(*args, **kwargs), backend="aot_eager", fullgraph=True)
+    with tt.trace() as calls:
+        before = call.through(compiled)
+        with tt.settings(attention_precision=precision):
+            rounded = call.through(compiled)
+        assert torch.equal(call.through(compiled), before)
+    assert [("8" in x.implementation, x.reason) for x in calls] == [(False, None), (True, None), (False, None)]
+    assert [x.source for x in calls[:2]] == ["search", "search"]
+    assert precision == "fp8" or "fp8" not in calls[1].implementation
+    assert torch.cosine_similarity(rounded.double().flatten(), formula(call).flatten(), 0) > 0.998
+
+
+@pytest.mark.parametrize(
+    ("arch", "dim", "length", "first"),
+    [
+        ("sm90", 128, 8192, "hopper_fp8"),
+        ("sm90", 64, 8192, "native"),
+        ("sm90", 128, 512, "native"),
+        ("sm89", 128, 8192, "native"),
+    ],
+)
+def test_without_a_search_8_bits_need_a_known_gain(arch, dim, length, first):
+    task = under("fp8", task_for(ARCHES[arch], dim, length=length))
+    config = task.defaults()[0]
+    assert config.implementation == first
+    assert task.remark(config) == (None if "8" in first else "8 bits would not speed this call up")
+
+
+@pytest.mark.parametrize(("arch", "precision"), [("sm90", "fp8"), ("sm90", "int8"), ("gfx942", "int8")])
+def test_the_kernels_compile_and_fit(arch, precision):
+    kernels = json.loads(run_compiling("tests.ops.attention.quantised.cross_compile", arch, precision))
+    assert [(kernel["fits"], kernel["matrix"]) for kernel in kernels] == 2 * [(True, True)]
+    assert kernels[1]["spilled"] <= 32 or arch != "sm90"

@@ -1,0 +1,79 @@
+"""Each 8-bit kernel against float64."""
+
+import math
+
+import pytest
+import torch
+
+from tests.ops.attention import layouts
+from tests.ops.attention.oracle import as_mask, formula, holes, noise, random_call, same_bits
+
+BF16 = torch.bfloat16
+
+
+@pytest.mark.parametrize(("q_len", "kv_len"), [(1, 1), (65, 127), (129, 257), (40, 520)])
+def test_ragged_lengths(small, make, q_len, kv_len):
+    small.check(make(q_len, kv_len).map(layouts.cut_from_wider))
+
+
+@pytest.mark.gpu
+def test_many_tiles_and_the_same_bits_each_time(small, make):
+    call = make(3000, 2100, lead=(2, 7))
+    assert same_bits(small.check(call), small.run(call))
+    if "hopper" in small.name:
+        small.check(call, take_turns=False)
+
+
+def test_grouped_heads_and_a_scale(small, make):
+    call = make(40, 150, lead=(2, 4), gqa=True, scale=0.2)
+    small.check(call._replace(k=call.k[:, ::2], v=call.v[:, ::2]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, BF16], ids=str)
+def test_key_masks_hide_whatever_the_keys_hold(small, dtype):
+    keep = holes(2, 1, 1, 520)
+    keep[0, ..., :200], keep[1, ..., 130:] = True, False
+    call = random_call(40, 520, lead=(2, 2), dtype=BF16, dim=128, mask=as_mask(keep, dtype))
+    call = call._replace(k=call.k.masked_fill(~keep.mT, 1e4), v=call.v.masked_fill(~keep.mT, 1e7))
+    small.check(call)
+    assert not small.run(call._replace(mask=as_mask(keep & False, dtype))).any()
+
+
+def test_a_bias_for_each_key(small):
+    call = random_call(40, 300, lead=(1, 2), dtype=BF16, dim=128, mask=noise(1, 2, 1, 300, dtype=BF16))
+    small.check(call)
+    small.check(call._replace(mask=torch.full_like(call.mask, torch.finfo(BF16).min)))
+
+
+@pytest.mark.parametrize(("in_query", "in_key"), [(1, 20), (20, 1), (6, 6)])
+def test_outlier_channels_and_a_common_offset(small, make, in_query, in_key):
+    call = make(130, 400)
+    call.q[..., 3:5] *= in_query
+    call.k[..., 3:5] *= in_key
+    call.v[..., 9] *= 20
+    small.check(call._replace(k=call.k + 30 * noise(call.k.shape[-1], dtype=call.k.dtype, seed=8)))
+
+
+@pytest.mark.parametrize("rising", [False, True])
+def test_scores_that_drift_far_along_the_keys(small, make, rising):
+    call = make(70, 900)
+    call.q[..., 0] = 4
+    call.k[..., 0] = torch.linspace(-1, 1, 900) * 40 * (1 if rising else -1)
+    small.check(call)
+
+
+@pytest.mark.parametrize("size", [0, 1e-20, 1e4, 1e6])
+def test_tiny_and_huge_values(small, size):
+    call = random_call(70, 400, dtype=BF16, dim=128)
+    assert small.check(call._replace(v=call.v * (size or 1), q=call.q * min(size, 1))).isfinite().all()
+    out = small.run(call.map(lambda x: x * size)).double()
+    assert out.isfinite().all()
+    if size > 1:  # Each row then takes one key, though rounding may change which.
+        assert math.isclose(out.norm(), formula(call.map(lambda x: x * size)).norm(), rel_tol=0.1)
+
+
+@pytest.mark.parametrize("name", "qkv")
+def test_a_nan_is_not_hidden(small, make, name):
+    call = make(40, 300)
+    getattr(call, name)[0, 0, 7, 5] = math.nan
+    assert small.run(call)[0, 0, 7, 5].isnan()

@@ -1,0 +1,63 @@
+"""The int8 kernel in plain Triton: one program for each block of query rows, with the usual online softmax."""
+
+import triton
+import triton.language as tl
+
+from torch_tunedops._compat import dot, narrow
+from torch_tunedops.ops.attention.portable import blocks, scores
+from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK, SCALES, key_groups
+
+
+@triton.jit
+def tuned_attention_portable_int8(
+    q_small: tl.tensor,
+    k_small: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    mask: tl.tensor,
+    q_scales: tl.tensor,
+    block_scales: tl.tensor,
+    v_strides: tl.tuple,
+    out_strides: tl.tuple,
+    mask_strides: tl.tuple,
+    mask_step: tl.tensor,
+    sizes: tl.tuple,
+    head_groups: tl.tuple,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    QK_DIM: tl.constexpr,
+    F: tl.constexpr,
+) -> None:
+    _, heads, q_len, kv_len = sizes
+    place, first, _, _ = blocks.locate(tl.program_id(0), None, None, sizes, ROWS, False)
+    matrix, rows = place[1] * heads + place[2], first + tl.arange(0, ROWS)
+    padded_rows = matrix * tl.cdiv(q_len, BLOCK) * BLOCK + rows
+    q = blocks.load(q_small + padded_rows.to(tl.int64) * QK_DIM, None, 1, 0, QK_DIM, QK_DIM)
+    q_scale = tl.load(q_scales + padded_rows)[:, None]
+    first_block = matrix // head_groups[0] * tl.cdiv(kv_len, BLOCK)
+    k_small += first_block.to(tl.int64) * (BLOCK * QK_DIM)
+    v = blocks.matrix(v, v_strides, place, head_groups[0], 0)
+    if F.mask:
+        mask = blocks.matrix(mask, mask_strides, place, 1, 0)
+
+    top, total = tl.full([ROWS], -float("inf"), tl.float32), tl.zeros([ROWS], tl.float32)
+    o = tl.zeros([ROWS, QK_DIM], tl.float32)
+    for start in range(0, kv_len, KEYS):
+        keys = start + tl.arange(0, KEYS)
+        valid = keys < kv_len
+        k = blocks.load(k_small + keys.to(tl.int64) * QK_DIM, None, 1, 0, QK_DIM, QK_DIM)
+        k_scale = tl.load(block_scales + (first_block + start // BLOCK) * SCALES + key_groups(keys))
+        s = tl.dot(q, k.T, out_dtype=tl.int32).to(tl.float32) * k_scale[None, :]
+        block = tl.load(mask + keys * mask_step, valid, 0)[None, :] if F.mask else s
+        s = scores.modify(s, rows[:, None], keys[None, :], block, (q_scale, 0.0, 0.0, 0), F)[0]
+        s = tl.where(valid[None, :], s, -float("inf"))
+
+        raised = tl.maximum(top, tl.max(s, 1))
+        reference = tl.where(raised == -float("inf"), 0.0, raised)
+        e, shrink = tl.exp(s - reference[:, None]), tl.exp(top - reference)
+        top, total = raised, total * shrink + tl.sum(e, 1)
+        values = blocks.load(v + keys * v_strides[3], valid, 1, 0, QK_DIM, QK_DIM)
+        o = dot(narrow(e, values.dtype), values, o * shrink[:, None])
+
+    out_rows = blocks.matrix(out, out_strides, place, 1, 0) + rows * out_strides[3]
+    blocks.store(out_rows, rows < q_len, o * tl.where(total == 0, 0.0, 1 / total)[:, None], 0, QK_DIM)

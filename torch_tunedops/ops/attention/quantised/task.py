@@ -1,0 +1,110 @@
+"""A call under `attention_precision` as a job for the tuner. The exact kernels stay among its candidates."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from torch_tunedops._settings import current
+from torch_tunedops.ops import tasks
+from torch_tunedops.ops.attention import task as exact
+from torch_tunedops.ops.attention.problem import Problem
+from torch_tunedops.ops.attention.quantised import hopper_plan, operands, portable_plan
+from torch_tunedops.ops.attention.trial import AttentionTrial, Bound
+from torch_tunedops.tuning.contract import Config, Key
+from torch_tunedops.tuning.launch import Launch
+
+KERNELS: dict[str, ModuleType] = {
+    hopper_plan.FP8: hopper_plan,
+    hopper_plan.INT8: hopper_plan,
+    portable_plan.NAME: portable_plan,
+}
+SHORTEST = 1024
+"""With fewer rows or keys, rounding them takes longer than it saves."""
+
+_SURE_LENGTH = 4096
+_ALLOWANCES = {hopper_plan.FP8: 0.06, hopper_plan.INT8: 0.03, portable_plan.NAME: 0.03}
+_NO_FASTER = "8 bits would not speed this call up"
+
+
+def describe(*args: Any) -> exact.AttentionTask:
+    return under(current().attention_precision, exact.describe(*args))
+
+
+def under(precision: str, task: exact.AttentionTask) -> exact.AttentionTask:
+    if precision == "exact":
+        return task
+    p = task.problem
+    short = min(p.q_len, p.kv_len) < SHORTEST and not task.arch.is_interpreter
+    if reason := operands.obstacle(p) or (_NO_FASTER if short else None):
+        return replace(task, why_exact=reason)
+    return QuantisedTask(p, task.arch, task.device, task.out_shape, task.out_strides, _NO_FASTER, precision)
+
+
+@dataclass(frozen=True)
+class QuantisedTask(exact.AttentionTask):
+    precision: str = "int8"
+
+    @property
+    def _exact(self) -> exact.AttentionTask:
+        return exact.AttentionTask(self.problem, self.arch, self.device, self.out_shape, self.out_strides)
+
+    def key(self) -> Key:
+        return {**super().key(), "kind": self.precision}
+
+    def fingerprint(self) -> str:
+        return super().fingerprint() + tasks.fingerprint("ops/attention/quantised")
+
+    def remark(self, config: Config) -> str | None:
+        return None if config.implementation in KERNELS else self.why_exact
+
+    def accepts(self, config: Config) -> bool:
+        if config.implementation == hopper_plan.FP8 and self.precision != "fp8":
+            return False
+        return tasks.runs(KERNELS, config, self.problem, self.arch) or self._exact.accepts(config)
+
+    def defaults(self) -> list[Config]:
+        """With no measurement, 8 bits go first only for the calls that they are known to speed up."""
+        p, small, full = self.problem, self._small(False), self._exact.defaults()
+        gains = hopper_plan.covers(p, self.arch) and p.qk_dim == 128 and min(p.q_len, p.kv_len) >= _SURE_LENGTH
+        return [*small, *full] if gains or self.arch.is_interpreter else [*full, *small]
+
+    def candidates(self, exhaustive: bool) -> list[Config]:
+        full = [] if self.arch.is_interpreter else self._exact.candidates(exhaustive)
+        return [*self._small(exhaustive), *full]
+
+    def refinements(self) -> list[Config]:
+        return []
+
+    def trial(self) -> AttentionTrial:
+        return AttentionTrial(self.problem, self.arch, self.device, self, _ALLOWANCES)
+
+    def launches_for(self, problem: Problem, config: Config) -> list[Launch]:
+        name = config.implementation
+        if name not in KERNELS:
+            return super().launches_for(problem, config)
+        return KERNELS[name].launches(problem, self.arch, config.as_dict(), name == hopper_plan.FP8)
+
+    def bind(self, problem: Problem, config: Config) -> Bound:
+        if config.implementation not in KERNELS:
+            return super().bind(problem, config)
+        quantise, attend = (x.bind(self.arch.target, self.device) for x in self.launches_for(problem, config))
+        fp8 = config.implementation == hopper_plan.FP8
+
+        def launch(query: torch.Tensor, *others: torch.Tensor | None) -> None:
+            tensors = (query, *others, *operands.allocate(problem, fp8, query))
+            quantise(*tensors)
+            attend(*tensors)
+
+        return launch
+
+    def _small(self, exhaustive: bool) -> list[Config]:
+        if hopper_plan.covers(self.problem, self.arch):
+            names = (hopper_plan.FP8, hopper_plan.INT8)
+            configs = [config for name in names for config in hopper_plan.candidates(name, exhaustive)]
+        else:
+            configs = portable_plan.candidates(self.problem, self.arch, exhaustive)
+        return list(filter(self.accepts, configs))
