@@ -43,7 +43,7 @@ Tensor attend(Tensor query, const Tensor& key, const Tensor& value, Tensor mask,
   // Fused kernels divide by the share that is kept.
   if (dropout_p == 1) return attend(query, key, value, mask, 0, is_causal, scale, enable_gqa).mul(0);
 
-  if (is_causal && scale && *scale <= 0) {  // Fused kernels scale their -inf too.
+  if (scale && *scale <= 0) {  // Fused kernels scale their -inf too, and cuDNN its maximum.
     query = *scale < 0 ? query.neg() : query.mul(0);
     scale = *scale < 0 ? -*scale : 1.0;
   }

@@ -5,7 +5,7 @@ import torch
 
 import torch_tunedops as tt
 from tests.ops.attention.oracle import Call, assert_right, formula, holes, noise, random_call
-from torch_tunedops.ops.attention import training
+from torch_tunedops.ops.attention import native, training
 
 pytestmark = pytest.mark.usefixtures("untuned")
 flash_attn = torch.ops.tuned.flash_attn
@@ -68,6 +68,19 @@ def test_gradients(attend, options):
     found = torch.autograd.grad(call.through(attend), call[:3], upstream)
     for actual, exact in zip(found, torch.autograd.grad(formula(call), call[:3], upstream.double()), strict=True):
         assert_close(actual, exact)
+
+
+@pytest.mark.parametrize("scale", [-1.0, 0.0])
+@pytest.mark.parametrize("mask", [None, holes(1, 72)], ids=["plain", "masked"])
+@pytest.mark.parametrize("needs_gradients", [False, True])
+def test_pytorch_is_given_only_positive_scales(monkeypatch, scale, mask, needs_gradients):
+    """cuDNN returns NaN for the others."""
+    given, sdpa = [], native.pytorch_sdpa
+    monkeypatch.setattr(native, "pytorch_sdpa", lambda *args, **kw: given.append(kw["scale"]) or sdpa(*args, **kw))
+    call = random_call(mask=mask, scale=scale).map(lambda x: x.requires_grad_(needs_gradients))
+    with tt.settings(native="always"):
+        assert_close(call.through(flash_attn).detach(), formula(call).detach())
+    assert given == [1.0]
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -21,7 +21,7 @@ def attention(
     enable_gqa: bool,
 ) -> torch.Tensor:
     """Differentiable, and laid out as PyTorch chooses."""
-    if is_causal and scale is not None and scale <= 0:  # Fused kernels scale their -inf too.
+    if scale is not None and scale <= 0:  # Fused kernels scale their -inf too, and cuDNN its maximum.
         query, scale = (-query, -scale) if scale else (query * 0, 1.0)
     if attn_mask is not None and attn_mask.dim() < 2:
         attn_mask = attn_mask.reshape(1, attn_mask.numel())
@@ -70,7 +70,7 @@ def infer(
     enable_gqa: bool,
 ) -> torch.Tensor:
     """`attention` with our kernels' arguments."""
-    if is_causal or attn_mask is not None:
+    if is_causal or attn_mask is not None or (scale is not None and scale <= 0):
         return attention(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa)
     return pytorch_sdpa(query, key, value, scale=scale, enable_gqa=enable_gqa)
 
