@@ -58,9 +58,9 @@ def takes(
         return True
     # Elsewhere PyTorch's fused kernels are ahead of the portable ones, or are not known to be behind. Its other kernel
     # is slow and keeps every score, but only it has the gradients of a row that a huge bias hides.
-    quick = query.dtype in HALVES or arch.vendor == "nvidia"
-    call = (query, key, value, mask, 0.0, is_causal, enable_gqa)
-    return quick and (mask is None or mask.dtype == torch.bool) and not _is_fused(cuda.SDPAParams(*call))
+    if query.dtype not in HALVES or (mask is not None and mask.dtype != torch.bool):
+        return False
+    return not _is_fused(cuda.SDPAParams(query, key, value, mask, 0.0, is_causal, enable_gqa))
 
 
 def attend(

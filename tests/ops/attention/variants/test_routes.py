@@ -33,6 +33,7 @@ CALLS = {
     "learnt mask": (False, dict(mask=empty(4096, requires_grad=True))),
     "broadcast keys": (False, dict(key=LARGE[:1].expand(LARGE.shape))),
     "float32": (False, dict.fromkeys(("query", "key", "value"), LARGE.float())),
+    "float32 in five dims": (False, dict.fromkeys(("query", "key", "value"), LARGE[None].float())),
     "wide": (False, dict.fromkeys(("query", "key", "value"), empty(2, 24, 4096, 256))),
 }
 

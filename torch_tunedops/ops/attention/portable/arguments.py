@@ -23,6 +23,7 @@ class Features:
         has_low, has_high: a row's keys are bounded on the left, and on the right.
         causal: the right bound is the diagonal itself.
         tf32x3: a product in float32 is three of its operands' halves in TF32, which NVIDIA's matrix units take.
+            They truncate their sums, which the backward pass cannot afford over more than 64 columns.
         value_shift: where the second of two forward programs starts in the value's columns, or 0.
     """
 
@@ -60,7 +61,7 @@ def features(p: Problem, arch: Arch, backward: bool = False) -> Features:
         alibi=v.slope_stride is not None,
         dropout=v.dropout > 0,
         packed=v.sequences > 0,
-        tf32x3=p.dtype == torch.float32 and arch.vendor == "nvidia",
+        tf32x3=p.dtype == torch.float32 and arch.vendor == "nvidia" and not (backward and max(p.qk_dim, p.v_dim) > 64),
         value_shift=p.v_dim - p.value_part,
     )
 

@@ -26,6 +26,7 @@ COMPILER_OPTIONS = vendor_options.LEGAL
 
 _PREFERRED = [(128, 64, 8, 3), (64, 64, 4, 2), (128, 32, 8, 3), (64, 32, 4, 2), (64, 32, 8, 2), (32, 32, 4, 1)]
 _SMALLEST = (16, 16, 4, 1)
+_MOST_UNROLLED = 2048  # Multiplications for each thread.
 
 
 def covers(problem: Backward, arch: Arch) -> bool:
@@ -40,8 +41,18 @@ def fits(problem: Backward, arch: Arch, options: Mapping[str, Any]) -> bool:
     width = sum(_widths(problem, arch))
     accumulators = owned * (width + 2 * step) / (arch.wave_size * warps)
     staged = problem.forward.dtype.itemsize * width * (owned + step * stages)
+    # Without the matrix units a product is unrolled. A larger one spills, and takes minutes and gigabytes to compile.
+    if _multiplies_one_by_one(problem, arch) and owned * step * width > _MOST_UNROLLED * arch.wave_size * warps:
+        return False
     most = 64 if arch.vendor == "amd" and not arch.has_mfma else 192
     return bool(accumulators <= most and staged <= arch.shared_memory)
+
+
+def _multiplies_one_by_one(problem: Backward, arch: Arch) -> bool:
+    p = problem.forward
+    if p.dtype != torch.float32 or arch.is_interpreter or arch.has_mfma:
+        return False
+    return not arguments.features(p, arch, backward=True).tf32x3
 
 
 def candidates(problem: Backward, arch: Arch, exhaustive: bool) -> list[Config]:
