@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from torch_tunedops._settings import current
 from torch_tunedops.arch import detect
 from torch_tunedops.ops.attention.functional import scaled_dot_product_attention
 from torch_tunedops.ops.attention.op import dispatcher
@@ -21,8 +22,7 @@ __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"]
 
 _OVERRIDE = "optimized_attention_override"
 
-# ComfyUI's own bookkeeping, and a permission to quantise, which our kernels do not use.
-_IMMATERIAL = ("transformer_options", "_inside_attn_wrapper", "low_precision_attention")
+_IMMATERIAL = ("transformer_options", "_inside_attn_wrapper")  # ComfyUI's own bookkeeping.
 
 
 class AttentionOverride:
@@ -56,12 +56,16 @@ def _attend(
     *unknown: Any,
     scale: float | None = None,
     enable_gqa: bool = False,
+    low_precision_attention: bool = True,
     **others: Any,
 ) -> torch.Tensor | str:
     """Take the arguments of ComfyUI's attention functions, and return their result or the reason for declining."""
     strange = [name for name in others if name not in _IMMATERIAL]
     if unknown or strange:
         return f"the node does not know the argument {strange[0] if strange else 'after skip_output_reshape'}"
+    # A graph reads the setting only when it runs.
+    if not low_precision_attention and (torch.compiler.is_compiling() or current().attention_precision != "exact"):
+        return "the model forbids 8 bits in this call"
     if not all(isinstance(x, torch.Tensor) and x.dim() == (4 if skip_reshape else 3) and x.numel() for x in (q, k, v)):
         return "q, k and v are empty, or not of the rank that skip_reshape implies"
     if reason := _beyond_the_kernels(q, k, v, mask):

@@ -40,26 +40,20 @@ def test_one_graph_follows_the_setting_and_each_precision_has_its_own_search(pre
         with tt.settings(attention_precision=precision):
             rounded = call.through(compiled)
         assert torch.equal(call.through(compiled), before)
-    assert [("8" in x.implementation, x.reason) for x in calls] == [(False, None), (True, None), (False, None)]
+    assert [("8" in x.implementation, x.reason) for x in calls[::2]] == 2 * [(False, None)]
+    # On a GPU the exact kernels are in the race too.
+    lost = device != "cpu" and calls[1].reason == "8 bits are not known to speed this call up"
+    assert ("8" in calls[1].implementation and calls[1].reason is None) != lost
     assert [x.source for x in calls[:2]] == ["search", "search"]
     assert precision == "fp8" or "fp8" not in calls[1].implementation
     assert torch.cosine_similarity(rounded.double().flatten(), formula(call).flatten(), 0) > 0.998
 
 
-@pytest.mark.parametrize(
-    ("arch", "dim", "length", "first"),
-    [
-        ("sm90", 128, 8192, "hopper_fp8"),
-        ("sm90", 64, 8192, "native"),
-        ("sm90", 128, 512, "native"),
-        ("sm89", 128, 8192, "native"),
-    ],
-)
-def test_without_a_search_8_bits_need_a_known_gain(arch, dim, length, first):
-    task = under("fp8", task_for(ARCHES[arch], dim, length=length))
-    config = task.defaults()[0]
-    assert config.implementation == first
-    assert task.remark(config) == (None if "8" in first else "8 bits would not speed this call up")
+@pytest.mark.parametrize(("arch", "length"), [("sm90", 8192), ("sm90", 512), ("sm89", 8192)])
+def test_without_a_search_a_call_stays_exact(arch, length):
+    task = under("fp8", task_for(ARCHES[arch], 128, length=length))
+    assert task.defaults()[0].implementation == "native"
+    assert task.remark(task.defaults()[0]) == "8 bits are not known to speed this call up"
 
 
 @pytest.mark.parametrize(("arch", "precision"), [("sm90", "fp8"), ("sm90", "int8"), ("gfx942", "int8")])

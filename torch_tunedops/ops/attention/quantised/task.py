@@ -25,9 +25,8 @@ KERNELS: dict[str, ModuleType] = {
 SHORTEST = 1024
 """With fewer rows or keys, rounding them takes longer than it saves."""
 
-_SURE_LENGTH = 4096
 _ALLOWANCES = {hopper_plan.FP8: 0.06, hopper_plan.INT8: 0.03, portable_plan.NAME: 0.03}
-_NO_FASTER = "8 bits would not speed this call up"
+_NO_FASTER = "8 bits are not known to speed this call up"
 
 
 def describe(*args: Any) -> exact.AttentionTask:
@@ -67,10 +66,9 @@ class QuantisedTask(exact.AttentionTask):
         return tasks.runs(KERNELS, config, self.problem, self.arch) or self._exact.accepts(config)
 
     def defaults(self) -> list[Config]:
-        """With no measurement, 8 bits go first only for the calls that they are known to speed up."""
-        p, small, full = self.problem, self._small(False), self._exact.defaults()
-        gains = hopper_plan.covers(p, self.arch) and p.qk_dim == 128 and min(p.q_len, p.kv_len) >= _SURE_LENGTH
-        return [*small, *full] if gains or self.arch.is_interpreter else [*full, *small]
+        """Precision is given up only for a gain that was measured. The interpreter is there to show the rounding."""
+        small, full = self._small(False), self._exact.defaults()
+        return [*small, *full] if self.arch.is_interpreter else [*full, *small]
 
     def candidates(self, exhaustive: bool) -> list[Config]:
         full = [] if self.arch.is_interpreter else self._exact.candidates(exhaustive)
