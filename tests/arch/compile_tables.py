@@ -12,7 +12,8 @@ import torch
 
 from tests.ops.attention.cross_compile import ARCHES, inspect, task_for
 from torch_tunedops.arch import load
-from torch_tunedops.ops.attention.problem import MAX_HEAD_DIM, split_dim
+from torch_tunedops.ops.attention.problem import MAX_HEAD_DIM, Variant, split_dim
+from torch_tunedops.ops.attention.variants.task import ForwardTask
 from torch_tunedops.tuning.contract import Config
 
 OP = "flash_attn"
@@ -29,6 +30,11 @@ def config_of(row):
     return Config(row.implementation, row.options)
 
 
+def _with_dropout(task):
+    problem = replace(task.problem, variant=Variant(dropout=0.1), fusable=False)
+    return ForwardTask(problem, task.arch, task.device, task.out_shape, task.out_strides)
+
+
 def heaviest_calls(arch, row):
     """Yield the heaviest call that `row` matches for each pair of head dims, from the widest pair down."""
 
@@ -39,10 +45,11 @@ def heaviest_calls(arch, row):
     aligned = allowed("aligned", [True, False])[0]
     widths = range(MAX_HEAD_DIM, 0, -8)
     pairs = itertools.product(allowed("qk_dim", widths), allowed("v_dim", widths))
-    pairs = sorted((pair for pair in pairs if (pair[0] == pair[1]) == (row.kind == "default")), key=sum, reverse=True)
+    unequal = row.kind == "unequal_dims"
+    pairs = sorted((pair for pair in pairs if (pair[0] != pair[1]) == unequal), key=sum, reverse=True)
     sizes = [2**power for power in (*range(12, -1, -1), *range(13, 25))]
     fixed = {
-        "dtype": getattr(torch, allowed("dtype", ["bfloat16", "float16"])[0]),
+        "dtype": getattr(torch, "float32" if row.kind == "fp32" else allowed("dtype", ["bfloat16", "float16"])[0]),
         "causal": allowed("causal", [True, False])[0],
         "q_len": allowed("q_len", sizes)[0],
         "length": allowed("kv_len", sizes)[0],
@@ -55,6 +62,7 @@ def heaviest_calls(arch, row):
         fixed["mask_aligned"] = allowed("mask_aligned", [True, False])[0]
     for qk_dim, v_dim in pairs:
         tasks = (task_for(arch, qk_dim, v_dim=v_dim, mask=mask, **fixed) for mask in MASKS)
+        tasks = map(_with_dropout, tasks) if row.kind == "dropout" else tasks
         yield from itertools.islice((task for task in tasks if row.matches(task.key())), 1)
 
 
@@ -69,8 +77,8 @@ def compile_table(name):
             continue
         p = task.problem
         # Head dims of 256 and 248 take the same tiles as 256 and 256, so one kernel stands for both rows.
-        tiles = (split_dim(p.qk_dim), split_dim(p.v_dim))
-        kernel = (config, tiles, p.dtype, p.mask_kind, p.mask_dtype, p.mask_aligned, p.causal, p.aligned)
+        tiles = (split_dim(p.qk_dim), split_dim(p.value_part))
+        kernel = (config, tiles, p.dtype, p.variant, p.mask_kind, p.mask_dtype, p.mask_aligned, p.causal, p.aligned)
         if kernel not in compiled:
             compiled[kernel] = inspect(task, config) | {"dims": [p.qk_dim, p.v_dim], "mask": p.mask_kind}
         found[number] = compiled[kernel]

@@ -147,4 +147,4 @@ def test_a_damaged_file_warns_once_and_is_read_again(data, compiles, choose, nam
     assert choose(arch) == (found, [])
     path.write_text(text)
     assert arch.facts == load(damaged).facts
-    assert lookup(arch, "flash_attn", {"kind": "fp32"})
+    assert lookup(arch, "flash_attn", {"kind": "fp32", "native": "any"})

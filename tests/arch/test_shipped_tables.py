@@ -6,12 +6,14 @@ import re
 from dataclasses import replace
 
 import pytest
+import torch
 
 from tests.arch.compile_tables import OP, config_of, heaviest_calls, our_rows
 from tests.ops.attention.cross_compile import ARCHES, task_for
 from tests.subprocesses import ROOT, run_compiling
 from torch_tunedops.arch import Row, load, lookup, shipped
 from torch_tunedops.arch.table_format import KINDS
+from torch_tunedops.ops.attention.survey import backward_regions
 from torch_tunedops.tuning.contest import HARMLESS_SPILL
 
 NVIDIA = ["sm80", "sm86", "sm89", "sm90", "sm100", "sm120"]
@@ -42,18 +44,24 @@ def test_every_architecture_has_a_file():
 
 
 @pytest.mark.parametrize("name", shipped())
-def test_each_kind_has_entries_and_those_without_a_kernel_name_pytorch(name):
+def test_each_kind_has_entries_and_those_that_nobody_timed_name_pytorch(name):
     forward, backward = load(name).ops[OP], load(name).ops["flash_attn_backward"]
     assert {row.kind for row in forward} == set(KINDS)
-    uncovered = [row for row in forward if row.kind in ("dropout", "fp32") or name not in ARCHES]
-    assert {row.implementation for row in uncovered} == {row.implementation for row in backward} == {"native"}
+    others = [*(row for row in forward if row.kind in ("dropout", "fp32") or name not in ARCHES), *backward]
+    assert {row.implementation for row in others if row.origin != "measured"} == {"native"}
 
 
 @pytest.mark.parametrize("name", ARCHES)
 def test_no_entry_serves_another_kind(name):
     for task, kind in itertools.product(calls(ARCHES[name]), ("dropout", "fp32")):
-        rows = lookup(task.arch, OP, {**task.key(), "kind": kind})
-        assert {(row.kind, row.implementation) for row in rows} == {(kind, "native")}
+        assert {row.kind for row in lookup(task.arch, OP, {**task.key(), "kind": kind})} == {kind}
+
+
+def test_hoppers_table_has_a_kernel_for_each_surveyed_backward_call():
+    for region in backward_regions(ARCHES["sm90"], torch.device("meta")):
+        for task in region.tasks:
+            rows = lookup(task.arch, "flash_attn_backward", task.key())
+            assert any(row.origin == "measured" and task.accepts(config_of(row)) for row in rows), task.key()
 
 
 @pytest.mark.parametrize("name", ARCHES)
@@ -108,9 +116,11 @@ def test_every_row_fits_uses_matrix_instructions_and_spills_little(compiled, nam
 @pytest.mark.parametrize(
     ("when", "kind", "expected"),
     [
-        ({}, "default", (256, 256, "dense", "float32", True)),
+        ({}, "default", (512, 512, "dense", "float32", True)),
         ({"qk_dim": {"max": 96}, "mask": "none", "causal": False}, "default", (96, 96, "none", "none", False)),
-        ({"kernels": "hopper+portable", "v_dim": {"max": 128}}, "unequal_dims", (256, 128, "key", "float32", True)),
+        ({"kernels": "hopper+portable", "v_dim": {"max": 128}}, "unequal_dims", (512, 128, "key", "float32", True)),
+        ({"qk_dim": {"max": 64}}, "fp32", (64, 64, "dense", "float32", True)),
+        ({"v_dim": {"max": 128}, "mask": "none"}, "dropout", (128, 128, "none", "none", True)),
     ],
 )
 def test_a_row_is_compiled_for_the_heaviest_call_that_it_serves(when, kind, expected):

@@ -57,32 +57,34 @@ def fits(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> bool:
     return registers <= _TILE_REGISTERS[options["warpgroups"]] and _shared(problem, options, 1) <= arch.shared_memory
 
 
-def _buffers_output(problem: Problem) -> bool:
-    return problem.v_dim <= 192 and problem.qk_dim <= 256
+def _buffers_output(problem: Problem, options: Mapping[str, Any]) -> bool:
+    """A wide value leaves room either for the buffer, which short calls need, or for more keys."""
+    return problem.v_dim <= (256 if options["keys"] == 32 else 192) and problem.qk_dim <= 256
 
 
 def _shared(problem: Problem, options: Mapping[str, Any], q_stages: int) -> int:
     qk_width, v_width = sum(split_dim(problem.qk_dim)), sum(split_dim(problem.value_part))
-    tiles = options["warpgroups"] * ROWS * (q_stages * qk_width + v_width * _buffers_output(problem))
+    tiles = options["warpgroups"] * ROWS * (q_stages * qk_width + v_width * _buffers_output(problem, options))
     return int(2 * (tiles + options["stages"] * options["keys"] * (qk_width + v_width)) + _SMALL_BUFFERS)
 
 
 def candidates(problem: Problem, arch: Arch, exhaustive: bool) -> list[Config]:
     """The short list does not depend on the lengths, so that a new length compiles nothing.
 
-    It keeps to the widest key block that fits. Narrower ones can tie on a search's tame scores, but lose on wild ones.
+    It keeps to the widest key block that fits, with an output buffer and without. Narrower ones can tie on a search's
+    tame scores, but lose on wild ones.
     """
     space = [dict(zip(OPTIONS, values, strict=True)) for values in itertools.product(*OPTIONS.values())]
     space = [options for options in space if fits(problem, arch, options)]
-    widest = max((options["keys"] for options in space), default=0)
-    space = [options for options in space if options["keys"] == widest]
+    widest = {_buffers_output(problem, o): o["keys"] for o in sorted(space, key=lambda o: o["keys"])}
+    space = [options for options in space if options["keys"] in widest.values()]
     space.sort(
         key=lambda o: (o["take_turns"], o["warpgroups"], o["q_in_registers"], -abs(o["stages"] - 3)), reverse=True
     )
     if not exhaustive:
-        kinds: dict[tuple[int, int], dict[str, Any]] = {}
+        kinds: dict[tuple[int, ...], dict[str, Any]] = {}
         for options in space:
-            kinds.setdefault((options["warpgroups"], options["q_in_registers"]), options)
+            kinds.setdefault((options["warpgroups"], options["q_in_registers"], options["keys"]), options)
         space = list(kinds.values())
     return [Config.of(NAME, **options) for options in space]
 
@@ -96,7 +98,7 @@ def launch(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> Launch:
 
     def pieces(name: str, tensor: int, strides: Strides, shape: tuple[int, int, int], rows: int) -> dict[str, Any]:
         widths = split_dim(p.value_part if name in "vo" else p.qk_dim)
-        if name == "o" and not _buffers_output(p):
+        if name == "o" and not _buffers_output(p, options):
             widths = (0, 0)
         return {
             f"{name}_{piece}": descriptors.blocks(p, tensor, strides, shape, (rows, width)) if width else None
