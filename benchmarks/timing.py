@@ -97,6 +97,7 @@ def _batch(call: Callable[[], object], effort: Effort, device: str) -> _Batch:
     """Put enough calls in one graph that the host's time to launch it is hidden."""
     run, calls = call, 1
     if device == "cuda":
+        call()  # A dispatcher keeps plans for only so many settings and forced configs.
         calls = max(1, min(MAX_CALLS_PER_GRAPH, int(GRAPH_MS / ms_per_run(call, 1, device))))
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):

@@ -136,6 +136,26 @@ OTHER = (
     Case("CLIP, causal", (1, 12, 77, 77, 64), FP16, causal=True),
 )
 
+# No kernel, table or option is tuned on these. Whoever tunes on one must replace it.
+UNSEEN = (
+    Case("SD1.5, 768 x 768", (2, 8, 9216, 9216, 40), FP16),
+    Case("SD2.1, 768 x 768", (2, 5, 9216, 9216, 64), FP16),
+    Case("SDXL self, 1152 x 896, batch 8", (8, 10, 4032, 4032, 64), FP16),
+    Case("SDXL cross, 1344 x 768, batch 8", (8, 20, 1008, 77, 64), FP16),
+    Case("SD3.5 medium, 768 x 768", (2, 24, 2637, 2637, 64), BF16, head_major="qkv"),
+    Case("LTX-Video, 121 frames of 768 x 512", (2, 32, 6144, 6144, 64), BF16),
+    Case("PixArt, 512 x 512, batch 8", (8, 16, 1024, 1024, 72), FP16),
+    Case("Hunyuan-DiT", (2, 16, 4096, 4096, 88), FP16),
+    Case("Lumina 2", (1, 24, 4352, 4352, 96), BF16),
+    Case("FLUX.1, 512 x 512, batch 4", (4, 24, 1536, 1536, 128), BF16),
+    Case("Wan 2.2 5B, 121 frames of 1280 x 704", (1, 24, 27280, 27280, 128), BF16),
+    Case("AuraFlow", (2, 12, 4360, 4360, 256), FP16),
+    Case("Temporal, AnimateDiff, D=40", (8192, 8, 16, 16, 40), FP16),
+    Case("Temporal, AnimateDiff, D=80", (2048, 8, 16, 16, 80), FP16),
+    Case("Temporal, SVD, 14 frames", (4608, 10, 14, 14, 64), FP16),
+    Case("Temporal, SVD, 25 frames", (18432, 5, 25, 25, 64), FP16),
+)
+
 CAUSAL = Case("Causal, batch 2", (2, 32, 4096, 4096, 128), BF16, causal=True)
 VAE = Case("VAE, bf16", (1, 1, 16384, 16384, 512), BF16)
 KINDS = (

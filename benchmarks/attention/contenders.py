@@ -42,6 +42,9 @@ LABELS = {
     "default": "Default setting",
     "int8": "int8",
     "fp8": "fp8",
+    "forced int8": "int8, forced",
+    "forced fp8": "fp8, forced",
+    "unmasked": "Ours without the mask",
 }
 
 

@@ -44,6 +44,7 @@ def measure(case: SparseCase, device: str, *, effort: Effort) -> Json:
     entries = passes.compare(runnables, _error(tensors, rule), effort, device)
     for entry in entries.values():
         passes.add_speedup(entry, entries.get("flex", {}))
+        passes.add_rate(entry, case.flops * (1 + passes.BACKWARD_WORK * case.trained))
     return {"window": list(case.window), "lengths": list(case.lengths), "contenders": entries}
 
 

@@ -14,6 +14,9 @@ from benchmarks.timing import Effort, Runnable, race, summary
 
 Tensor = torch.Tensor
 
+BACKWARD_WORK = 2.5
+"""Five products, beside the forward pass's two."""
+
 
 def query_gradient(attention: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, grad: Tensor) -> Tensor:
     """Compute all three gradients, and return the first."""
@@ -53,6 +56,11 @@ def compare(
     for name, samples in race(working, effort, device).items():
         entries[name] |= summary(samples)
     return entries
+
+
+def add_rate(entry: Json, flops: float) -> None:
+    if "us" in entry:
+        entry["tflops"] = flops / entry["us"] / 1e6
 
 
 def add_speedup(entry: Json, baseline: Json) -> None:

@@ -6,11 +6,14 @@ from collections.abc import Callable
 
 from benchmarks.attention import targets
 from benchmarks.attention.contenders import LABELS
+from benchmarks.attention.precision import PRECISIONS
 from benchmarks.attention.speed import mean_speedup
 from benchmarks.report import Report, mebibytes
 from benchmarks.results import Json
 from benchmarks.verdicts import values
 from torch_tunedops.cli.table import table
+
+_SHARE = "Of the matmul rate"
 
 
 def _kernel(entry: Json, *, options: bool = True) -> str:
@@ -20,8 +23,26 @@ def _kernel(entry: Json, *, options: bool = True) -> str:
     return " ".join([entry.get("implementation", ""), *(f"{name}={value}" for name, value in config.items())])
 
 
+def _remark(name: str, entry: Json) -> str:
+    """Say so where a contender's kernel is not what its name suggests."""
+    kernel = entry.get("implementation", "")
+    notes = ["PyTorch's"] * (kernel == "native")
+    if name in PRECISIONS and name not in kernel:
+        notes.insert(0, next((f"ran in {other}" for other in PRECISIONS if other in kernel), "stayed exact"))
+    return f" ({', '.join(notes)})" if notes else ""
+
+
+def _share(row: Json, entry: Json) -> str:
+    return f"{entry['tflops'] / row['matmul_tflops']:.0%}" if "matmul_tflops" in row else "n/a"
+
+
+def _with_rate(rows: list[Json], *tables: str) -> str:
+    rate = rows[0].get("matmul_tflops")
+    return "\n\n".join([*([f"The matmul rate is {rate:.0f} TFLOP/s."] if rate else []), *tables])
+
+
 def _speed(rows: list[Json]) -> str:
-    return f"{_speedups(rows)}\n\n{_details(rows)}"
+    return _with_rate(rows, _speedups(rows), _details(rows))
 
 
 def _speedups(rows: list[Json]) -> str:
@@ -32,8 +53,7 @@ def _speedups(rows: list[Json]) -> str:
         line = [row["name"], ", ".join(map(str, row["shape"])), f"{time[0]:.1f}" if time else "n/a"]
         for name in names:
             speedup = values([row], name, "speedup")
-            native = row["contenders"].get(name, {}).get("implementation") == "native"
-            line.append(f"{speedup[0]:.2f}x" + " (PyTorch's)" * native if speedup else "n/a")
+            line.append(f"{speedup[0]:.2f}x" + _remark(name, row["contenders"][name]) if speedup else "n/a")
         lines.append(line)
     if len(rows) > 1:
         means = filter(None, (mean_speedup(rows, name) for name in names))
@@ -50,6 +70,7 @@ def _details(rows: list[Json]) -> str:
             f"{entry['us']:.1f}",
             f"{entry['spread']:.1%}",
             f"{entry['tflops']:.0f}",
+            _share(row, entry),
             f"{entry['error']['relative_l2']:.2e}",
             f"{entry['error']['max_abs']:.2e}",
             mebibytes(entry["extra_bytes"]),
@@ -59,8 +80,27 @@ def _details(rows: list[Json]) -> str:
         for name, entry in row["contenders"].items()
         if "us" in entry
     ]
-    header = ["Call", "Contender", "µs", "Spread", "TFLOP/s", "Relative L2 error", "Max error", "Extra MiB", "Kernel"]
-    return table(header, lines)
+    header = ["Call", "Contender", "µs", "Spread", "TFLOP/s", _SHARE, "Relative L2 error", "Max error", "Extra MiB"]
+    return table([*header, "Kernel"], lines)
+
+
+def _mask(rows: list[Json]) -> str:
+    return _with_rate(rows, _details(rows))
+
+
+def _precision(rows: list[Json]) -> str:
+    def cosine(entry: Json) -> str:
+        return f"{entry['error']['cosine']:.5f}" if "cosine" in entry.get("error", {}) else "n/a"
+
+    def outcome(entry: Json) -> str:
+        return f"{entry['us']:.1f}" if "us" in entry else entry.get("refused") or f"FAILED: {entry['failure']}"
+
+    names = [name for name in LABELS if any(name in row["contenders"] for row in rows)]
+    cosines = [[row["name"], *(cosine(row["contenders"].get(name, {})) for name in names)] for row in rows]
+    parts = [_speed(rows), table(["Cosine similarity to float64", *(LABELS[name] for name in names)], cosines)]
+    if lines := [[row["name"], x["name"], outcome(x), cosine(x)] for row in rows for x in row.get("candidates", ())]:
+        parts.append(table(["Call", "Forced candidate", "µs", "Cosine similarity"], lines))
+    return "\n\n".join(parts)
 
 
 def _host(rows: list[Json]) -> str:
@@ -117,6 +157,7 @@ def _passes(rows: list[Json], error: str, *, options: bool = False) -> str:
             f"{entry['us']:.1f}",
             f"{entry['speedup']:.3f}x" if "speedup" in entry else "n/a",
             f"{entry['spread']:.1%}",
+            _share(row, entry),
             f"{entry['error']['relative_l2']:.2e}" if "error" in entry else "n/a",
             mebibytes(entry["extra_bytes"]),
             _kernels(entry, options=options),
@@ -125,7 +166,8 @@ def _passes(rows: list[Json], error: str, *, options: bool = False) -> str:
         for name, entry in row["contenders"].items()
         if "us" in entry
     ]
-    return table(["Call", "Contender", "µs", "Speed", "Spread", error, "Extra MiB", "Kernels"], lines)
+    header = ["Call", "Contender", "µs", "Speed", "Spread", _SHARE, error, "Extra MiB", "Kernels"]
+    return _with_rate(rows, table(header, lines))
 
 
 def _training(rows: list[Json]) -> str:
@@ -143,17 +185,19 @@ def _growth(rows: list[Json]) -> str:
 
 _SECTIONS: dict[str, tuple[str, Callable[[list[Json]], str]]] = {
     "headline": ("The headline set", _speed),
+    "mask": ("Our kernel with a mask and without", _mask),
     "wild": ("Scores scaled by 60", _speed),
     "host": ("Host time of a warm call", _host),
     "memory": ("Memory beyond the output", _memory),
     "hunyuan": ("HunyuanVideo's masked call", _speed),
     "search": ("Search time", _search),
     "other": ("Other shapes", _speed),
+    "unseen": ("Shapes that nothing was tuned on", _speed),
     "training": ("Forward and backward, and backward alone", _training),
     "growth": ("Memory of forward and backward", _growth),
     "kinds": ("Causal, wide heads and float32", _speed),
     "flex": ("Windows and packed sequences beside FlexAttention", _flex),
-    "precision": ("8 bits, with their rounding pass", _speed),
+    "precision": ("8 bits, with their rounding pass", _precision),
     "efforts": ("A quick search beside an exhaustive one", _efforts),
 }
 REPORT = Report("Attention", _SECTIONS, LABELS, targets.judge)

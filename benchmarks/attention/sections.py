@@ -6,7 +6,21 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar, cast
 
-from benchmarks.attention import cases, efforts, flex, growth, host, memory, search, sparse_cases, speed, training
+from benchmarks.attention import (
+    cases,
+    efforts,
+    flex,
+    growth,
+    host,
+    masking,
+    matmul,
+    memory,
+    precision,
+    search,
+    sparse_cases,
+    speed,
+    training,
+)
 from benchmarks.attention.cases import Case
 from benchmarks.results import Json
 from benchmarks.runner import Options, Section, measure_row
@@ -14,12 +28,14 @@ from benchmarks.timing import Effort
 
 NAMES = (
     "headline",
+    "mask",
     "wild",
     "host",
     "memory",
     "hunyuan",
     "search",
     "other",
+    "unseen",
     "efforts",
     "training",
     "growth",
@@ -33,14 +49,18 @@ AnyCase = TypeVar("AnyCase", bound=Case)
 
 def start(name: str, options: Options) -> Section:
     effort = options.effort
+    brief = Effort(effort.rounds, effort.settle_ms / 2, effort.measure_ms / 4)
     match name:
         case "headline":
             return _speed(cases.HEADLINE, ("sdpa", "flash2", "ours", "default"), effort, options)
+        case "mask":
+            return _rated(str(effort), [cases.QWEN], functools.partial(masking.measure, effort=effort), options)
         case "wild":
             return _speed(cases.WILD, ("sdpa", "ours", "default"), effort, options)
         case "other":
-            shorter = Effort(effort.rounds, effort.settle_ms / 2, effort.measure_ms / 4)
-            return _speed(cases.OTHER, ("sdpa", "ours", "default"), shorter, options)
+            return _speed(cases.OTHER, ("sdpa", "ours", "default"), brief, options)
+        case "unseen":
+            return _speed(cases.UNSEEN, ("sdpa", "ours"), brief, options)
         case "efforts":
             shorter = Effort(effort.rounds, effort.settle_ms / 2, effort.measure_ms / 2)
             measure = functools.partial(efforts.measure, effort=shorter)
@@ -48,17 +68,17 @@ def start(name: str, options: Options) -> Section:
         case "training":
             measure = functools.partial(training.measure, effort=effort)
             calls = (*cases.TRAINING, *cases.OTHER_TRAINING, *cases.DROPOUT)
-            return Section(str(effort), _rows(calls, measure, options))
+            return _rated(str(effort), calls, measure, options)
         case "growth":
             return Section(growth.METHOD, _rows(cases.GROWTH, growth.measure, options))
         case "kinds":
             return _speed(cases.KINDS, ("sdpa", "ours", "default"), effort, options)
         case "precision":
-            return _speed(cases.PRECISION, ("sdpa", "default", "int8", "fp8"), effort, options)
+            measure = functools.partial(precision.measure, effort=effort)
+            return _rated(f"{effort}. {precision.METHOD}", cases.PRECISION, measure, options)
         case "flex":
             sparse = (*sparse_cases.FORWARD, *sparse_cases.TRAINED)
-            rows = _rows(sparse, functools.partial(flex.measure, effort=effort), options)
-            return Section(f"{effort}. {flex.METHOD}", rows)
+            return _rated(f"{effort}. {flex.METHOD}", sparse, functools.partial(flex.measure, effort=effort), options)
         case "hunyuan":
             return _speed([cases.HUNYUAN], ("sdpa", "ours"), Effort(effort.rounds, single_calls=True), options)
         case "host":
@@ -74,7 +94,16 @@ def start(name: str, options: Options) -> Section:
 
 
 def _speed(calls: Sequence[Case], names: Sequence[str], effort: Effort, options: Options) -> Section:
-    return Section(str(effort), _rows(calls, functools.partial(speed.measure, names=names, effort=effort), options))
+    return _rated(str(effort), calls, functools.partial(speed.measure, names=names, effort=effort), options)
+
+
+def _rated(method: str, calls: Sequence[AnyCase], measure: Callable[[AnyCase, str], Json], options: Options) -> Section:
+    """Each row holds its own run's matmul rate, since a file may gather sections from several runs."""
+
+    def with_rate(case: AnyCase, device: str) -> Json:
+        return measure(case, device) | {"matmul_tflops": matmul.tflops(device, options.effort, options.smoke)}
+
+    return Section(f"{method}. {matmul.METHOD}", _rows(calls, with_rate, options))
 
 
 def _rows(calls: Sequence[AnyCase], measure: Callable[[AnyCase, str], Json], options: Options) -> Iterator[Json]:

@@ -15,6 +15,16 @@ class SparseCase(Case):
     """Of the sequences that are packed into a batch of one."""
     trained: bool = False
 
+    @property
+    def flops(self) -> int:
+        """Count the forward pass, over only the keys that each query sees."""
+        batch, heads, tokens, _, head_dim = self.shape
+        left, right = (tokens if side < 0 else side for side in self.window)
+        right = 0 if self.causal else right
+        lengths = self.lengths or (tokens,)
+        pairs = sum(min(row, left) + 1 + min(length - 1 - row, right) for length in lengths for row in range(length))
+        return 4 * batch * heads * pairs * head_dim
+
     def miniature(self) -> SparseCase:
         left, right = (side if side <= 0 else shrink(side) for side in self.window)
         lengths = tuple(map(shrink, self.lengths[:3]))

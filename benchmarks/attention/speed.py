@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import statistics
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from benchmarks.attention.cases import Case
 from benchmarks.attention.contenders import CONTENDERS, traced
+from benchmarks.attention.reference import Reference
 from benchmarks.memory import extra_bytes
 from benchmarks.results import Json
-from benchmarks.timing import Effort, race, summary
+from benchmarks.timing import Effort, Runnable, race, summary
 from benchmarks.verdicts import values
-from torch_tunedops.cli.accuracy import SampledReference
 
 
 def measure(case: Case, device: str, *, names: Sequence[str], effort: Effort) -> Json:
     arguments = case.arguments(device)
-    reference = SampledReference(**arguments)
+    reference = Reference(**arguments)
+    names = [name for name in names if not (name == "flash2" and case.mask)]  # It takes no mask.
+    entrants = {name: (CONTENDERS[name].bind(arguments), reference) for name in names}
+    return {"contenders": compare(entrants, case.flops, effort, device)}
+
+
+def compare(
+    entrants: Mapping[str, tuple[Runnable, Reference]], flops: int, effort: Effort, device: str, baseline: str = "sdpa"
+) -> dict[str, Json]:
     entries: dict[str, Json] = {}
     runnables = {}
-    for name in names:
-        if name == "flash2" and case.mask:
-            continue  # It takes no mask.
-        runnable = CONTENDERS[name].bind(arguments)
+    for name, (runnable, reference) in entrants.items():
         try:
             with runnable.context():
                 entry = traced(runnable.call)  # Any search happens here.
@@ -32,14 +37,14 @@ def measure(case: Case, device: str, *, names: Sequence[str], effort: Effort) ->
             traceback.print_exc()
             entries[name] = {"failure": repr(error)}
             continue
-        entries[name] = entry | {"error": reference.error(output)._asdict()}
+        entries[name] = entry | {"error": reference.figures(output)}
         runnables[name] = runnable
     for name, samples in race(runnables, effort, device).items():
         entries[name] |= summary(samples)
-        entries[name]["tflops"] = case.flops / entries[name]["us"] / 1e6
-    for name in runnables if "sdpa" in runnables else ():
-        entries[name]["speedup"] = entries["sdpa"]["us"] / entries[name]["us"]
-    return {"contenders": entries}
+        entries[name]["tflops"] = flops / entries[name]["us"] / 1e6
+    for name in runnables if baseline in runnables else ():
+        entries[name]["speedup"] = entries[baseline]["us"] / entries[name]["us"]
+    return entries
 
 
 def mean_speedup(rows: Sequence[Json], name: str) -> tuple[float, int] | None:

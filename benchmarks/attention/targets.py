@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from benchmarks.attention import cases, sparse_cases
@@ -17,6 +18,7 @@ from benchmarks.verdicts import (
     error_within_twice,
     mean_at_least,
     rows_named,
+    values,
     verdict,
 )
 
@@ -35,19 +37,24 @@ def judge(results: Json) -> list[Verdict]:
     memory, training = rows("memory", cases.MEMORY), rows("training", cases.TRAINING)
     growth, kinds = rows("growth", cases.GROWTH), rows("kinds", cases.KINDS)
     sparse, sparse_trained = rows("flex", sparse_cases.FORWARD), rows("flex", sparse_cases.TRAINED)
-    mean_speed, error = mean_at_least("ours", 1.10), error_within_twice("sdpa")
+    unseen = rows("unseen", cases.UNSEEN)
+    mean_speed, error = mean_at_least("ours", 1.25), error_within_twice("sdpa")
     checks: list[tuple[str, list[Json], Check]] = [
-        ("Our kernel: at least 1.10x SDPA, geometric mean of the headline set", headline, mean_speed),
+        ("Our kernel: at least 1.25x SDPA, geometric mean of the headline set", headline, mean_speed),
+        ("Our kernel: no headline call below 1.05x", headline, at_least("ours", 1.05)),
         *(
             (f"Our kernel: at least 1.10x on {case.name}", rows("headline", [case]), at_least("ours", 1.10))
             for case in (cases.FLUX, cases.SD35, cases.WAN_SELF)
         ),
+        ("Our kernel: Qwen-Image's mask costs at most 5%", rows("mask", [cases.QWEN]), _mask_cost),
+        ("Our kernel: faster than SDPA on every unseen shape", unseen, _own_speed(math.nextafter(1, 2))),
         ("Default setting: no headline call below 0.98x", headline, at_least("default", 0.98)),
         ("Default setting: no other call below 0.98x", other, at_least("default", 0.98)),
         ("Scores x60: our kernel at least 0.95x", wild, at_least("ours", 0.95)),
         ("Scores x60: error at most twice SDPA's", wild, error),
         ("Headline calls: error at most twice SDPA's", headline, error),
         ("Other calls: error at most twice SDPA's", other, error),
+        ("Unseen shapes: error at most twice SDPA's", unseen, error),
         ("Memory of a warm call grows no faster than the sequence", memory, _growth("warm_bytes")),
         ("Memory of a search grows no faster than the sequence", memory, _growth("search_bytes")),
         ("HunyuanVideo's call runs, with error at most twice SDPA's", rows("hunyuan", [cases.HUNYUAN]), error),
@@ -73,7 +80,7 @@ def judge(results: Json) -> list[Verdict]:
         ("Windows and packed sequences: error at most twice FlexAttention's", sparse, error_within_twice("flex")),
         ("The same for the query's gradient", sparse_trained, error_within_twice("flex")),
         *(
-            (f"{name}: at least {least}x SDPA on Wan", rows("precision", [cases.WAN_SELF]), _own_speed(least, name))
+            (f"{name}: at least {least}x SDPA on Wan", rows("precision", [cases.WAN_SELF]), _rounded(name, least))
             for name, least in [("int8", 1.35), ("fp8", 1.55)]
         ),
     ]
@@ -95,6 +102,30 @@ def _own_speed(least: float, name: str = "ours") -> Check:
         return at_least(name, least)(rows)
 
     return check
+
+
+def _rounded(precision: str, least: float) -> Check:
+    """A search under `attention_precision` may choose an exact kernel, and under fp8 an int8 one."""
+
+    def check(rows: list[Json]) -> Finding:
+        (row,) = rows
+        entry = row["contenders"][precision]
+        if "failure" in entry:
+            return False, f"{row['name']} failed"
+        if precision in entry["implementation"]:
+            return at_least(precision, least)(rows)
+        forced = values(rows, f"forced {precision}", "speedup")
+        return False, f"the search chose {entry['implementation']}" + (f"; forced, {forced[0]:.3f}x" if forced else "")
+
+    return check
+
+
+def _mask_cost(rows: list[Json]) -> Finding:
+    entries = [rows[0]["contenders"][name] for name in ("ours", "unmasked")]
+    if not all(map(_ran_on_ours, entries)):
+        return False, "it did not run on our kernels"
+    masked, unmasked = (entry["us"] for entry in entries)
+    return masked <= 1.05 * unmasked, f"{masked / unmasked - 1:+.1%}"
 
 
 def _training_growth(rows: list[Json]) -> Finding:

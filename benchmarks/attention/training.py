@@ -42,6 +42,7 @@ def measure(case: Case, device: str, *, effort: Effort) -> Json:
     entries = passes.compare(runnables, None if case.dropout else _error(tensors, options), effort, device)
     for name, entry in entries.items():
         passes.add_speedup(entry, entries["their backward" if name in BACKWARD_ALONE else "sdpa"])
+        passes.add_rate(entry, case.flops * (passes.BACKWARD_WORK + (name not in BACKWARD_ALONE)))
     return {"contenders": entries}
 
 

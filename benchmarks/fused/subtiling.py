@@ -8,15 +8,14 @@ from typing import Any
 
 import torch
 
+from benchmarks.compiling import refusals
 from benchmarks.fused import contenders, speed
 from benchmarks.fused.accuracy import SampledReference
 from benchmarks.fused.case import Case
 from benchmarks.results import Json
 from benchmarks.timing import Effort, Runnable
 from torch_tunedops.ops import registry
-from torch_tunedops.tuning.contest import Contest
 from torch_tunedops.tuning.contract import Config, Task
-from torch_tunedops.tuning.progress import Progress
 
 COUNTS = (1, 2, 4)
 
@@ -41,7 +40,7 @@ def measure(case: Case, device: str, *, training: bool, effort: Effort) -> Json:
         for name, start in starts.items()
         for count in COUNTS
     }
-    refused = _compile(dispatcher.op, task, list(dict.fromkeys(configs.values())))
+    refused = refusals(dispatcher.op, "subtiling", task, list(dict.fromkeys(configs.values())))
     runnables = {
         name: Runnable(call, functools.partial(dispatcher.force, config))
         for name, config in configs.items()
@@ -64,12 +63,3 @@ def _portable(task: Task) -> Config | None:
             if config.implementation == "portable" and config.as_dict().get("descriptors"):
                 return config
     return None
-
-
-def _compile(op: str, task: Task, configs: Sequence[Config]) -> dict[Config, str]:
-    """Compile side by side, as a search does. Returns why each config that cannot run cannot."""
-    refused = {config: "the op does not accept it" for config in configs if not task.accepts(config)}
-    with Progress(op, "subtiling") as progress:
-        compiled = Contest(task, progress, refused).compile([config for config in configs if config not in refused])
-        progress.outcome = f"{len(compiled)} of {len(configs)} configs can run"
-    return refused

@@ -1,6 +1,7 @@
 """The benchmark's own code, on miniature shapes."""
 
 import json
+import re
 import time
 from contextlib import nullcontext
 from dataclasses import replace
@@ -10,10 +11,24 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 from benchmarks import results as store
-from benchmarks.attention import block_mask, cases, search, sections, sparse_cases, speed, targets, training
+from benchmarks.attention import (
+    block_mask,
+    cases,
+    masking,
+    precision,
+    search,
+    sections,
+    sparse_cases,
+    speed,
+    targets,
+    training,
+)
 from benchmarks.attention.command import main
 from benchmarks.attention.contenders import CONTENDERS, Contender
+from benchmarks.attention.report import REPORT
 from benchmarks.timing import Effort, Runnable, race
+from torch_tunedops.ops.attention import survey
+from torch_tunedops.ops.attention.quantised import task as quantised
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +37,9 @@ def smoke(tmp_path_factory):
     output = tmp_path_factory.mktemp("benchmark") / "results.json"
     only = ["FLUX.1", "PixArt cross", "CLIP", "tokens", "Hunyuan", "Tiny", "Causal, batch 2", "Length"]
     only += ["Two-sided window", "Packed causal"]
-    assert main(["--smoke", "--sections", *sections.NAMES, "--only", *only, "--output", str(output)]) == 0
+    unmasked = [name for name in sections.NAMES if name != "mask"]
+    assert main(["--smoke", "--sections", *unmasked, "--only", *only, "--output", str(output)]) == 0
+    assert main(["--smoke", "--sections", "mask", "--output", str(output)]) == 0
     return output
 
 
@@ -37,9 +54,74 @@ def test_every_contender_is_timed_and_checked(smoke):
     assert "flash2" not in headline["PixArt cross"]["contenders"]
     assert flux["ours"]["implementation"] in {"hopper", "portable"}
     assert flux["ours"]["speedup"] == pytest.approx(flux["sdpa"]["us"] / flux["ours"]["us"])
-    for section in ("headline", "wild", "other", "hunyuan", "training", "kinds", "flex"):
+    for section in ("headline", "mask", "wild", "other", "unseen", "hunyuan", "training", "kinds", "flex"):
         for row in rows(smoke, section).values():
             assert all(0 < entry["error"]["relative_l2"] < 0.01 for entry in row["contenders"].values())
+
+
+@pytest.mark.parametrize("section", ["headline", "mask", "unseen", "training", "flex", "precision"])
+def test_figures_are_shown_as_shares_of_the_matmul_rate(smoke, section):
+    body = store.load(smoke)["sections"][section]
+    row = body["rows"][0]
+    assert row["matmul_tflops"] > 0
+    row["matmul_tflops"] = row["contenders"]["int8" if section == "precision" else "ours"]["tflops"] / 0.37
+    assert " 37% " in REPORT.section(section, body)
+
+
+def test_the_mask_is_raced_against_the_same_call_without_it(device, monkeypatch):
+    masks = set()
+
+    def spy(**arguments):
+        masks.add(arguments["attn_mask"] is not None)
+        return CONTENDERS["sdpa"].function(**arguments)
+
+    monkeypatch.setitem(CONTENDERS, "ours", Contender(spy, nullcontext))
+    entries = masking.measure(cases.QWEN.miniature(), device, effort=Effort(1, 0, 0))["contenders"]
+    assert masks == {True, False}
+    assert entries["ours"]["speedup"] == pytest.approx(entries["unmasked"]["us"] / entries["ours"]["us"])
+
+
+def test_no_unseen_shape_was_tuned_on():
+    probes = [probe[:5] for *_, probes in (*survey.ENTRIES, *survey.BACKWARD_ENTRIES) for probe in probes]
+    seen = {*probes, *(case.shape for case in (*cases.HEADLINE, *cases.OTHER, *cases.KINDS))}
+    assert cases.FLUX.shape in probes
+    assert [case.name for case in cases.UNSEEN if case.shape in seen] == []
+
+
+def test_the_fastest_8_bit_candidate_is_forced(device, monkeypatch):
+    monkeypatch.setattr(quantised, "SHORTEST", 0)
+    case = replace(cases.FLUX, shape=(1, 1, 40, 40, 64))
+    row = precision.measure(case, device, effort=Effort(1, 0, 0))
+    candidates = [entry for entry in row["candidates"] if "int8" in entry["name"] and "us" in entry]
+    forced = row["contenders"]["forced int8"]
+    assert len(candidates) > 1
+    assert forced["config"] == min(candidates, key=lambda entry: entry["us"])["config"]
+    assert "int8" in forced["implementation"] and forced["source"] == "explicit"
+    assert 0.999 < forced["error"]["cosine"] < row["contenders"]["sdpa"]["error"]["cosine"]
+    assert ("forced fp8" in row["contenders"]) == any("fp8" in entry["name"] for entry in row["candidates"])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "remark"),
+    [
+        ("hopper_fp8", ""),
+        ("hopper_int8", "(ran in int8)"),
+        ("hopper", "(stayed exact)"),
+        ("native", "(stayed exact, PyTorch's)"),
+    ],
+)
+def test_the_report_says_when_the_search_chose_another_precision(smoke, kernel, remark):
+    body = store.load(smoke)["sections"]["precision"]
+    body["rows"][0]["contenders"]["fp8"] |= {"implementation": kernel, "speedup": 77.0}
+    assert re.search(r"77\.00x([^|]*)", REPORT.section("precision", body))[1].strip() == remark
+
+
+@pytest.mark.parametrize("case", sparse_cases.FORWARD, ids=lambda case: case.name)
+def test_sparse_calls_count_only_the_keys_in_sight(case):
+    case = case.miniature()
+    batch, heads, tokens, _, head_dim = case.shape
+    seen = block_mask.mask_mod(case, "cpu")(None, None, torch.arange(tokens)[:, None], torch.arange(tokens))
+    assert case.flops == 4 * batch * heads * head_dim * seen.sum()
 
 
 def test_flex_and_growth_run_on_our_kernels(smoke):
@@ -161,7 +243,9 @@ def test_cases_have_their_models_strides_and_masks():
     assert pixart.unique().tolist() == [-10000, 0]
 
 
-@pytest.mark.parametrize("case", [*cases.HEADLINE, *cases.OTHER, *cases.KINDS], ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [*cases.HEADLINE, *cases.OTHER, *cases.UNSEEN, *cases.KINDS], ids=lambda case: case.name
+)
 def test_every_case_is_a_valid_call(case, device):
     row = speed.measure(case.miniature(), device, names=["sdpa"], effort=Effort(1, 0, 0))
     assert row["contenders"]["sdpa"]["error"]["relative_l2"] < 0.01
@@ -173,13 +257,17 @@ def test_race_reports_microseconds_per_call():
     assert 2000 <= min(samples) < 200_000
 
 
-def headline(speedups, error=1e-3):
+def against_sdpa(section, calls, speedups, error):
     def entry(speedup, error):
-        return {"speedup": speedup, "error": {"relative_l2": error}}
+        return {"speedup": speedup, "error": {"relative_l2": error}, "implementation": "hopper"}
 
     contenders = [{"sdpa": entry(1, 1e-3), "ours": entry(s, error), "default": entry(s, error)} for s in speedups]
-    found = [{"name": case.name, "contenders": c} for case, c in zip(cases.HEADLINE, contenders, strict=False)]
-    return {"sections": {"headline": {"rows": found}}}
+    found = [{"name": case.name, "contenders": c} for case, c in zip(calls, contenders, strict=False)]
+    return {"sections": {section: {"rows": found}}}
+
+
+def headline(speedups, error=1e-3):
+    return against_sdpa("headline", cases.HEADLINE, speedups, error)
 
 
 def memory(mebibytes):
@@ -203,6 +291,21 @@ def one_row(section, case, **ours):
     return {"sections": {section: {"rows": [{"name": case.name, "contenders": {"ours": ours}}]}}}
 
 
+def unseen(speedups, error=1e-3):
+    return against_sdpa("unseen", cases.UNSEEN, speedups, error)
+
+
+def masked(time, **unmasked):
+    entries = {"ours": {"us": time, "implementation": "hopper"}, "unmasked": unmasked}
+    return {"sections": {"mask": {"rows": [{"name": cases.QWEN.name, "contenders": entries}]}}}
+
+
+def rounded(speedup, kernel):
+    entries = {name: {"speedup": speedup, "implementation": kernel} for name in precision.PRECISIONS}
+    entries["forced int8"] = entries["forced fp8"] = {"speedup": 2.0}
+    return {"sections": {"precision": {"rows": [{"name": cases.WAN_SELF.name, "contenders": entries}]}}}
+
+
 def window(speedup):
     return one_row("flex", sparse_cases.FORWARD[0], speedup=speedup, kernels=[{"implementation": "hopper"}])
 
@@ -210,11 +313,25 @@ def window(speedup):
 @pytest.mark.parametrize(
     ("results", "target", "met"),
     [
-        (headline([1.11] * 12), "geometric mean", True),
-        (headline([1.11] * 11 + [0.9]), "geometric mean", False),
+        (headline([1.26] * 12), "geometric mean", True),
+        (headline([1.26] * 11 + [1.1]), "geometric mean", False),
         (headline([1.5] * 11), "geometric mean", None),
-        (headline([1.5] * 11 + [0.98]), "no headline call below", True),
-        (headline([1.5] * 11 + [0.97]), "no headline call below", False),
+        (headline([1.5] * 11 + [0.98]), "no headline call below 0.98x", True),
+        (headline([1.5] * 11 + [0.97]), "no headline call below 0.98x", False),
+        (headline([1.5] * 11 + [1.05]), "no headline call below 1.05x", True),
+        (headline([1.5] * 11 + [1.04]), "no headline call below 1.05x", False),
+        (masked(104, us=100, implementation="hopper"), "mask costs", True),
+        (masked(106, us=100, implementation="hopper"), "mask costs", False),
+        (masked(100, failure="out of order"), "mask costs", False),
+        (unseen([1.01] * len(cases.UNSEEN)), "every unseen shape", True),
+        (unseen([1.0] + [1.5] * len(cases.UNSEEN)), "every unseen shape", False),
+        (unseen([1.5] * len(cases.UNSEEN), error=2.1e-3), "Unseen shapes: error", False),
+        (rounded(1.36, "hopper_int8"), "int8: at least", True),
+        (rounded(1.34, "hopper_int8"), "int8: at least", False),
+        (rounded(1.6, "hopper"), "int8: at least", False),
+        (rounded(1.56, "hopper_fp8"), "fp8: at least", True),
+        (rounded(1.54, "hopper_fp8"), "fp8: at least", False),
+        (rounded(1.6, "hopper_int8"), "fp8: at least", False),
         (headline([1] * 12, error=1.9e-3), "Headline calls: error", True),
         (headline([1] * 12, error=2.1e-3), "Headline calls: error", False),
         (headline([1] * 12, error=float("inf")), "Headline calls: error", False),
