@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+FP8 = "tuned-fp8"
 LABELS = {
     "eager": "Eager",
     "patched": "Patched eager",
     "compile": "torch.compile",
     "max-autotune": "max-autotune",
     "tuned": 'backend="tuned"',
+    FP8: 'backend="tuned", fp8',
 }
-SEARCHING = ("patched", "tuned")
-COMPILED = ("compile", "max-autotune", "tuned")
+EXACT = tuple(name for name in LABELS if name != FP8)
+SEARCHING = ("patched", "tuned", FP8)
+COMPILED = ("compile", "max-autotune", "tuned", FP8)
 
 
 @dataclass(frozen=True)
@@ -27,12 +30,12 @@ class Case:
     graphs: bool = False
     training: bool = False
     descends: bool = True
-    contenders: tuple[str, ...] = tuple(LABELS)
+    contenders: tuple[str, ...] = EXACT
 
 
 FLUX = Case("FLUX.1", "flux")
 SD35 = Case("SD3.5 large", "sd35")
-WAN = Case("Wan 1.3B", "wan")
+WAN = Case("Wan 1.3B", "wan", contenders=(*EXACT, FP8))
 SDXL = Case("SDXL", "sdxl", graphs=True, descends=False)
 STEPS = (FLUX, SD35, WAN, SDXL)
 OTHERS = (

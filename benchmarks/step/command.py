@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 from collections.abc import Sequence
 
 from benchmarks import runner
@@ -17,6 +18,7 @@ def _parser() -> argparse.ArgumentParser:
     runner.add_flags(parser, list(REPORT.sections), Effort(rounds=5, measure_ms=300.0), "<gpu>-step.json")
     add = parser.add_argument
     add("--contenders", nargs="+", choices=cases.LABELS, default=list(cases.LABELS), help="default: all")
+    add("--fp8-everywhere", action="store_true", help=f"run {cases.FP8} on the four models, and not only on Wan")
     add("--others", action="store_true", help="also training, and SDXL without CUDA graphs")
     add("--together", action="store_true", help="start the contenders side by side; needs many cores and over 100 GiB")
     add("--timeout", type=positive_int, default=1800, help="seconds for one contender's start (default: %(default)s)")
@@ -33,7 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     options = runner.options_from(parser, args)
     plan = race.Plan(args.contenders, args.together, args.timeout, args.profile and options.device == "cuda")
-    chosen = [case for case in cases.STEPS + cases.OTHERS * args.others if options.keeps(case.name)]
+    steps = cases.STEPS
+    if args.fp8_everywhere:
+        steps = tuple(dataclasses.replace(case, contenders=tuple(cases.LABELS)) for case in steps)
+    chosen = [case for case in steps + cases.OTHERS * args.others if options.keeps(case.name)]
     effort = options.effort
     method = (
         f"median of {effort.rounds} rounds in random order, each running steps for {effort.settle_ms:g} ms to settle "

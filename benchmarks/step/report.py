@@ -35,13 +35,18 @@ def _calls(rows: list[Json]) -> str:
     def listed(counts: dict[str, int]) -> str:
         return ", ".join(f"{count} {name}" for name, count in sorted(counts.items())) or "none"
 
+    def attention(entry: Json) -> str:
+        return listed(entry["attention_kernels"]) if "attention_kernels" in entry else "n/a"
+
     lines = [
-        [row["name"], LABELS[name], listed(entry["our_calls"]), listed(entry["native_calls"])]
+        [row["name"], LABELS[name], listed(entry["our_calls"]), listed(entry["native_calls"]), attention(entry)]
         for row in rows
         for name, entry in row["contenders"].items()
         if name in SEARCHING and "our_calls" in entry
     ]
-    return table(["Calls in a step", "Contender", "On our kernels", "Passed to PyTorch's"], lines)
+    return table(
+        ["Calls in a step", "Contender", "On our kernels", "Passed to PyTorch's", "Attention's kernels"], lines
+    )
 
 
 def _steps(rows: list[Json]) -> str:

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 
 import torch_tunedops as tt
 from benchmarks.results import Json
-from benchmarks.step.cases import COMPILED, Case
+from benchmarks.step.cases import COMPILED, FP8, Case
 from benchmarks.timing import ms_per_run, synchronize, take_turns_with_inductor
 from torch_tunedops.cli import models
 from torch_tunedops.tuning import search
@@ -40,6 +40,8 @@ class Contender:
             torch.cuda.empty_cache()
         self._model = self._denoiser.model.requires_grad_(case.training)
         self._timestep = torch.tensor(500.0, device=device)
+        if name == FP8:
+            tt.settings(attention_precision="fp8")
         if name == "patched":
             self._patch = tt.patch_sdpa()
         elif name in COMPILED:
@@ -51,7 +53,7 @@ class Contender:
             options = torch._inductor.list_mode_options("max-autotune" if graphs else "max-autotune-no-cudagraphs")
             return dict(options=options | {"coordinate_descent_tuning": self._case.descends})
         return dict(
-            backend="tuned" if self._name == "tuned" else "inductor", mode="reduce-overhead" if graphs else None
+            backend="tuned" if self._name in ("tuned", FP8) else "inductor", mode="reduce-overhead" if graphs else None
         )
 
     def step(self) -> torch.Tensor:
@@ -83,6 +85,7 @@ class Contender:
             "start_s": seconds,
             "rewrites": collections.Counter(decision.rewrite for decision in decisions if decision.applied),
             "our_calls": collections.Counter(call.op for call in calls if call.implementation != "native"),
+            "attention_kernels": collections.Counter(call.implementation for call in calls if call.op == "flash_attn"),
             "native_calls": collections.Counter(call.op for call in calls if call.implementation == "native"),
         }
 

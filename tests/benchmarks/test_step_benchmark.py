@@ -3,12 +3,16 @@
 import json
 
 import pytest
+import torch
 import torch.nn.functional as F
 
+import torch_tunedops as tt
+from benchmarks import results as store
 from benchmarks.runner import Options
 from benchmarks.step import cases, race, targets, worker
 from benchmarks.step.command import main
 from benchmarks.timing import Effort
+from torch_tunedops._settings import current
 from torch_tunedops.ops.attention.native import pytorch_sdpa
 from torch_tunedops.tuning import search
 
@@ -41,7 +45,10 @@ def test_a_contender_that_fails_after_its_timing_meets_no_target():
 @pytest.mark.parametrize(
     ("name", "figure", "missed"),
     [
-        ("tuned", {"speedup": 1.09}, "Wan 1.3B at least 1.10x"),
+        ("tuned", {"speedup": 1.14}, "Wan 1.3B at least 1.15x"),
+        (cases.FP8, {"speedup": 1.34}, "with fp8"),
+        (cases.FP8, {"attention_kernels": {"hopper": 12}}, "with fp8"),
+        (cases.FP8, {"failure": "save failed"}, "with fp8"),
         ("patched", {"speedup": 1.05}, "1.06x eager"),
         ("tuned", {"error_ratio": float("nan")}, "error"),
         ("patched", {"memory_ratio": 1.06}, "peak memory"),
@@ -50,19 +57,56 @@ def test_a_contender_that_fails_after_its_timing_meets_no_target():
 def test_each_target_can_be_missed(name, figure, missed):
     good = {"speedup": 1.2, "error_ratio": 1.0, "memory_ratio": 1.0}
     rows = [{"name": case.name, "contenders": {"tuned": dict(good), "patched": dict(good)}} for case in cases.STEPS]
+    wan = rows[cases.STEPS.index(cases.WAN)]["contenders"]
+    wan[cases.FP8] = {"speedup": 1.4, "error_ratio": 9.0, "attention_kernels": {"hopper": 6, "hopper_fp8": 6}}
     results = {"sections": {"step": {"rows": rows}}}
     assert all(verdict.met for verdict in targets.judge(results))
-    rows[cases.STEPS.index(cases.WAN)]["contenders"][name] |= figure
+    wan[name] |= figure
     (verdict,) = (verdict for verdict in targets.judge(results) if not verdict.met)
     assert missed in verdict.target
 
 
-def test_steps_in_pairs_are_timed_without_and_with_the_patch(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("flags", "models"), [([], ["wan"]), (["--fp8-everywhere"], [x.model for x in cases.STEPS])])
+def test_only_wan_runs_fp8_unasked(flags, models, monkeypatch):
+    chosen = []
+
+    def rows(calls, options, plan):
+        chosen.extend(case.model for case in calls if cases.FP8 in set(case.contenders) & set(plan.contenders))
+        yield {"name": "none", "model": "", "contenders": {}}
+
+    monkeypatch.setattr(race, "rows", rows)
+    assert main(["--smoke", "--others", *flags]) == 0
+    assert chosen == models
+
+
+def test_the_published_results_can_be_shown(capsys):
+    assert main(["--report", str(store.default_path("NVIDIA H200 step"))]) == 0
+    assert "## Targets" in capsys.readouterr().out
+
+
+@pytest.fixture
+def contender_for(tmp_path, monkeypatch):
     from torch._inductor.runtime.benchmarking import benchmarker
 
     monkeypatch.setattr(search, "exclusive", search.exclusive)  # A contender replaces both for its process.
     monkeypatch.setattr(benchmarker, "benchmark_gpu", benchmarker.benchmark_gpu)
-    contender = worker.Contender(cases.WAN, "patched", "cpu", True, str(tmp_path / "lock"))
+    with tt.settings(attention_precision="exact"):
+        yield lambda case, name, device="cpu": worker.Contender(case, name, device, True, str(tmp_path / "lock"))
+
+
+def test_the_fp8_contender_uses_our_backend_and_records_its_attention(contender_for, device, monkeypatch):
+    backends = []
+    monkeypatch.setattr(torch, "compile", lambda model, backend, **_: backends.append(backend) or model)
+    contender = contender_for(cases.SD35, cases.FP8, device)
+    with tt.settings(tune="off"), tt.patch_sdpa():  # In place of the backend, which is slow to compile.
+        assert current().attention_precision == "fp8"
+        kernels = contender.start()["attention_kernels"]
+    assert backends == ["tuned"]
+    assert kernels == {"portable_int8": 2} if device == "cpu" else kernels.total() == 2
+
+
+def test_steps_in_pairs_are_timed_without_and_with_the_patch(contender_for, monkeypatch):
+    contender = contender_for(cases.WAN, "patched")
     monkeypatch.setattr(worker, "ms_per_run", lambda *_: 4 if F.scaled_dot_product_attention is pytorch_sdpa else 2)
     try:
         assert contender.pairs(3) == [2, 2, 2]
