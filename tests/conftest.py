@@ -15,6 +15,7 @@ if not HAS_GPU:
     from tests import interpreter
 
     interpreter.speed_up()
+    interpreter.round_e4m3_as_a_gpu_does()
 
 hypothesis.settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("repeatable")

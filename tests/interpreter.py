@@ -1,13 +1,27 @@
-"""Halve the time that Triton's interpreter takes, by dropping work that has no effect."""
+"""Halve the time that Triton's interpreter takes, by dropping work that has no effect, and mend its fp8."""
 
 from dataclasses import replace
 
+import torch
+import triton.language as tl
 from triton.runtime import interpreter
 
 
 def speed_up():
     _skip_unreported_overflow_checks()
     _patch_language_once_per_launch()
+
+
+def round_e4m3_as_a_gpu_does():
+    """The interpreter loses the carry into the exponent, and so rounds 1.99 to 1."""
+    convert = interpreter._convert_float
+
+    def rounded(data, source, target, mode):
+        if (source, target) != (tl.float32, tl.float8e4nv):
+            return convert(data, source, target, mode)
+        return torch.tensor(data).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    interpreter._convert_float = rounded
 
 
 def _skip_unreported_overflow_checks():

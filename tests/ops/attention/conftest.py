@@ -10,16 +10,36 @@ from tests.ops.attention.kernels import Kernel
 from tests.ops.attention.oracle import random_call
 from torch_tunedops.arch import detect
 from torch_tunedops.ops.attention.op import dispatcher
+from torch_tunedops.ops.attention.variants.op import backward_dispatcher
 
 
 def _kernel(name, device):
     arch = detect(torch.device(device))
-    if not (arch.has_wgmma if name == "hopper" else arch.has_matrix_units):
+    if not (arch.has_wgmma or arch.is_interpreter if name == "hopper" else arch.has_matrix_units):
         pytest.skip(f"the {name} kernel does not run on {arch.name}")
     return Kernel(name)
 
 
-@pytest.fixture(scope="session", params=["portable", pytest.param("hopper", marks=pytest.mark.gpu)])
+@pytest.fixture(autouse=True)
+def emulated(request, device):
+    """Without a GPU, a test that is marked `hopper` runs those kernels in the emulator."""
+    if device != "cpu" or not request.node.get_closest_marker("hopper"):
+        yield
+        return
+    from tests.emulator.launch import hopper_on_the_cpu
+
+    _forget()
+    with hopper_on_the_cpu():
+        yield
+    _forget()
+
+
+def _forget():
+    dispatcher.forget()
+    backward_dispatcher.forget()
+
+
+@pytest.fixture(scope="session", params=["portable", pytest.param("hopper", marks=pytest.mark.hopper)])
 def kernel(request, device):
     return _kernel(request.param, device)
 

@@ -35,9 +35,9 @@ class Kernel:
         return out
 
 
-@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.gpu] * ("hopper" in name)) for name in CONFIGS])
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.hopper] * ("hopper" in name)) for name in CONFIGS])
 def small(request, device, monkeypatch):
-    if "hopper" in request.param and not detect(torch.device(device)).has_wgmma:
+    if "hopper" in request.param and device != "cpu" and not detect(torch.device(device)).has_wgmma:
         pytest.skip("needs sm90")
     monkeypatch.setattr(task, "SHORTEST", 0)
     return Kernel(request.param)

@@ -5,7 +5,6 @@ The interpreter is slow, so without a GPU each layer gives one head and some of 
 
 import pytest
 import torch
-import triton.language as tl
 
 from tests.integrations.test_transformers_pretrained import why_unavailable
 from tests.ops.attention.oracle import DEVICE
@@ -13,21 +12,6 @@ from tests.ops.attention.quantised.captures import DINOV2, WHISPER, captured
 
 LAYERS = [(name, layer) for name, depth in [(DINOV2, 12), (WHISPER, 4)] for layer in range(depth)]
 DTYPES = [torch.bfloat16] if DEVICE == "cpu" else [torch.bfloat16, torch.float16]
-
-
-@pytest.fixture(autouse=True)
-def e4m3_as_on_a_gpu(monkeypatch):
-    """Triton's interpreter loses the carry into the exponent, and so rounds 1.99 to 1."""
-    from triton.runtime import interpreter
-
-    convert = interpreter._convert_float
-
-    def rounded(data, source, target, mode):
-        if (source, target) != (tl.float32, tl.float8e4nv):
-            return convert(data, source, target, mode)
-        return torch.tensor(data).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
-
-    monkeypatch.setattr(interpreter, "_convert_float", rounded)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -6,17 +6,18 @@ import pytest
 import torch
 
 import torch_tunedops as tt
+from tests.ops.attention.oracle import DEVICE
 from tests.ops.attention.variants.oracle import check, noise, ours, packed, qkv, with_gradients
 from torch_tunedops.ops.attention.op import dispatcher
 from torch_tunedops.tuning.contract import Config
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.hopper
 
 SHAPES = {
     "fp16-64": (dict(dtype=torch.float16, dims=(64, 64)), dict(warpgroups=3, stages=3)),
     "bf16-128": (dict(dtype=torch.bfloat16, dims=(128, 128)), dict(warpgroups=2, stages=2)),
 }
-LENGTHS = [(1, 1), (70, 150), (700, 333), (333, 1100), (1500, 1500)]
+LENGTHS = [(1, 1), (70, 150), *([(700, 333), (333, 1100), (1500, 1500)] if DEVICE == "cuda" else [(200, 650)])]
 BOTH = ["hopper", "hopper"]
 
 
@@ -24,7 +25,7 @@ BOTH = ["hopper", "hopper"]
 def shape(request, hopper):
     shape, options = SHAPES[request.param]
     with dispatcher.force(Config.of("hopper", keys=128, q_in_registers=False, take_turns=True, **options)):
-        yield shape | dict(heads=(4, 2))
+        yield shape | dict(heads=(4, 2) if DEVICE == "cuda" else (2, 1))
 
 
 @pytest.mark.parametrize("windows", [[(-1, 0)], [(0, 0), (300, 0)], [(70, 9), (513, 400)], [(200, -1)], [(-1, 129)]])
@@ -35,12 +36,17 @@ def test_bands(windows, shape, device):
 
 
 def test_a_window_with_several_tiles_for_each_block(shape, device):
-    check(qkv(device, 1500, 1300, **shape | dict(heads=(24, 8))) | dict(window_size=(300, 200)), kernels=BOTH)
+    call = (
+        qkv(device, 1500, 1300, **shape | dict(heads=(24, 8))) if device == "cuda" else qkv(device, 600, 400, **shape)
+    )
+    check(call | dict(window_size=(300, 200)), kernels=BOTH)
 
 
 @pytest.mark.parametrize("extras", [{}, dict(causal=True), dict(window_size=(300, 0), dropout_p=0.2)], ids=str)
 def test_packed_sequences(extras, shape, device):
-    for lengths in [([1], [9]), ([70, 0, 1, 900, 5, 384, 256], [33, 4, 140, 1000, 0, 384, 64]), ([3] * 50, [5] * 50)]:
+    long, many = (900, 50) if device == "cuda" else (150, 5)
+    uneven = ([70, 0, 1, long, 5, 384, 256], [33, 4, 140, long + 100, 0, 384, 64])
+    for lengths in [([1], [9]), uneven, ([3] * many, [5] * many)]:
         check(packed(device, *lengths, **shape) | extras, kernels=BOTH)
 
 
