@@ -42,6 +42,24 @@ def test_record_tune_export_import_serve(tunedops, tmp_path, monkeypatch, device
     assert serve(device) == "cache"
 
 
+def test_a_miss_is_tuned_at_the_precision_at_which_it_was_met(tunedops, tmp_path, device):
+    x = torch.ones(1, 1, 40 if device == "cpu" else 2048, 64, dtype=torch.float16, device=device)
+
+    def sources():
+        dispatcher.forget()
+        with tt.trace() as traced:
+            for precision in ("int8", "exact"):
+                with tt.settings(tune="off", attention_precision=precision, misses_file=tmp_path / "misses.json"):
+                    torch.ops.tuned.flash_attn(x, x, x)
+        return {call.source for call in traced}
+
+    assert "cache" not in sources()
+    with tt.settings(attention_precision="fp8"):
+        assert "2 tuned" in tunedops("tune", tmp_path / "misses.json").out
+    assert sources() == {"cache"}
+    assert "outdated" not in tunedops("cache", "list").out
+
+
 def test_an_imported_config_that_the_op_does_not_accept_is_never_launched(tunedops, tmp_path, device):
     tunedops("tune", CALLS)
     export = json.loads(tunedops("cache", "export", "-").out)

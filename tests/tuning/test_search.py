@@ -274,6 +274,16 @@ def test_quick_keeps_to_its_budget(op, bowl, monkeypatch, slow_step):
     assert search.EFFORTS["quick"].exploring <= clock.now <= 20  # What a cold search may take.
 
 
+def test_another_kernel_that_has_compiled_is_heard_however_late(op, monkeypatch):
+    clock, other = SimpleNamespace(now=0.0), Config.of("other")
+    for module in (search, contest):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    op.microseconds[other] = 10
+    op.hooks["check"] = op.hooks["time"] = lambda: setattr(clock, "now", clock.now + 10)
+    assert op.choice() == (other, "search")
+    assert op.seen("check") == [A, other]
+
+
 def test_an_entry_keeps_the_time_of_the_untuned_config(op, cache_dir):
     op()
     (entry,) = (json.loads(path.read_text()) for path in cache_dir.rglob("*.json"))

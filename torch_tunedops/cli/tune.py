@@ -121,8 +121,10 @@ def _tune(call: RecordedCall, device: torch.device, root: Path) -> tuple[str, st
         dispatcher = registry.dispatcher_for(call.op)
     except Unsupported as unknown:
         return "skipped", str(unknown)
+    # A miss is tuned as it was met. A workload follows this process's setting.
+    precision = call.precision or (current().attention_precision if call.key is None else "exact")
     try:
-        with _search_log() as log:
+        with _search_log() as log, settings(attention_precision=precision):
             tuned = dispatcher.tune(registry.task_for(call, device))
     except Unsupported as unsupported:
         return "skipped", f"PyTorch serves it, since {unsupported}"

@@ -113,17 +113,23 @@ Argument = Layout | bool | int | float | str | None
 
 @dataclass(frozen=True)
 class RecordedCall:
-    """An op's name and its dispatcher's arguments. `key` is a digest that calls with one winner share, if known."""
+    """An op's name and its dispatcher's arguments.
+
+    Attributes:
+        key: a digest that calls with one winner share, if known.
+        precision: the value of `attention_precision`, if that is part of the key.
+    """
 
     op: str
     arguments: tuple[Argument, ...]
     key: str | None = None
+    precision: str | None = None
 
     @classmethod
-    def of(cls, op: str, args: Sequence[Any], key: str | None = None) -> RecordedCall:
+    def of(cls, op: str, args: Sequence[Any], key: str | None = None, precision: str | None = None) -> RecordedCall:
         """Describe real arguments. Raises `BadDocument` for one that could not be read back."""
         arguments = [Layout.of(x).as_json() if isinstance(x, torch.Tensor) else x for x in args]
-        return cls.from_json({"op": op, "arguments": arguments, "key": key})
+        return cls.from_json({"op": op, "arguments": arguments, "key": key, "precision": precision})
 
     @classmethod
     def from_json(cls, document: Any) -> RecordedCall:
@@ -132,11 +138,16 @@ class RecordedCall:
         for number, value in enumerate(field(document, "arguments", "a list", lambda x: isinstance(x, list)), 1):
             with documents.inside(f"argument {number}"):
                 arguments.append(_argument(value))
-        return cls(op, tuple(arguments), None if document.get("key") is None else documents.text_field(document, "key"))
+        key, precision = (
+            None if document.get(name) is None else documents.text_field(document, name)
+            for name in ("key", "precision")
+        )
+        return cls(op, tuple(arguments), key, precision)
 
     def as_json(self) -> dict[str, Any]:
         document = {"op": self.op, "arguments": [x.as_json() if isinstance(x, Layout) else x for x in self.arguments]}
-        return document if self.key is None else {**document, "key": self.key}
+        optional = {"key": self.key, "precision": self.precision}
+        return document | {name: value for name, value in optional.items() if value is not None}
 
     def stand_ins(self, device: torch.device) -> tuple[Any, ...]:
         """Make arguments that the op can run on. The tensors hold zeros."""

@@ -14,7 +14,7 @@ from torch_tunedops._settings import Settings
 from torch_tunedops.arch import detect, lookup
 from torch_tunedops.tuning import cache
 from torch_tunedops.tuning.cache import Entry, Identity
-from torch_tunedops.tuning.contract import NATIVE, Config, Task
+from torch_tunedops.tuning.contract import NATIVE, Approximate, Config, Task
 from torch_tunedops.tuning.progress import summarise, warn_once
 from torch_tunedops.tuning.search import search
 
@@ -120,19 +120,21 @@ class Chooser:
         """Yield each config that may run `task` once, with its source. Lazy, so that a winner needs no table."""
         allow_native = settings.native != "never" and not detect(task.device).is_interpreter
         seen = set()
-        for config, source in self._ranked(known.entry, task):
+        for config, source in self._ranked(known.entry, task, settings):
             allowed = allow_native or not config.is_native
             if allowed and config not in seen and (config == NATIVE or task.accepts(config)):
                 seen.add(config)
                 yield config, source
 
-    def _ranked(self, entry: Entry | None, task: Task) -> Iterator[tuple[Config, str]]:
+    def _ranked(self, entry: Entry | None, task: Task, settings: Settings) -> Iterator[tuple[Config, str]]:
         if entry is not None:
             if entry.native_wins:
                 yield entry.native, "cache"
                 yield NATIVE, "cache"
             yield entry.config, "cache"
         yield from self._table_rows(task)
+        if isinstance(task, Approximate) and (exact := task.without_rounding()) is not None:
+            yield from self._ranked(self.recall(exact, settings).entry, exact, settings)
         for config in task.defaults():
             yield config, "default"
 
@@ -160,9 +162,8 @@ class Chooser:
             if saved is not None and saved.satisfies(tune):
                 known.entry = saved
                 return False
-            untuned = (
-                config for config, _ in self._ranked(None, task) if not config.is_native and task.accepts(config)
-            )
+            ranked = self._ranked(None, task, settings)
+            untuned = (config for config, _ in ranked if not config.is_native and task.accepts(config))
             outcome = search(self._op, task, next(untuned, None), tune)
             known.broken.update(outcome.rejected)
             if outcome.failure is not None:

@@ -7,7 +7,7 @@ import os
 import random
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from math import ceil, inf
 from pathlib import Path
@@ -40,6 +40,11 @@ def dismiss(error: Exception) -> str:
     traceback.clear_frames(error.__traceback__)
     error.__traceback__ = None  # In Python 3.12, a context manager that swallows an error makes such a cycle.
     return summarise(error)
+
+
+def _can_wait(config: Config, done: Iterable[Config], last_start: float) -> bool:
+    """However late it is, each kernel gets one config heard, since the winner is saved for good."""
+    return time.monotonic() >= last_start and any(other.implementation == config.implementation for other in done)
 
 
 class Contest:
@@ -96,8 +101,8 @@ class Contest:
         """Return the configs that give the right answer."""
         right: list[Config] = []
         for done, config in enumerate(configs):
-            if right and time.monotonic() >= last_start:
-                break
+            if _can_wait(config, right, last_start):
+                continue
             self._progress.show("checking", done, len(configs))
             with self._rejecting(config):
                 self._trial.check(config)
@@ -119,8 +124,8 @@ class Contest:
         """
         ready: list[Config] = []
         for config in configs:
-            if ready and time.monotonic() >= last_start:
-                break
+            if _can_wait(config, ready, last_start):
+                continue
             with self._rejecting(config):
                 if config not in self._watches:
                     self._watches[config] = timing.stopwatch(self._trial.runner(config), self._device)
@@ -129,8 +134,8 @@ class Contest:
         there: dict[Config, float] = {}
         last_start = max(last_start, time.monotonic() + 1.0)  # Not all of the time may go on getting ready.
         for done, config in enumerate(ready):
-            if there and time.monotonic() >= last_start:
-                break
+            if _can_wait(config, there, last_start):
+                continue
             self._progress.show("timing", done, len(ready))
             with self._rejecting(config):
                 there[config] = self._watches[config].sample(seconds / 8 if there else WARM_UP, seconds / 2)

@@ -117,6 +117,14 @@ class Remarking(Protocol):
     def remark(self, config: Config) -> str | None: ...
 
 
+@runtime_checkable
+class Approximate(Protocol):
+    """A `Task` that may give up precision, and has a key of its own for that."""
+
+    def without_rounding(self) -> Task | None:
+        """Return the exact call, whose winner and rows serve until this one has been searched."""
+
+
 def bucket(size: int) -> int:
     """Round up to a power of two, so that the number of keys grows with the logarithm of the sizes seen."""
     return 1 << max(size - 1, 0).bit_length()

@@ -14,7 +14,7 @@ from torch_tunedops._trace import open_traces, record
 from torch_tunedops.tuning import misses, timing
 from torch_tunedops.tuning.cache import Entry, Identity
 from torch_tunedops.tuning.choices import Chooser, Knowledge, inside_search, make_room
-from torch_tunedops.tuning.contract import NATIVE, Config, Remarking, Runner, Task, Unsupported
+from torch_tunedops.tuning.contract import NATIVE, Approximate, Config, Remarking, Runner, Task, Unsupported
 from torch_tunedops.tuning.progress import forget_warnings, logger, summarise, warn_once
 
 MAX_PLANS = 4096
@@ -78,7 +78,7 @@ class Dispatcher:
         plan = plans.get(signature)
         if plan is None:
             result, plan = self._first_call(settings, args)
-            if plan is not None:
+            if plan is not None and current() is settings:  # Or it may have been described under other settings.
                 make_room(plans, MAX_PLANS)
                 plans[signature] = plan
             return result
@@ -152,7 +152,8 @@ class Dispatcher:
     def _tuned_call(self, settings: Settings, task: Task, args: tuple[Any, ...]) -> tuple[Any, _Plan | None]:
         known = self._chooser.recall(task, settings)
         if settings.misses_file and settings.tune == "off" and known.entry is None and self.tunable_offline:
-            misses.record(settings.misses_file, known.identity, args)
+            precision = settings.attention_precision if isinstance(task, Approximate) else None
+            misses.record(settings.misses_file, known.identity, args, precision)
         # Such a call cannot search, and what fails in it may work elsewhere. So it leaves nothing behind.
         provisional = inside_search() or timing.capturing(task.device)
         searched = not provisional and self._chooser.tune(known, task, settings)

@@ -22,7 +22,7 @@ _noted: set[tuple[Path, Identity]] = set()
 _stuck: set[Path] = set()
 
 
-def record(path: Path, identity: Identity, args: Sequence[Any]) -> None:
+def record(path: Path, identity: Identity, args: Sequence[Any], precision: str | None = None) -> None:
     """Add the call to the file, unless it has one with the same key. Never raises, and tries each key once."""
     if (path, identity) in _noted:
         return
@@ -30,7 +30,7 @@ def record(path: Path, identity: Identity, args: Sequence[Any]) -> None:
     try:
         # Not the whole identity: machines that share the file would each add the same call.
         key = hashlib.sha256(json.dumps([identity.op, identity.key]).encode()).hexdigest()[:16]
-        _add(Path(os.path.realpath(path)), RecordedCall.of(identity.op, args, key))
+        _add(Path(os.path.realpath(path)), RecordedCall.of(identity.op, args, key, precision))
     except Exception as error:
         warn_once(("misses", path), f"cannot record misses in {path} ({summarise(error)})")
 

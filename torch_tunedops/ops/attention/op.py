@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from torch_tunedops._settings import current
 from torch_tunedops._trace import record
 from torch_tunedops.ops import registry, transforms
 from torch_tunedops.ops.attention import native, shapes, training
@@ -74,8 +75,13 @@ def _infer(query: torch.Tensor, *others: Any) -> torch.Tensor:
     return shapes.in_output_layout(_dispatch(query, *others), query)
 
 
+def _serves_per_sample_gradients() -> bool:
+    """Their forward pass is a call without gradients, which might run in 8 bits."""
+    return transforms.wants_per_sample_gradients() and current().attention_precision == "exact"
+
+
 def _infer_with_gradients(query: torch.Tensor, *others: Any) -> torch.Tensor:
-    if transforms.wants_per_sample_gradients():
+    if _serves_per_sample_gradients():
         return _per_sample(query, *others)
     transforms.keep_tangents_out_of_graphs()
     dispatcher.fallback(_NEEDS_GRADIENTS)
@@ -158,7 +164,7 @@ def _route(
     if keys.raw_repr() in registry.EAGER_KEYS:
         return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, _infer)
     args = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    if transforms.wants_per_sample_gradients() and dropout_p == 0:
+    if _serves_per_sample_gradients() and dropout_p == 0:
         return _per_sample(query, key, value, attn_mask, is_causal, scale, enable_gqa)
     rule = registry.subclass_rule(args)
     return attend(*args, _opaque_infer) if rule is None else rule(flash_attn, *args)

@@ -90,7 +90,7 @@ class AttentionTask:
         }
 
     def fingerprint(self) -> str:
-        sources = (f"ops/attention/{name}" for name in ("problem.py", *IMPLEMENTATIONS))
+        sources = (f"ops/attention/{name}" for name in ("problem.py", "quantised", *IMPLEMENTATIONS))
         return tasks.fingerprint("_compat.py", "ops/warpgroups.py", *sources)
 
     def remark(self, config: Config) -> str | None:

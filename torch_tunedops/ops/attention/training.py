@@ -92,7 +92,8 @@ def _in_four_dims(
     shape: tuple[int, ...], query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Broadcast the dims before the heads and merge them, and give the key and the value equally many heads."""
-    *leading, heads = (1, 1, *shape[:-2])
+    padded = [1, 1, *shape[:-2]]
+    leading, heads = padded[:-1], padded[-1]
 
     def merged(x: Tensor) -> Tensor:
         last = (1, 1, 1, *x.shape)[-3:]

@@ -6,12 +6,13 @@ from tests.ops.attention.oracle import formula
 from torch_tunedops.arch import detect
 from torch_tunedops.ops.attention.op import dispatcher
 from torch_tunedops.ops.attention.quantised import task
+from torch_tunedops.ops.attention.task import describe
 from torch_tunedops.tuning.contract import Config
 
 CONFIGS = {
     "portable_int8": dict(rows=128, keys=128, num_warps=8, num_stages=2),
-    "hopper_int8": dict(stages=3, take_turns=True),
-    "hopper_fp8": dict(stages=3, take_turns=True),
+    "hopper_int8": dict(stages=3, take_turns=True, lazy=True),
+    "hopper_fp8": dict(stages=3, take_turns=True, lazy=False),
 }
 
 
@@ -25,6 +26,9 @@ class Kernel:
             out = call.through(torch.ops.tuned.flash_attn)
         assert [x.implementation for x in calls] == [self.name]
         return out
+
+    def trial(self, call):
+        return task.under("fp8", describe(*call)).trial(), Config.of(self.name, **CONFIGS[self.name])
 
     def check(self, call, **options):
         """Each matrix must be right in direction and in size."""

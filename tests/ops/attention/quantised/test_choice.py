@@ -9,7 +9,9 @@ import torch_tunedops as tt
 from tests.ops.attention.cross_compile import ARCHES, task_for
 from tests.ops.attention.oracle import assert_right, formula, holes, random_call
 from tests.subprocesses import run_compiling
+from torch_tunedops._settings import current
 from torch_tunedops.ops.attention.quantised.task import under
+from torch_tunedops.tuning import cache, choices
 
 flash_attn = torch.ops.tuned.flash_attn
 
@@ -50,10 +52,29 @@ def test_one_graph_follows_the_setting_and_each_precision_has_its_own_search(pre
 
 
 @pytest.mark.parametrize(("arch", "length"), [("sm90", 8192), ("sm90", 512), ("sm89", 8192)])
-def test_without_a_search_a_call_stays_exact(arch, length):
-    task = under("fp8", task_for(ARCHES[arch], 128, length=length))
-    assert task.defaults()[0].implementation == "native"
-    assert task.remark(task.defaults()[0]) == "8 bits are not known to speed this call up"
+def test_without_a_search_a_call_runs_what_an_exact_one_would(arch, length, monkeypatch):
+    for module in (choices, cache):
+        monkeypatch.setattr(module, "detect", lambda device: ARCHES[arch])
+    chooser, exact = choices.Chooser("flash_attn", print), task_for(ARCHES[arch], 128, length=length)
+
+    def first(task):
+        return next(chooser.choices(chooser.recall(task, current()), task, current()))
+
+    task = under("fp8", exact)
+    assert first(task) == first(exact) and first(task)[1] == "table"
+    assert task.remark(first(task)[0]) == "8 bits are not known to speed this call up"
+    winner = exact.candidates(False)[-1]
+    chooser.recall(exact, current()).entry = cache.Entry(winner, "quick", 1.0, 2.0, False)
+    assert first(task) == (winner, "cache")
+    assert task.refinements() == exact.refinements()
+
+
+def test_per_sample_gradients_come_from_an_exact_forward_pass(untuned):
+    call = random_call(lead=(2, 1, 1))
+    gradients = torch.vmap(torch.func.grad(lambda *qkv: flash_attn(*qkv).square().sum()))
+    with tt.settings(attention_precision="int8"), tt.trace() as calls:
+        gradients(*call[:3])
+    assert calls and not any("8" in x.implementation for x in calls)
 
 
 @pytest.mark.parametrize(("arch", "precision"), [("sm90", "fp8"), ("sm90", "int8"), ("gfx942", "int8")])

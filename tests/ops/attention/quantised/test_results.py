@@ -7,6 +7,7 @@ import torch
 
 from tests.ops.attention import layouts
 from tests.ops.attention.oracle import as_mask, formula, holes, noise, random_call, same_bits
+from torch_tunedops.tuning.contract import WrongAnswer
 
 BF16 = torch.bfloat16
 
@@ -21,7 +22,16 @@ def test_many_tiles_and_the_same_bits_each_time(small, make):
     call = make(3000, 2100, lead=(2, 7))
     assert same_bits(small.check(call), small.run(call))
     if "hopper" in small.name:
-        small.check(call, take_turns=False)
+        small.check(call, take_turns=False, lazy=False)
+
+
+@pytest.mark.parametrize("options", [{}, dict(lazy=False), dict(take_turns=False, stages=2)], ids=str)
+def test_programs_that_take_several_tiles_and_blocks(small, options):
+    call = random_call(300, 650, lead=(1, 4))
+    if "hopper" in small.name or not options:
+        small.check(call, **options)
+    else:
+        pytest.skip("only the Hopper kernels have these options")
 
 
 def test_grouped_heads_and_a_scale(small, make):
@@ -37,6 +47,27 @@ def test_key_masks_hide_whatever_the_keys_hold(small, dtype):
     call = call._replace(k=call.k.masked_fill(~keep.mT, 1e4), v=call.v.masked_fill(~keep.mT, 1e7))
     small.check(call)
     assert not small.run(call._replace(mask=as_mask(keep & False, dtype))).any()
+
+
+@pytest.mark.parametrize("hidden", [-1e4, torch.finfo(BF16).min, -math.inf])
+@pytest.mark.parametrize("visible", [slice(12), slice(1, None, 2), slice(300, None)], ids=str)
+def test_hidden_keys_set_no_mean_and_no_scale(small, hidden, visible):
+    mask = noise(1, 1024, dtype=BF16).fill_(hidden)
+    mask[:, visible] = 0
+    call, padding = random_call(40, 1024, dtype=BF16, dim=128, mask=mask), mask.mT != 0
+    keys = torch.where(padding, 300 * call.k, call.k + 30 * noise(128, dtype=BF16, seed=8))
+    small.check(call._replace(k=keys, v=torch.where(padding, 1e6 * call.v, call.v)))
+
+
+@pytest.mark.parametrize("height", [5, 12, 25, 45])
+@pytest.mark.parametrize("blocks", [[0], [3], [4, 2, 0]], ids=str)
+def test_spikes_after_the_reference_has_settled(small, make, height, blocks):
+    """In int8 they fall on lazy steps. Each is higher than the one before, and the last has several keys."""
+    call = make(70, 8 * 128 - 9)
+    call.q[..., 0], call.k[..., 0] = 4, 0
+    for count, block in enumerate(blocks, 1):
+        call.k[..., block * 128 + 8 : block * 128 + 16, 0] = count * height * call.q.shape[-1] ** 0.5 / 4
+    small.check(call._replace(mask=as_mask(torch.arange(8 * 128 - 9, device=call.q.device) != 200, torch.bool)))
 
 
 def test_a_bias_for_each_key(small):
@@ -77,3 +108,18 @@ def test_a_nan_is_not_hidden(small, make, name):
     call = make(40, 300)
     getattr(call, name)[0, 0, 7, 5] = math.nan
     assert small.run(call)[0, 0, 7, 5].isnan()
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_query_that_is_not_finite_spoils_only_its_row(small, value):
+    call = random_call(64, 300)
+    call.q[0, 0, 1, 3] = value  # The channels' balance is taken from this row, among others.
+    assert small.run(call)[0, 0].isnan().any(-1).tolist() == [row == 1 for row in range(64)]
+
+
+def test_the_kernel_passes_a_searchs_check(small, make):
+    trial, config = small.trial(make(1100, 1300, mask=holes(1, 1300)))
+    assert trial.check(config) is None
+    trial._allowances = {}
+    with pytest.raises(WrongAnswer):
+        trial.check(config)

@@ -3,6 +3,9 @@
 Every step finds its block's maximum, but a row's reference moves only when that passes it by `HEADROOM`. In fp8 a
 block's weights are relative to its own maximum, so each uses the format's whole range. Its product has an accumulator
 of its own, since `wgmma` adds fp8 products in fewer bits than float32, and is then scaled and added to the output.
+
+In int8, once the reference has settled, lazy steps may follow as in the exact kernel: they find no maximum, and a block
+whose weights overflow is done again. fp8 has too little range for that.
 """
 
 from triton.experimental import gluon
@@ -49,10 +52,37 @@ def _await_values(pending: gl.tensor, o: gl.tensor, factor: gl.tensor, FP8: gl.c
 
 
 @gluon.jit
-def _consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, TURNS: gl.constexpr) -> None:
+def _products(
+    q: gl.shared_memory_descriptor,
+    p: gl.tensor,
+    o: gl.tensor,
+    stage: gl.tuple,
+    ring: gl.tuple,
+    in_turn: gl.tensor,
+    GROUP: gl.constexpr,
+    TURNS: gl.constexpr,
+) -> gl.tuple:
+    """Issue a step's two products. Returns the integer scores, and the output that is still being accumulated."""
+    k_smem, v_smem, k_full, v_full = stage
+    mbarrier.wait(k_full.index(ring[0]), ring[1])
+    if TURNS:
+        warpgroups.wait(barriers.TURN + GROUP, 256, in_turn)
+    k, fresh = pipeline.matrix(k_smem, ring[0]), gl.zeros([ROWS, BLOCK], gl.int32, _byte_layout(BLOCK))
+    s_pending = warpgroup_mma(q, k.permute((1, 0)), fresh, use_acc=False, is_async=True)
+    mbarrier.wait(v_full.index(ring[0]), ring[1])
+    pending = _apply_values(p, o, pipeline.matrix(v_smem, ring[0]))
+    if TURNS:
+        warpgroups.arrive(barriers.TURN + 1 - GROUP, 256, in_turn)
+    s = warpgroup_mma_wait(1, deps=[s_pending])
+    return gl.convert_layout(s, accumulator_layout(BLOCK), assert_trivial=True), pending
+
+
+@gluon.jit
+def _consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, LAZY: gl.constexpr, TURNS: gl.constexpr) -> None:
     target, buffers, full, geometry, scales, masking = shared
     q_smem, k_smem, v_smem = buffers[0][0], buffers[1][0], buffers[2][0]
     q_full, k_full, v_full = full
+    stage = (k_smem, v_smem, k_full, v_full)
     q_scales, block_scales, group = scales
     _batches, heads, q_len, kv_len = geometry[1]
     FP8: gl.constexpr = v_smem.dtype == gl.float8e4nv
@@ -92,23 +122,12 @@ def _consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, TURNS: gl.c
         q = pipeline.matrix(q_smem, q_ring[0] * GROUPS + GROUP)
 
         reference, careful = gl.full([ROWS], softmax.NO_KEY_YET, gl.float32, ROW), gl.to_tensor(True)
-        for block in range(last, -1, -1):
+        block, redo, redos_left = last, gl.to_tensor(False), gl.minimum(1 + last // 8, 8)
+        while block >= 0:
             next_scale = gl.load(first_scales + gl.maximum(block - 1, 0) * SCALES + key_groups)
             v_scale = gl.load(first_scales + block * SCALES + 4) if FP8 else 1.0
             next_mask = masks.read(mask_row, block - 1, BLOCK) if F.mask else mask
-
-            mbarrier.wait(k_full.index(ring[0]), ring[1])
-            if TURNS:
-                warpgroups.wait(barriers.TURN + GROUP, 256)
-            k, fresh = pipeline.matrix(k_smem, ring[0]), gl.zeros([ROWS, BLOCK], gl.int32, _byte_layout(BLOCK))
-            s_pending = warpgroup_mma(q, k.permute((1, 0)), fresh, use_acc=False, is_async=True)
-            mbarrier.wait(v_full.index(ring[0]), ring[1])
-            pending = _apply_values(p, o, pipeline.matrix(v_smem, ring[0]))
-            if TURNS:
-                warpgroups.arrive(barriers.TURN + 1 - GROUP, 256)
-            s = warpgroup_mma_wait(1, deps=[s_pending])
-            s = gl.convert_layout(s, accumulator_layout(BLOCK), assert_trivial=True)
-
+            s, pending = _products(q, p, o, stage, ring, not redo, GROUP, TURNS)
             if careful:
                 x, scale, tops = small.biased(s, scale, small.bias(mask, block, kv_len, BLOCK, F))
             else:
@@ -141,6 +160,34 @@ def _consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, TURNS: gl.c
                     o = softmax.scale_rows(o, shrink)
             if F.mask:
                 careful |= barriers.any_thread(masks.alters(mask), GROUP)
+            block -= 1
+
+            if LAZY:
+                redo, stop = gl.to_tensor(False), careful | (block < 0) | (redos_left == 0)
+                careful |= ~stop  # For the step that follows the lazy ones.
+                while not stop:
+                    next_scale = gl.load(first_scales + gl.maximum(block - 1, 0) * SCALES + key_groups)
+                    next_mask = masks.read(mask_row, block - 1, BLOCK) if F.mask else mask
+                    s, pending = _products(q, p, o, stage, ring, True, GROUP, TURNS)
+                    e = small.weights(s.to(gl.float32), scale, reference)
+                    sums = softmax.thread_sums(e)
+                    redo = barriers.any_thread(softmax.overflowed(sums, v_smem.dtype), GROUP)
+                    o = _await_values(pending, o, factor, FP8)
+                    warpgroups.arrive(barriers.STAGE_FREE + ring[0], THREADS, not redo)
+                    p, stop = _pack(e, v_smem.dtype), redo | (block == 0)
+                    if F.mask:
+                        stop |= barriers.any_thread(masks.alters(next_mask), GROUP)
+                        mask = gl.where(redo, mask, next_mask)
+                    if not redo:
+                        ring, total, scale = (
+                            warpgroups.advance(ring, STAGES),
+                            total + sums,
+                            q_scale * next_scale[None, :],
+                        )
+                        block -= 1
+                if redo:
+                    p = warpgroups.clear(p)  # The stage's values have been applied already.
+                    redos_left -= 1
         warpgroups.arrive(barriers.QUERY_FREE + q_ring[0], THREADS)
         q_ring = warpgroups.advance(q_ring, Q_STAGES)
         tile += gl.num_programs(0)
@@ -172,6 +219,7 @@ def tuned_attention_hopper_8_bit(
     numbers: gl.tuple,
     STAGES: gl.constexpr,
     F: gl.constexpr,
+    LAZY: gl.constexpr,
     TURNS: gl.constexpr,
 ) -> None:
     loads = ((q,), (k,), (v,))
@@ -186,8 +234,8 @@ def tuned_attention_hopper_8_bit(
     shared = (target, buffers, full, geometry, (q_scales, block_scales, head_groups[0]), masking)
     gl.warp_specialize(
         [
-            (_consume, (shared, 0, F, TURNS)),
-            (_consume, (shared, 1, F, TURNS)),
+            (_consume, (shared, 0, F, LAZY, TURNS)),
+            (_consume, (shared, 1, F, LAZY, TURNS)),
             (pipeline.produce, (loads, buffers, full, geometry, head_groups, GROUPS, F)),
         ],
         [4, 1],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -20,7 +21,8 @@ from torch_tunedops.tuning.contract import Config
 from torch_tunedops.tuning.launch import Descriptor, Launch, Scalar
 
 INT8, FP8 = "hopper_int8", "hopper_fp8"
-OPTIONS = {"stages": (3, 2), "take_turns": (True, False)}
+OPTIONS = {"stages": (3, 2), "take_turns": (True, False), "lazy": (True, False)}
+"""fp8 has no lazy steps, whatever `lazy` says."""
 COMPILER_OPTIONS: dict[str, tuple[int, ...]] = {}
 
 
@@ -33,8 +35,9 @@ def fits(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> bool:
 
 
 def candidates(name: str, exhaustive: bool) -> list[Config]:
-    depths = OPTIONS["stages"][: None if exhaustive else 1]
-    return [Config.of(name, stages=stages, take_turns=turns) for stages in depths for turns in OPTIONS["take_turns"]]
+    space = [dict(zip(OPTIONS, values, strict=True)) for values in itertools.product(*OPTIONS.values())]
+    space = [options for options in space if name == INT8 or not options["lazy"]]
+    return [Config.of(name, **options) for options in space[: None if exhaustive else 2]]
 
 
 def launches(problem: Problem, arch: Arch, options: Mapping[str, Any], fp8: bool) -> list[Launch]:
@@ -60,6 +63,7 @@ def launches(problem: Problem, arch: Arch, options: Mapping[str, Any], fp8: bool
         "mask_strides": Scalar((p.mask.batch, p.mask.head, p.mask.column), "i64"),
         "tiling": Scalar((p.slices * (tiles.tall + tiles.short), p.slices * tiles.tall, tiles.tall, tiles.short)),
         "STAGES": options["stages"],
+        "LAZY": options["lazy"] and not fp8,
         "TURNS": 2 * options["take_turns"],
     }
     return [

@@ -16,6 +16,8 @@ BLOCK: int = quantise_kernel.BLOCK.value
 QUERY, KEY, QUERY_SCALES, BLOCK_SCALES, VALUE = range(MASK + 1, MASK + 6)
 """Their places among a bound launch's tensors."""
 
+_LONGEST_RUN = 8  # Blocks for one program.
+
 
 def obstacle(p: Problem) -> str | None:
     """Say why a call cannot run in 8 bits."""
@@ -55,5 +57,9 @@ def shared(p: Problem, arch: Arch) -> dict[str, Any]:
 
 def launch(p: Problem, arch: Arch, fp8: bool, factor: float) -> Launch:
     values = {"v_small": Pointer(VALUE, torch.float8_e4m3fn, True) if fp8 else None, "factor": Scalar(factor, "fp32")}
-    kernel = quantise_kernel.tuned_attention_quantise
-    return Launch(kernel, sum(_blocks(p)), shared(p, arch) | values, {"num_warps": 8})
+    run = max(min(sum(_blocks(p)) // (4 * arch.processors), _LONGEST_RUN), 1)
+    runs = [-(-length // (run * BLOCK)) for length in (p.q_len, p.kv_len)]
+    programs = p.slices * runs[0] + p.slices // p.key_group * runs[1]
+    values = shared(p, arch) | values | {"run": Scalar(run)}
+    two_at_a_time = {"maxnreg": 128} if arch.vendor == "nvidia" else {}  # One then computes while the other loads.
+    return Launch(quantise_kernel.tuned_attention_quantise, programs, values, {"num_warps": 8, **two_at_a_time})

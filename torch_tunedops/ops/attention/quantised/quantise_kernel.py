@@ -19,6 +19,8 @@ BLOCK = tl.constexpr(128)
 SCALES = tl.constexpr(8)
 """Room for a block's scales: those of its four `key_groups`, then that of its values."""
 _SAMPLES = tl.constexpr(32)
+_HIDDEN = tl.constexpr(5000.0)
+"""A key whose bias is this far below the highest has no weight. Models hide keys with -1e4 and lower."""
 
 
 @triton.jit
@@ -28,13 +30,32 @@ def key_groups(keys: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _visible(keys: tl.tensor, kv_len: tl.tensor, mask: tl.tensor, mask_step: tl.tensor) -> tl.tensor:
-    """A key that is dropped outright may hold anything, and must not set a scale."""
-    inside = keys < kv_len
-    if mask is not None:
-        found = tl.load(mask + keys * mask_step, inside, 0)
-        inside &= found != 0 if found.dtype.is_int() else found.to(tl.float32) != -float("inf")
-    return inside
+def _bias(keys: tl.tensor, kv_len: tl.tensor, mask: tl.tensor, step: tl.tensor) -> tl.tensor:
+    found = tl.load(mask + keys * step, keys < kv_len, 0)
+    if found.dtype.is_int():
+        return tl.where(found != 0, 0.0, -float("inf"))
+    else:
+        return tl.where(keys < kv_len, found.to(tl.float32), -float("inf"))
+
+
+@triton.jit
+def _highest_bias(kv_len: tl.tensor, mask: tl.tensor, step: tl.tensor) -> tl.tensor:
+    if mask.dtype.element_ty.is_int():
+        return 0.0
+    else:
+        highest = tl.full([1024], -float("inf"), tl.float32)
+        for start in range(0, kv_len, 1024):
+            highest = tl.maximum(highest, _bias(start + tl.arange(0, 1024), kv_len, mask, step))
+        return tl.max(highest, 0)
+
+
+@triton.jit
+def _visible(keys: tl.tensor, kv_len: tl.tensor, masking: tl.tuple) -> tl.tensor:
+    """A hidden key may hold anything, and must not set a scale."""
+    if len(masking):
+        return _bias(keys, kv_len, masking[0], masking[1]) - masking[2] > -_HIDDEN
+    else:
+        return keys < kv_len
 
 
 @triton.jit
@@ -48,6 +69,19 @@ def _samples(length: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _visible_samples(kv_len: tl.tensor, masking: tl.tuple) -> tl.tensor:
+    """Replace each hidden sample by the last visible key that leaves its remainder, or by -1 if there is none."""
+    samples = _samples(kv_len)
+    if len(masking):
+        offsets = tl.arange(0, 32)[:, None] * _SAMPLES + tl.arange(0, _SAMPLES)[None, :]
+        last = tl.full(offsets.shape, -1, tl.int32)
+        for start in range(0, kv_len, 32 * _SAMPLES):
+            last = tl.where(_visible(start + offsets, kv_len, masking), start + offsets, last)
+        samples = tl.where(_visible(samples, kv_len, masking), samples, tl.max(last, 0))
+    return samples
+
+
+@triton.jit
 def _divisor(x: tl.tensor) -> tl.tensor:
     return tl.maximum(x, 2.0**-100)
 
@@ -55,19 +89,22 @@ def _divisor(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _profile(x: tl.tensor) -> tl.tensor:
     """Return each channel's size beside the mean channel's. The floor is for channels that few rows use."""
-    sizes = tl.sum(tl.abs(x), 0)
+    sizes = tl.sum(tl.where(tl.abs(x) < 2.0**100, tl.abs(x), 0.0), 0)  # One row's NaN must not reach the others.
     return sizes / _divisor(tl.sum(sizes, 0) / x.shape[1]) + 0.25
 
 
 @triton.jit
-def _turn(x: tl.tensor) -> tl.tuple:
-    """Return the turned rows, each divided by its largest entry, and those entries."""
-    index = tl.arange(0, x.shape[1])
-    bits = index[:, None] & index[None, :]
+def _hadamard(DIM: tl.constexpr) -> tl.tensor:
+    bits = tl.arange(0, DIM)[:, None] & tl.arange(0, DIM)[None, :]
     for i in tl.static_range(3):
         bits ^= bits >> (4 >> i)
+    return (1 - 2 * (bits & 1)).to(tl.float16)
+
+
+@triton.jit
+def _turn(x: tl.tensor, signs: tl.tensor) -> tl.tuple:
+    """Return the turned rows, each divided by its largest entry, and those entries."""
     size = _divisor(tl.max(tl.abs(x), 1))
-    signs = (1 - 2 * (bits & 1)).to(tl.float16)
     turned = dot((x * (1 / size)[:, None]).to(tl.float16), signs, tl.zeros(x.shape, tl.float32))
     top = _divisor(tl.max(tl.abs(turned), 1))
     return turned * (1 / top)[:, None], size * top + 0 * tl.sum(turned, 1)  # The sum keeps a NaN.
@@ -83,6 +120,22 @@ def _write(base: tl.tensor, block: tl.tensor, x: tl.tensor) -> None:
 def _to_int8(x: tl.tensor) -> tl.tensor:
     """Adding 1.5 * 2**23 leaves the nearest integer in the low bits."""
     return (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
+def _round_keys(x: tl.tensor, size: tl.tensor, k_small: tl.tensor, scales: tl.tensor, block: tl.tensor) -> None:
+    members = key_groups(tl.arange(0, BLOCK))[:, None] == tl.arange(0, 4)[None, :]
+    shared = _divisor(tl.max(tl.where(members, size[:, None], 0.0), 0)) + 0 * tl.sum(size, 0)
+    share = size / tl.sum(tl.where(members, shared[None, :], 0.0), 1)
+    _write(k_small, block, _to_int8(x * (share * 127)[:, None]))
+    tl.store(scales + block * SCALES + tl.arange(0, 4), shared / 127)
+
+
+@triton.jit
+def _round_values(x: tl.tensor, v_small: tl.tensor, scales: tl.tensor, block: tl.tensor) -> None:
+    scale = _divisor(tl.max(tl.max(tl.abs(x), 1), 0)) / 448
+    _write(v_small, block, (x * (1 / scale)).to(tl.float8e4nv).T)
+    tl.store(scales + block * SCALES + 4, scale)
 
 
 @triton.jit
@@ -104,47 +157,55 @@ def tuned_attention_quantise(
     sizes: tl.tuple,
     head_groups: tl.tuple,
     factor: tl.tensor,
+    run: tl.tensor,
     QK_DIM: tl.constexpr,
 ) -> None:
-    """Each result is dense and padded to whole blocks. The scales of the query include `factor`."""
+    """Each result is dense and padded to whole blocks. The scales of the query include `factor`.
+
+    A program takes `run` blocks of one matrix, since the statistics and the signs cost it as much as a block does.
+    """
     batches, heads, q_len, kv_len = sizes
-    group, query_blocks = head_groups[0], batches * heads * tl.cdiv(q_len, BLOCK)
-    is_query = tl.program_id(0) < query_blocks
-    block = tl.program_id(0) - tl.where(is_query, 0, query_blocks)
-    own_sizes = (batches, tl.where(is_query, heads, heads // group), tl.where(is_query, q_len, kv_len), 0)
-    own, first, _, _ = blocks.locate(block, None, None, own_sizes, BLOCK, False)
+    group, query_runs = head_groups[0], batches * heads * tl.cdiv(tl.cdiv(q_len, BLOCK), run)
+    is_query = tl.program_id(0) < query_runs
+    own_heads, count = tl.where(is_query, heads, heads // group), tl.cdiv(tl.where(is_query, q_len, kv_len), BLOCK)
+    program = tl.program_id(0) - tl.where(is_query, 0, query_runs)
+    own, index, _, _ = blocks.locate(program, None, None, (batches, own_heads, tl.cdiv(count, run), 0), 1, False)
+    before, start, end = (own[1] * own_heads + own[2]) * count, index * run, tl.minimum((index + 1) * run, count)
     place = (0, own[1], tl.where(is_query, own[2] // group, own[2]) * group)
     queries = (blocks.matrix(q, q_strides, place, 1, 0), q_strides[3])
     keys = (blocks.matrix(k, k_strides, place, group, 0), k_strides[3])
-    if mask is not None:
+    if mask is None:
+        masking: tl.tuple = ()
+    else:
         mask = blocks.matrix(mask, mask_strides, place, 1, 0)
+        masking = (mask, mask_step, _highest_bias(kv_len, mask, mask_step))
 
-    seen = _visible(_samples(kv_len), kv_len, mask, mask_step)
-    sample = _read(keys, _samples(kv_len), seen, QK_DIM)
+    samples = _visible_samples(kv_len, masking)
+    seen = samples >= 0
+    sample = _read(keys, samples, seen, QK_DIM)
     mean = (tl.sum(sample, 0) / tl.maximum(tl.sum(seen.to(tl.float32), 0), 1.0))[None, :]
     of_keys = _profile(tl.where(seen[:, None], sample - mean, 0.0))
     balance = tl.sqrt(of_keys / _profile(_read(queries, _samples(q_len), None, QK_DIM)))[None, :]
 
-    offsets = tl.arange(0, BLOCK)
-    rows = first + offsets
+    offsets, signs = tl.arange(0, BLOCK), _hadamard(QK_DIM)
     if is_query:
-        x = _read((blocks.matrix(q, q_strides, own, 1, 0), q_strides[3]), rows, rows < q_len, QK_DIM)
-        x, size = _turn(x * balance)
-        _write(q_small, block, _to_int8(x * 127))
-        tl.store(q_scales + block * BLOCK + offsets, size * (factor / (127 * QK_DIM)))
+        queries = (blocks.matrix(q, q_strides, own, 1, 0), q_strides[3])
+        for block in tl.range(start, end, num_stages=1):
+            rows = block * BLOCK + offsets
+            x, size = _turn(_read(queries, rows, rows < q_len, QK_DIM) * balance, signs)
+            _write(q_small, before + block, _to_int8(x * 127))
+            tl.store(q_scales + before * BLOCK + rows, size * (factor / (127 * QK_DIM)))
     else:
-        visible = _visible(rows, kv_len, mask, mask_step)
-        x, size = _turn(tl.where(visible[:, None], (_read(keys, rows, visible, QK_DIM) - mean) * (1 / balance), 0.0))
-        members = key_groups(offsets)[:, None] == tl.arange(0, 4)[None, :]
-        shared = _divisor(tl.max(tl.where(members, size[:, None], 0.0), 0)) + 0 * tl.sum(size, 0)
-        share = size / tl.sum(tl.where(members, shared[None, :], 0.0), 1)
-        _write(k_small, block, _to_int8(x * (share * 127)[:, None]))
-        tl.store(block_scales + block * SCALES + tl.arange(0, 4), shared / 127)
+        for block in tl.range(start, end, num_stages=1):
+            rows = block * BLOCK + offsets
+            visible = _visible(rows, kv_len, masking)
+            x, size = _turn((_read(keys, rows, visible, QK_DIM) - mean) * (1 / balance), signs)
+            _round_keys(x, tl.where(visible, size, 0.0), k_small, block_scales, before + block)
         if v_small is not None:
             # `wgmma` wants 8-bit values transposed, and their keys in the order in which a thread holds the weights.
-            order = first + offsets // 16 * 16 + offsets // 2 % 2 * 8 + offsets // 4 % 4 * 2 + offsets % 2
+            order = offsets // 16 * 16 + offsets // 2 % 2 * 8 + offsets // 4 % 4 * 2 + offsets % 2
             values = (blocks.matrix(v, v_strides, place, group, 0), v_strides[3])
-            y = _read(values, order, _visible(order, kv_len, mask, mask_step), QK_DIM)
-            scale = _divisor(tl.max(tl.max(tl.abs(y), 1), 0)) / 448
-            _write(v_small, block, (y * (1 / scale)).to(tl.float8e4nv).T)
-            tl.store(block_scales + block * SCALES + 4, scale)
+            for block in tl.range(start, end, num_stages=1):
+                rows = block * BLOCK + order
+                x = _read(values, rows, _visible(rows, kv_len, masking), QK_DIM)
+                _round_values(x, v_small, block_scales, before + block)

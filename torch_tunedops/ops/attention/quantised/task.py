@@ -54,8 +54,8 @@ class QuantisedTask(exact.AttentionTask):
     def key(self) -> Key:
         return {**super().key(), "kind": self.precision}
 
-    def fingerprint(self) -> str:
-        return super().fingerprint() + tasks.fingerprint("ops/attention/quantised")
+    def without_rounding(self) -> exact.AttentionTask | None:
+        return None if self.arch.is_interpreter else self._exact
 
     def remark(self, config: Config) -> str | None:
         return None if config.implementation in KERNELS else self.why_exact
@@ -75,7 +75,7 @@ class QuantisedTask(exact.AttentionTask):
         return [*self._small(exhaustive), *full]
 
     def refinements(self) -> list[Config]:
-        return []
+        return [] if self.arch.is_interpreter else self._exact.refinements()
 
     def trial(self) -> AttentionTrial:
         return AttentionTrial(self.problem, self.arch, self.device, self, _ALLOWANCES)
@@ -101,8 +101,8 @@ class QuantisedTask(exact.AttentionTask):
 
     def _small(self, exhaustive: bool) -> list[Config]:
         if hopper_plan.covers(self.problem, self.arch):
-            names = (hopper_plan.FP8, hopper_plan.INT8)
-            configs = [config for name in names for config in hopper_plan.candidates(name, exhaustive)]
+            fp8, int8 = (hopper_plan.candidates(name, exhaustive) for name in (hopper_plan.FP8, hopper_plan.INT8))
+            configs = [fp8[0], int8[0], *fp8[1:], *int8[1:]]  # A slow host compiles only the first few.
         else:
             configs = portable_plan.candidates(self.problem, self.arch, exhaustive)
         return list(filter(self.accepts, configs))
