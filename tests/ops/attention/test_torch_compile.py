@@ -123,5 +123,5 @@ def test_inductor_sees_one_layout_whichever_kernel_runs():
 def test_inductor_keeps_the_report_of_a_fallback():
     function = compiled(attend, "inductor")
     with tt.trace() as calls:
-        random_call(dtype=torch.float32).through(function)
+        random_call(dtype=torch.float64).through(function)
     assert [c.source for c in calls] == ["fallback"]

@@ -128,10 +128,9 @@ def _consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, LAZY: gl.co
             v_scale = gl.load(first_scales + block * SCALES + 4) if FP8 else 1.0
             next_mask = masks.read(mask_row, block - 1, BLOCK) if F.mask else mask
             s, pending = _products(q, p, o, stage, ring, not redo, GROUP, TURNS)
+            x, tops = small.plain(s, scale)
             if careful:
-                x, scale, tops = small.biased(s, scale, small.bias(mask, block, kv_len, BLOCK, F))
-            else:
-                x, scale, tops = small.plain(s, scale)
+                x, scale, tops = small.biased(x, scale, small.bias(mask, block, kv_len, BLOCK, F))
             top = gl.maximum(gl.max(tops, 1), softmax.NO_KEY_YET)
             raised = gl.where(top - reference > small.HEADROOM, top, reference)
             base = gl.where(gl.abs(top) < 2.0**24, top - small.HEADROOM, top) if FP8 else raised

@@ -36,16 +36,16 @@ def bias(mask: gl.tensor, block: gl.tensor, kv_len: gl.tensor, KEYS: gl.constexp
 
 @gluon.jit
 def plain(s: gl.tensor, scale: gl.tensor) -> gl.tuple:
-    """Return the scores as floats, what each thread has yet to multiply them by, and each thread's largest."""
+    """Return the scores as floats, which each thread has yet to scale, and each thread's largest, scaled."""
     own = _by_thread(s).permute((0, 2, 1, 3)).reshape([s.shape[0], 4, s.shape[1] // 4])
     top = gl.convert_layout(gl.reduce(own, 2, _maximum), scale.type.layout, assert_trivial=True)
-    return s.to(gl.float32), scale, top.to(gl.float32) * scale
+    return s.to(gl.float32), top.to(gl.float32) * scale
 
 
 @gluon.jit
 def biased(s: gl.tensor, scale: gl.tensor, added: gl.tensor) -> gl.tuple:
-    """As `plain`, for a block that has a bias or a coarse scale."""
-    scaled = (_by_thread(s.to(gl.float32)) * scale[:, None, :, None]).reshape(s.shape)
+    """Redo `plain`'s floats for a block that has a bias or a coarse scale. Also returns the scale that is left."""
+    scaled = (_by_thread(s) * scale[:, None, :, None]).reshape(s.shape)
     x = gl.convert_layout(scaled, s.type.layout, assert_trivial=True) + added[None, :]
     return x, gl.full_like(scale, 1.0), gl.max(gl.max(_by_thread(x), 3), 1)
 
