@@ -3,6 +3,7 @@
 Each partition and each mbarrier has an entry in a vector clock. A barrier hands its arrivals' clocks to those who wait.
 """
 
+import functools
 import random
 from collections import defaultdict
 
@@ -12,6 +13,11 @@ from greenlet import getcurrent, greenlet
 from tests.emulator.tensors import Fault
 
 MOST_PARTITIONS, _CLOCKS = 4, 32
+
+
+def _quietly(function, arguments):
+    with np.errstate(all="ignore"):  # A coroutine does not inherit this.
+        function(*arguments)
 
 
 class Partition:
@@ -68,7 +74,7 @@ class Block:
 
     def specialise(self, jobs, warps, registers):
         partitions = [Partition(number, count) for number, count in enumerate([4, *warps])]
-        left = {p: greenlet(lambda job=job: job[0](*job[1])) for p, job in zip(partitions, jobs, strict=True)}
+        left = {p: greenlet(functools.partial(_quietly, *job)) for p, job in zip(partitions, jobs, strict=True)}
         eagerness = {p: 8 ** self._random.random() for p in partitions}
         while left:
             ready = [p for p in left if p.ready()]

@@ -9,9 +9,11 @@ import torch_tunedops as tt
 from tests.ops.attention.cross_compile import ARCHES, task_for
 from tests.ops.attention.oracle import assert_right, formula, holes, random_call
 from tests.subprocesses import run_compiling
+from torch_tunedops._compat import COPIES_REGISTER_OPERANDS
 from torch_tunedops._settings import current
 from torch_tunedops.ops.attention.quantised.task import under
 from torch_tunedops.tuning import cache, choices
+from torch_tunedops.tuning.contest import HARMLESS_SPILL
 
 flash_attn = torch.ops.tuned.flash_attn
 
@@ -81,4 +83,6 @@ def test_per_sample_gradients_come_from_an_exact_forward_pass(untuned):
 def test_the_kernels_compile_and_fit(arch, precision):
     kernels = json.loads(run_compiling("tests.ops.attention.quantised.cross_compile", arch, precision))
     assert [(kernel["fits"], kernel["matrix"]) for kernel in kernels] == 2 * [(True, True)]
-    assert kernels[1]["spilled"] <= 32 or arch != "sm90"
+    # fp8 fills the registers, so a copy of its operand spills. A search must still not prune it.
+    most = HARMLESS_SPILL if precision == "fp8" and COPIES_REGISTER_OPERANDS else 32
+    assert kernels[1]["spilled"] <= most or arch != "sm90"
