@@ -1,6 +1,7 @@
 """Bands, packed sequences, key masks and dropout in both Hopper kernels, at lengths that reach every kind of step."""
 
 import math
+from random import Random
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch_tunedops as tt
 from tests.ops.attention.oracle import DEVICE
 from tests.ops.attention.variants.oracle import check, noise, ours, packed, qkv, with_gradients
 from torch_tunedops.ops.attention.op import dispatcher
+from torch_tunedops.ops.attention.variants.op import backward_dispatcher
 from torch_tunedops.tuning.contract import Config
 
 pytestmark = pytest.mark.hopper
@@ -75,3 +77,30 @@ def test_a_key_bias_in_a_window(shape, device):
         bias[0, ..., : k_len // 2], bias[1, ..., 200:] = -math.inf, 0
         call = qkv(device, q_len, k_len, **shape) | dict(window_size=(400, 300))
         check(call, kernels=BOTH, bias=bias)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_bands_and_lengths(seed, shape, device):
+    random = Random(seed)
+
+    def length():
+        return random.choice([1, 63, 64, 65, 127, 128, 129, 192, random.randint(1, 700)])
+
+    count = random.randint(1, 3)
+    if random.random() < 0.5:
+        call = packed(device, *([length() for _ in range(count)] for _ in "qk"), **shape)
+    else:
+        call = qkv(device, length(), length(), batch=(count,), **shape)
+    call["q"] *= random.choice([1, 6])
+    with backward_dispatcher.force(Config.of("hopper", query_last=seed % 2 == 0)):
+        check(call | dict(window_size=(length() - 1, length() - 1)), kernels=BOTH)
+
+
+@pytest.mark.parametrize("starts", [[0, 290, 30, 300], [-5, 10, 2**31 - 1, 100], [300, 300, 0, 0]])
+def test_inconsistent_offsets_stay_inside_the_tensors(starts, shape, device):
+    """The emulator faults on any other access, as `make memcheck` does on a GPU."""
+    call, bad = packed(device, [100] * 3, [100] * 3, **shape), torch.tensor(starts, dtype=torch.int32, device=device)
+    for name in ("cu_seqlens_q", "cu_seqlens_k"):
+        with tt.trace() as calls:
+            found = with_gradients(ours, call | {name: bad})
+        assert [x.implementation for x in calls] == BOTH and found["out"].isfinite().all()
