@@ -81,7 +81,8 @@ def test_any_letter_case(monkeypatch, name, text, value):
 def test_a_replaced_environ_is_honoured(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "environ", {"TUNEDOPS_NATIVE": "always"})
-        assert current().native == "always"
+        assert current().native == "always" and current() is current()
+    assert current().native == "race"
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,9 @@ def current() -> Settings:
         # Every op call comes through here, and `os.environ.get` takes a microsecond for each unset name.
         raw = os.environ._data  # type: ignore[attr-defined]
     except AttributeError:  # Someone has swapped `os.environ` for a plain mapping.
-        return _resolve()
+        if (resolved := _resolve()) != _memo[1]:
+            _memo = (None, resolved)
+        return _memo[1]
     inputs = (_explicit, raw.get(_CACHE_DIR), raw.get(_TUNE), raw.get(_NATIVE), raw.get(_PRECISION), raw.get(_MISSES))
     seen, resolved = _memo
     if inputs != seen:

@@ -98,10 +98,11 @@ def test_scale_and_grouped_heads(masked, device):
     assert_served(expected, *map(merged, qkv), 4, mask, scale=0.5, enable_gqa=True, low_precision_attention=False)
 
 
-def test_a_layer_that_forbids_low_precision_never_runs_in_8_bits(device):
+@pytest.mark.parametrize("demand", [dict(low_precision_attention=False), dict(attn_precision=torch.float32)], ids=str)
+def test_a_layer_that_forbids_low_precision_never_runs_in_8_bits(demand, device):
     original = Mock()
     with tt.settings(attention_precision="int8"), tt.trace() as calls:
-        out = call(original, *map(merged, operands(device, dim=64)), HEADS, low_precision_attention=False)
+        out = call(original, *map(merged, operands(device, dim=64)), HEADS, **demand)
     assert out is original.return_value and [x.reason for x in calls] == ["the model forbids 8 bits in this call"]
 
 

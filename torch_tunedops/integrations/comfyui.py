@@ -50,7 +50,7 @@ def _attend(
     v: Any = None,
     heads: int = 0,
     mask: torch.Tensor | None = None,
-    attn_precision: torch.dtype | None = None,  # It asks for scores in float32, and they always are.
+    attn_precision: torch.dtype | None = None,  # It asks for scores in float32, as the exact kernels have them.
     skip_reshape: bool = False,
     skip_output_reshape: bool = False,
     *unknown: Any,
@@ -63,8 +63,9 @@ def _attend(
     strange = [name for name in others if name not in _IMMATERIAL]
     if unknown or strange:
         return f"the node does not know the argument {strange[0] if strange else 'after skip_output_reshape'}"
+    forbids = not low_precision_attention or attn_precision == torch.float32
     # A graph reads the setting only when it runs.
-    if not low_precision_attention and (torch.compiler.is_compiling() or current().attention_precision != "exact"):
+    if forbids and (torch.compiler.is_compiling() or current().attention_precision != "exact"):
         return "the model forbids 8 bits in this call"
     if not all(isinstance(x, torch.Tensor) and x.dim() == (4 if skip_reshape else 3) and x.numel() for x in (q, k, v)):
         return "q, k and v are empty, or not of the rank that skip_reshape implies"

@@ -29,8 +29,6 @@ def _either(plain: Callable[..., Any], variant: Callable[..., Any]) -> Callable[
 
 dispatcher = Dispatcher(NAME, _either(describe, variant_task.describe), _either(native.infer, variant_native.forward))
 
-_NEEDS_GRADIENTS = "the call needs gradients, and is small or of a kind that we leave to PyTorch's backward"
-
 
 def _allocate(
     query: torch.Tensor,
@@ -80,11 +78,17 @@ def _serves_per_sample_gradients() -> bool:
     return transforms.wants_per_sample_gradients() and current().attention_precision == "exact"
 
 
+def _why_pytorch_differentiates() -> str:
+    if transforms.wants_per_sample_gradients() and not _serves_per_sample_gradients():
+        return "per-sample gradients stay exact under attention_precision only on PyTorch's kernels"
+    return "the call needs gradients, and is small or of a kind that we leave to PyTorch's backward"
+
+
 def _infer_with_gradients(query: torch.Tensor, *others: Any) -> torch.Tensor:
     if _serves_per_sample_gradients():
         return _per_sample(query, *others)
     transforms.keep_tangents_out_of_graphs()
-    dispatcher.fallback(_NEEDS_GRADIENTS)
+    dispatcher.fallback(_why_pytorch_differentiates())
     return shapes.in_output_layout(native.infer(query, *others), query)
 
 
@@ -123,7 +127,7 @@ def attend(
     if needs_gradients or dropout_p != 0:
         if training.takes(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa):
             return training.attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-        reason = _NEEDS_GRADIENTS if needs_gradients else "the call has dropout"
+        reason = _why_pytorch_differentiates() if needs_gradients else "the call has dropout"
     elif query.dtype not in DTYPES:
         reason = f"the kernels take float16, bfloat16 and float32, not {query.dtype}"
     elif forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():

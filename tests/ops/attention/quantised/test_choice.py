@@ -76,10 +76,12 @@ def test_per_sample_gradients_come_from_an_exact_forward_pass(untuned):
     gradients = torch.vmap(torch.func.grad(lambda *qkv: flash_attn(*qkv).square().sum()))
     with tt.settings(attention_precision="int8"), tt.trace() as calls:
         gradients(*call[:3])
-    assert calls and not any("8" in x.implementation for x in calls)
+    assert calls and all(x.implementation == "native" and "attention_precision" in x.reason for x in calls)
 
 
-@pytest.mark.parametrize(("arch", "precision"), [("sm90", "fp8"), ("sm90", "int8"), ("gfx942", "int8")])
+@pytest.mark.parametrize(
+    ("arch", "precision"), [("sm90", "fp8"), *((arch, "int8") for arch in ("sm90", "sm100", "gfx942", "gfx1100"))]
+)
 def test_the_kernels_compile_and_fit(arch, precision):
     kernels = json.loads(run_compiling("tests.ops.attention.quantised.cross_compile", arch, precision))
     assert [(kernel["fits"], kernel["matrix"]) for kernel in kernels] == 2 * [(True, True)]

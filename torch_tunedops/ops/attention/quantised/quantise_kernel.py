@@ -124,9 +124,9 @@ def _to_int8(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _round_keys(x: tl.tensor, size: tl.tensor, k_small: tl.tensor, scales: tl.tensor, block: tl.tensor) -> None:
-    members = key_groups(tl.arange(0, BLOCK))[:, None] == tl.arange(0, 4)[None, :]
-    shared = _divisor(tl.max(tl.where(members, size[:, None], 0.0), 0)) + 0 * tl.sum(size, 0)
-    share = size / tl.sum(tl.where(members, shared[None, :], 0.0), 1)
+    grouped = size.reshape(BLOCK // 8, 4, 2)
+    shared = _divisor(tl.max(tl.max(grouped, 2), 0)) + 0 * tl.sum(tl.sum(grouped, 2), 0)
+    share = (grouped / shared[None, :, None]).reshape(BLOCK)
     _write(k_small, block, _to_int8(x * (share * 127)[:, None]))
     tl.store(scales + block * SCALES + tl.arange(0, 4), shared / 127)
 
