@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from benchmarks.attention.cases import Case
 from benchmarks.attention.contenders import CONTENDERS, traced
+from benchmarks.attention.passes import add_rate
 from benchmarks.attention.reference import Reference
 from benchmarks.memory import extra_bytes
 from benchmarks.results import Json
@@ -41,7 +42,7 @@ def compare(
         runnables[name] = runnable
     for name, samples in race(runnables, effort, device).items():
         entries[name] |= summary(samples)
-        entries[name]["tflops"] = flops / entries[name]["us"] / 1e6
+        add_rate(entries[name], flops)
     for name in runnables if baseline in runnables else ():
         entries[name]["speedup"] = entries[baseline]["us"] / entries[name]["us"]
     return entries

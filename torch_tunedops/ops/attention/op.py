@@ -79,7 +79,7 @@ def _serves_per_sample_gradients() -> bool:
 
 
 def _why_pytorch_differentiates() -> str:
-    if transforms.wants_per_sample_gradients() and not _serves_per_sample_gradients():
+    if current().attention_precision != "exact" and transforms.wants_per_sample_gradients():
         return "per-sample gradients stay exact under attention_precision only on PyTorch's kernels"
     return "the call needs gradients, and is small or of a kind that we leave to PyTorch's backward"
 

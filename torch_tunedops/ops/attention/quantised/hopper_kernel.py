@@ -178,11 +178,9 @@ def _consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, LAZY: gl.co
                         stop |= barriers.any_thread(masks.alters(next_mask), GROUP)
                         mask = gl.where(redo, mask, next_mask)
                     if not redo:
-                        ring, total, scale = (
-                            warpgroups.advance(ring, STAGES),
-                            total + sums,
-                            q_scale * next_scale[None, :],
-                        )
+                        ring = warpgroups.advance(ring, STAGES)
+                        total += sums
+                        scale = q_scale * next_scale[None, :]
                         block -= 1
                 if redo:
                     p = warpgroups.clear(p)  # The stage's values have been applied already.

@@ -70,7 +70,7 @@ def _samples(length: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _visible_samples(kv_len: tl.tensor, masking: tl.tuple) -> tl.tensor:
-    """Replace each hidden sample by the last visible key that leaves its remainder, or by -1 if there is none."""
+    """If sample i is hidden, take the last visible key that is i modulo their number, or -1 if there is none."""
     samples = _samples(kv_len)
     if len(masking):
         offsets = tl.arange(0, 32)[:, None] * _SAMPLES + tl.arange(0, _SAMPLES)[None, :]

@@ -74,9 +74,6 @@ class QuantisedTask(exact.AttentionTask):
         full = [] if self.arch.is_interpreter else self._exact.candidates(exhaustive)
         return [*self._small(exhaustive), *full]
 
-    def refinements(self) -> list[Config]:
-        return [] if self.arch.is_interpreter else self._exact.refinements()
-
     def trial(self) -> AttentionTrial:
         return AttentionTrial(self.problem, self.arch, self.device, self, _ALLOWANCES)
 
