@@ -82,8 +82,8 @@ def reduce(x, axis, combine):
 
 def _pack(dtype, parts):
     words = torch.from_numpy(np.stack([part.data for part in parts], -1))
-    if dtype == torch.float8_e4m3fn:
-        words = words.clamp(-448, 448)
+    if dtype == torch.uint8:
+        words = words.nan_to_num(0).round().clamp(0, 255)
     return Tensor(words.to(dtype).contiguous().view(torch.int32)[..., 0], int32)
 
 
@@ -108,9 +108,11 @@ _ASSEMBLY = {
     "bar.red.or.pred": lambda barrier: Tensor(Block.running.partition.flag.data.any(), int32),
     "max.s32": _integer_maximum,
     "mov.b32 $0, 0;": lambda x: full_like(x, 0),
+    "mov.b32 $0, $1;": lambda x: x,
     "cvt.rn.f16x2.f32 $0, $2, $1;": lambda *parts: _pack(torch.float16, parts),
     "cvt.rn.bf16x2.f32 $0, $2, $1;": lambda *parts: _pack(torch.bfloat16, parts),
-    "cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;": lambda *parts: _pack(torch.float8_e4m3fn, parts),
+    "cvt.pack.sat.u8.s32.b32 $0, b, a, high;": lambda *parts: _pack(torch.uint8, parts),
+    "griddepcontrol": lambda: None,
 }
 
 

@@ -91,7 +91,7 @@ class AttentionTask:
 
     def fingerprint(self) -> str:
         sources = (f"ops/attention/{name}" for name in ("problem.py", "quantised", *IMPLEMENTATIONS))
-        return tasks.fingerprint("_compat.py", "ops/warpgroups.py", *sources)
+        return tasks.fingerprint("_compat.py", "ops/launching.py", "ops/warpgroups.py", *sources)
 
     def remark(self, config: Config) -> str | None:
         return self.why_exact

@@ -10,6 +10,7 @@ from tests.ops.attention.oracle import as_mask, formula, holes, noise, random_ca
 from torch_tunedops.tuning.contract import WrongAnswer
 
 BF16 = torch.bfloat16
+pytestmark = pytest.mark.filterwarnings("ignore:All-NaN slice")  # The interpreter's maximum of such a row.
 
 
 @pytest.mark.parametrize(("q_len", "kv_len"), [(1, 1), (65, 127), (129, 257), (40, 520)])
@@ -22,10 +23,10 @@ def test_many_tiles_and_the_same_bits_each_time(small, make):
     call = make(3000, 2100, lead=(2, 7))
     assert same_bits(small.check(call), small.run(call))
     if "hopper" in small.name:
-        small.check(call, take_turns=False, lazy=False)
+        small.check(call, take_turns=False)
 
 
-@pytest.mark.parametrize("options", [{}, dict(lazy=False), dict(take_turns=False, stages=2)], ids=str)
+@pytest.mark.parametrize("options", [{}, dict(take_turns=False, stages=2)], ids=str)
 def test_programs_that_take_several_tiles_and_blocks(small, options):
     call = random_call(300, 650, lead=(1, 4))
     if "hopper" in small.name or not options:
@@ -101,6 +102,27 @@ def test_tiny_and_huge_values(small, size):
     assert out.isfinite().all()
     if size > 1:  # Each row then takes one key, though rounding may change which.
         assert math.isclose(out.norm(), formula(call.map(lambda x: x * size)).norm(), rel_tol=0.1)
+
+
+@pytest.mark.parametrize("sizes", [(1e-25, 1, 1e25), (1e25, 1, 1e-25), (1, 0, 1), (0, 1e-30, 0)], ids=str)
+def test_blocks_of_values_that_differ_hugely_in_size(small, sizes):
+    call = random_call(70, 3 * 128, dtype=BF16, dim=128)
+    small.check(call._replace(v=call.v * call.v.new_tensor(sizes).repeat_interleave(128)[:, None]))
+
+
+@pytest.mark.parametrize("block", range(3))
+def test_a_faint_block_of_large_values_still_counts(small, block):
+    """Its weights are 2**-30 of the others', and its values make up for that."""
+    call = random_call(70, 3 * 128, dtype=BF16, dim=128)
+    faint = torch.arange(3 * 128, device=call.q.device) // 128 == block
+    bias = (faint * -30 * math.log(2)).to(BF16)
+    small.check(call._replace(v=torch.where(faint[:, None], call.v * 2**30, call.v), mask=bias[None]))
+
+
+def test_a_nan_in_one_head_spoils_no_other(small):
+    call = random_call(130, 300, lead=(1, 4))
+    call.k[0, 0, 7, 5] = call.v[0, 2, 7, 5] = math.nan
+    assert small.run(call)[0].isnan().flatten(1).any(1).tolist() == [True, False, True, False]
 
 
 @pytest.mark.parametrize("name", "qkv")

@@ -10,12 +10,13 @@ second product runs. There are two kinds of step:
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
 from torch_tunedops.ops import warpgroups
 from torch_tunedops.ops.attention.hopper import barriers, masks, output, pipeline, softmax, tiles
 from torch_tunedops.ops.attention.hopper.tiles import ROWS
 from torch_tunedops.ops.attention.portable import blocks, scores
+from torch_tunedops.ops.launching import follow_predecessor
 from torch_tunedops.ops.warpgroups import accumulator_layout
 
 
@@ -117,13 +118,7 @@ def _consume(
     Q_STAGES: gl.constexpr = q_full.shape[0]
     THREADS: gl.constexpr = 128 * GROUPS + 32
 
-    for i in gl.static_range(Q_STAGES):
-        warpgroups.arrive(barriers.QUERY_FREE + i, THREADS)
-    for i in gl.static_range(STAGES):
-        warpgroups.arrive(barriers.STAGE_FREE + i, THREADS)
-    if TURNS and GROUP == GROUPS - 1:
-        warpgroups.arrive(barriers.TURN, 256)
-
+    pipeline.begin(full, GROUP, GROUPS, TURNS)
     zero = gl.to_tensor(0)
     ring, q_ring = (zero, zero), (zero, zero)
     o = _empty_output(v_smem)
@@ -227,9 +222,7 @@ def _consume(
         output.finish(_await_values(_apply_values(p, o, v_smem, ring[0])), total, boost, target, at, GROUP)
     if RESTS:
         pipeline.rest(tile, (ring, q_ring), full, geometry, KEYS, GROUPS, TURNS)
-    if TURNS and GROUP == 0:
-        warpgroups.wait(barriers.TURN, 256)
-    tma.store_wait(0)
+    pipeline.end(GROUP, TURNS)
 
 
 @gluon.jit
@@ -293,6 +286,7 @@ def tuned_attention_hopper(
     dropping = (seed, factors[2]) if F.dropout else ()
     shared = (target, buffers, full, geometry, (scales[0], scales[1]), masking, saved, dropping)
     loads = (q_desc, k_desc, v_desc)
+    follow_predecessor(True)
     if GROUPS == 2:
         gl.warp_specialize(
             [

@@ -59,8 +59,7 @@ def apply(s: gl.tensor, mask: gl.tensor, block: gl.tensor, kv_len: gl.tensor, in
 
 
 @gluon.jit
-def _before(s: gl.tensor, end: gl.tensor) -> gl.tensor:
-    columns = gl.arange(0, s.shape[1], gl.SliceLayout(0, s.type.layout))[None, :]
+def before(columns: gl.tensor, end: gl.tensor) -> gl.tensor:
     # Bits 1 and 2 of a column come from the lane. The rest are constants, which need no registers.
     return (columns & ~6) < end - (columns & 6)
 
@@ -75,12 +74,13 @@ def confine(
     s: gl.tensor, row: gl.tensor, key: gl.tensor, kv_len: gl.tensor, band: gl.tuple, F: gl.constexpr
 ) -> gl.tensor:
     """Drop the keys past the end or outside the band, from the block whose corner is (row, key)."""
+    columns = gl.arange(0, s.shape[1], gl.SliceLayout(0, s.type.layout))[None, :]
     if F.has_high:
-        s = gl.where(_before(s, gl.minimum(kv_len, _rows(s, row) + 1 + band[1]) - key), s, -float("inf"))
+        s = gl.where(before(columns, gl.minimum(kv_len, _rows(s, row) + 1 + band[1]) - key), s, -float("inf"))
     elif not F.mask and key + s.shape[1] > kv_len:
-        s = gl.where(_before(s, kv_len - key), s, -float("inf"))
+        s = gl.where(before(columns, kv_len - key), s, -float("inf"))
     if F.has_low:
-        s = gl.where(_before(s, _rows(s, row) + band[0] - key), -float("inf"), s)
+        s = gl.where(before(columns, _rows(s, row) + band[0] - key), -float("inf"), s)
     return s
 
 

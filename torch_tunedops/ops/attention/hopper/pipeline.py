@@ -6,7 +6,7 @@ share a stage. A head dim comes in one or two pieces (72 as 64 + 16), so descrip
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from torch_tunedops import _compat
 from torch_tunedops.ops import warpgroups
@@ -95,6 +95,27 @@ def produce(
         warpgroups.wait(barriers.STAGE_FREE + i, THREADS, slot != i)
     for i in gl.static_range(Q_STAGES):
         warpgroups.wait(barriers.QUERY_FREE + i, THREADS)
+
+
+@gluon.jit
+def begin(full: gl.tuple, GROUP: gl.constexpr, GROUPS: gl.constexpr, TURNS: gl.constexpr) -> None:
+    """A warpgroup's first act: hand every buffer to the loading warp, and the first turn to warpgroup 0."""
+    Q_STAGES: gl.constexpr = full[0].shape[0]
+    STAGES: gl.constexpr = full[1].shape[0]
+    for i in gl.static_range(Q_STAGES):
+        warpgroups.arrive(barriers.QUERY_FREE + i, 128 * GROUPS + 32)
+    for i in gl.static_range(STAGES):
+        warpgroups.arrive(barriers.STAGE_FREE + i, 128 * GROUPS + 32)
+    if TURNS and GROUP == GROUPS - 1:
+        warpgroups.arrive(barriers.TURN, 256)
+
+
+@gluon.jit
+def end(GROUP: gl.constexpr, TURNS: gl.constexpr) -> None:
+    """A warpgroup's last act: leave no barrier half full, and no store in flight."""
+    if TURNS and GROUP == 0:
+        warpgroups.wait(barriers.TURN, 256)
+    tma.store_wait(0)
 
 
 @gluon.jit

@@ -123,5 +123,5 @@ def launch(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> Launch:
         "Q_IN_REGISTERS": options["q_in_registers"],
         "TURNS": groups if options["take_turns"] else 0,
     }
-    compiler_options = {"num_warps": 4, "maxnreg": 168 if groups == 2 else 128}
+    compiler_options = {"num_warps": 4, "maxnreg": 168 if groups == 2 else 128, "launch_pdl": True}
     return Launch(tuned_attention_hopper, tiles.programs, values, compiler_options, check_numbering)

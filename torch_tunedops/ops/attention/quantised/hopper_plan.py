@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torch_tunedops._compat import COPIES_REGISTER_OPERANDS
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops.attention import problem as places
 from torch_tunedops.ops.attention.hopper import descriptors
@@ -21,8 +22,7 @@ from torch_tunedops.tuning.contract import Config
 from torch_tunedops.tuning.launch import Descriptor, Launch, Scalar
 
 INT8, FP8 = "hopper_int8", "hopper_fp8"
-OPTIONS = {"stages": (3, 2), "take_turns": (True, False), "lazy": (True, False)}
-"""fp8 has no lazy steps, whatever `lazy` says."""
+OPTIONS = {"stages": (3, 2), "take_turns": (True, False)}
 COMPILER_OPTIONS: dict[str, tuple[int, ...]] = {}
 
 
@@ -36,7 +36,6 @@ def fits(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> bool:
 
 def candidates(name: str, exhaustive: bool) -> list[Config]:
     space = [dict(zip(OPTIONS, values, strict=True)) for values in itertools.product(*OPTIONS.values())]
-    space = [options for options in space if name == INT8 or not options["lazy"]]
     return [Config.of(name, **options) for options in space[: None if exhaustive else 2]]
 
 
@@ -63,10 +62,11 @@ def launches(problem: Problem, arch: Arch, options: Mapping[str, Any], fp8: bool
         "mask_strides": Scalar((p.mask.batch, p.mask.head, p.mask.column), "i64"),
         "tiling": Scalar((p.slices * (tiles.tall + tiles.short), p.slices * tiles.tall, tiles.tall, tiles.short)),
         "STAGES": options["stages"],
-        "LAZY": options["lazy"] and not fp8,
+        "Q_IN_REGISTERS": not COPIES_REGISTER_OPERANDS and (dim == 64 or not fp8),  # fp8 has none to spare.
         "TURNS": 2 * options["take_turns"],
     }
+    compiler_options = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
     return [
         operands.launch(p, arch, fp8, p.scale * LOG2_E),
-        Launch(tuned_attention_hopper_8_bit, tiles.programs, values, {"num_warps": 4, "maxnreg": 168}, check_numbering),
+        Launch(tuned_attention_hopper_8_bit, tiles.programs, values, compiler_options, check_numbering),
     ]

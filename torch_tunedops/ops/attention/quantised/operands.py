@@ -10,6 +10,7 @@ from torch_tunedops.arch import Arch
 from torch_tunedops.ops.attention.portable import arguments
 from torch_tunedops.ops.attention.problem import HALVES, MASK, Problem
 from torch_tunedops.ops.attention.quantised import quantise_kernel
+from torch_tunedops.ops.launching import early
 from torch_tunedops.tuning.launch import Launch, Pointer, Scalar
 
 BLOCK: int = quantise_kernel.BLOCK.value
@@ -17,6 +18,8 @@ QUERY, KEY, QUERY_SCALES, BLOCK_SCALES, VALUE = range(MASK + 1, MASK + 6)
 """Their places among a bound launch's tensors."""
 
 _LONGEST_RUN = 8  # Blocks for one program.
+_PROGRAMS = 4  # For each processor, at the least.
+_STAGES = 2
 
 
 def obstacle(p: Problem) -> str | None:
@@ -56,10 +59,11 @@ def shared(p: Problem, arch: Arch) -> dict[str, Any]:
 
 
 def launch(p: Problem, arch: Arch, fp8: bool, factor: float) -> Launch:
-    values = {"v_small": Pointer(VALUE, torch.float8_e4m3fn, True) if fp8 else None, "factor": Scalar(factor, "fp32")}
-    run = max(min(sum(_blocks(p)) // (4 * arch.processors), _LONGEST_RUN), 1)
+    values = shared(p, arch) | {"v_small": Pointer(VALUE, torch.float8_e4m3fn, True) if fp8 else None}
+    (queries, keys), runs_of_keys = _blocks(p), 1 + fp8
+    run = max(min((queries + runs_of_keys * keys) // (_PROGRAMS * arch.processors), _LONGEST_RUN), 1)
     runs = [-(-length // (run * BLOCK)) for length in (p.q_len, p.kv_len)]
-    programs = p.slices * runs[0] + p.slices // p.key_group * runs[1]
-    values = shared(p, arch) | values | {"run": Scalar(run)}
+    programs = p.slices * runs[0] + p.slices // p.key_group * runs[1] * runs_of_keys
+    values |= {"factor": Scalar(factor, "fp32"), "run": Scalar(run), "STAGES": _STAGES if arch.has_tma else 1}
     two_at_a_time = {"maxnreg": 128} if arch.vendor == "nvidia" else {}  # One then computes while the other loads.
-    return Launch(quantise_kernel.tuned_attention_quantise, programs, values, {"num_warps": 8, **two_at_a_time})
+    return early(arch, quantise_kernel.tuned_attention_quantise, programs, values, {"num_warps": 8, **two_at_a_time})

@@ -7,18 +7,22 @@ Three changes that leave the softmax as it is make the rounding finer:
 - Both are turned by a Hadamard matrix, which spreads an outlier over all channels.
 
 The first two hold for any statistics, so each program takes them from the same few rows, and none waits for another.
+The last two are one matrix, which 16 bits hold exactly, so a block goes to the matrix units as it is.
 """
 
 import triton
 import triton.language as tl
 
-from torch_tunedops._compat import dot
+from torch_tunedops._compat import dot, narrow
 from torch_tunedops.ops.attention.portable import blocks
+from torch_tunedops.ops.launching import follow_predecessor
 
 BLOCK = tl.constexpr(128)
 SCALES = tl.constexpr(8)
 """Room for a block's scales: those of its four `key_groups`, then that of its values."""
 _SAMPLES = tl.constexpr(32)
+_GAIN = tl.constexpr(3 * 5 * 7 / 64)
+"""The product of a channel's two factors. Any number of three significant bits divides it exactly."""
 _HIDDEN = tl.constexpr(5000.0)
 """A key whose bias is this far below the highest has no weight. Models hide keys with -1e4 and lower."""
 
@@ -60,7 +64,7 @@ def _visible(keys: tl.tensor, kv_len: tl.tensor, masking: tl.tuple) -> tl.tensor
 
 @triton.jit
 def _read(matrix: tl.tuple, rows: tl.tensor, valid: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    return blocks.load(matrix[0] + rows * matrix[1], valid, 1, 0, DIM, DIM).to(tl.float32)
+    return blocks.load(matrix[0] + rows * matrix[1], valid, 1, 0, DIM, DIM)
 
 
 @triton.jit
@@ -94,20 +98,34 @@ def _profile(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _hadamard(DIM: tl.constexpr) -> tl.tensor:
-    bits = tl.arange(0, DIM)[:, None] & tl.arange(0, DIM)[None, :]
-    for i in tl.static_range(3):
-        bits ^= bits >> (4 >> i)
-    return (1 - 2 * (bits & 1)).to(tl.float16)
+def _statistics(queries: tl.tuple, keys: tl.tuple, lengths: tl.tuple, masking: tl.tuple, DIM: tl.constexpr) -> tl.tuple:
+    """Return the keys' mean, and the factor by which each channel grows in the queries and shrinks in the keys."""
+    samples = _visible_samples(lengths[1], masking)
+    seen = samples >= 0
+    sample = _read(keys, samples, seen, DIM).to(tl.float32)
+    mean = tl.sum(sample, 0) / tl.maximum(tl.sum(seen.to(tl.float32), 0), 1.0)
+    of_keys = _profile(tl.where(seen[:, None], sample - mean[None, :], 0.0))
+    of_queries = _profile(_read(queries, _samples(lengths[0]), None, DIM).to(tl.float32))
+    bits = tl.sqrt(of_keys / of_queries).to(tl.int32, bitcast=True)
+    return mean, ((bits + 0x100000) & 0x7FE00000).to(tl.float32, bitcast=True)  # Rounded to three significant bits.
 
 
 @triton.jit
-def _turn(x: tl.tensor, signs: tl.tensor) -> tl.tuple:
-    """Return the turned rows, each divided by its largest entry, and those entries."""
-    size = _divisor(tl.max(tl.abs(x), 1))
-    turned = dot((x * (1 / size)[:, None]).to(tl.float16), signs, tl.zeros(x.shape, tl.float32))
-    top = _divisor(tl.max(tl.abs(turned), 1))
-    return turned * (1 / top)[:, None], size * top + 0 * tl.sum(turned, 1)  # The sum keeps a NaN.
+def _signed(x: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Multiply by an entry of the Hadamard matrix."""
+    bits = row & column
+    for i in tl.static_range(3):
+        bits ^= bits >> (4 >> i)
+    return (x.to(tl.int32, bitcast=True) ^ (bits << 31)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _turn_row(x: tl.tensor) -> tl.tensor:
+    """The matrix is the Kronecker product of two small ones."""
+    PARTS: tl.constexpr = x.shape[0] // 16
+    low, high = tl.arange(0, 16), tl.arange(0, PARTS)
+    half = tl.sum(_signed(x.reshape(PARTS, 16)[:, :, None], low[None, :, None], low[None, None, :]), 1)
+    return tl.sum(_signed(half[:, None, :], high[:, None, None], high[None, :, None]), 0).reshape(x.shape)
 
 
 @triton.jit
@@ -123,12 +141,12 @@ def _to_int8(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _round_keys(x: tl.tensor, size: tl.tensor, k_small: tl.tensor, scales: tl.tensor, block: tl.tensor) -> None:
+def _share_scales(size: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """Store the scales of a block's `key_groups`. Returns for each key the largest entry in its group."""
     grouped = size.reshape(BLOCK // 8, 4, 2)
-    shared = _divisor(tl.max(tl.max(grouped, 2), 0)) + 0 * tl.sum(tl.sum(grouped, 2), 0)
-    share = (grouped / shared[None, :, None]).reshape(BLOCK)
-    _write(k_small, block, _to_int8(x * (share * 127)[:, None]))
-    tl.store(scales + block * SCALES + tl.arange(0, 4), shared / 127)
+    shared = _divisor(tl.max(tl.max(grouped, 2), 0)) + 0 * tl.sum(tl.sum(grouped, 2), 0)  # The sum keeps a NaN.
+    tl.store(scales + tl.arange(0, 4), shared / 127)
+    return tl.broadcast_to(shared[None, :, None], grouped.shape).reshape(BLOCK)
 
 
 @triton.jit
@@ -159,53 +177,59 @@ def tuned_attention_quantise(
     factor: tl.tensor,
     run: tl.tensor,
     QK_DIM: tl.constexpr,
+    STAGES: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     """Each result is dense and padded to whole blocks. The scales of the query include `factor`.
 
-    A program takes `run` blocks of one matrix, since the statistics and the signs cost it as much as a block does.
+    A program takes `run` blocks of one matrix, since the statistics and the signs cost it more than a block does.
+    The queries' programs come first, then the keys', and then the values'.
     """
     batches, heads, q_len, kv_len = sizes
     group, query_runs = head_groups[0], batches * heads * tl.cdiv(tl.cdiv(q_len, BLOCK), run)
+    key_runs = batches * heads // group * tl.cdiv(tl.cdiv(kv_len, BLOCK), run)
     is_query = tl.program_id(0) < query_runs
     own_heads, count = tl.where(is_query, heads, heads // group), tl.cdiv(tl.where(is_query, q_len, kv_len), BLOCK)
-    program = tl.program_id(0) - tl.where(is_query, 0, query_runs)
+    program = tl.where(is_query, tl.program_id(0), (tl.program_id(0) - query_runs) % key_runs)
     own, index, _, _ = blocks.locate(program, None, None, (batches, own_heads, tl.cdiv(count, run), 0), 1, False)
     before, start, end = (own[1] * own_heads + own[2]) * count, index * run, tl.minimum((index + 1) * run, count)
     place = (0, own[1], tl.where(is_query, own[2] // group, own[2]) * group)
-    queries = (blocks.matrix(q, q_strides, place, 1, 0), q_strides[3])
-    keys = (blocks.matrix(k, k_strides, place, group, 0), k_strides[3])
+    follow_predecessor(EARLY)
     if mask is None:
         masking: tl.tuple = ()
     else:
         mask = blocks.matrix(mask, mask_strides, place, 1, 0)
         masking = (mask, mask_step, _highest_bias(kv_len, mask, mask_step))
 
-    samples = _visible_samples(kv_len, masking)
-    seen = samples >= 0
-    sample = _read(keys, samples, seen, QK_DIM)
-    mean = (tl.sum(sample, 0) / tl.maximum(tl.sum(seen.to(tl.float32), 0), 1.0))[None, :]
-    of_keys = _profile(tl.where(seen[:, None], sample - mean, 0.0))
-    balance = tl.sqrt(of_keys / _profile(_read(queries, _samples(q_len), None, QK_DIM)))[None, :]
-
-    offsets, signs = tl.arange(0, BLOCK), _hadamard(QK_DIM)
-    if is_query:
-        queries = (blocks.matrix(q, q_strides, own, 1, 0), q_strides[3])
-        for block in tl.range(start, end, num_stages=1):
+    offsets = tl.arange(0, BLOCK)
+    if tl.program_id(0) < query_runs + key_runs:
+        queries = (blocks.matrix(q, q_strides, place, 1, 0), q_strides[3])
+        keys = (blocks.matrix(k, k_strides, place, group, 0), k_strides[3])
+        mean, balance = _statistics(queries, keys, (q_len, kv_len), masking, QK_DIM)
+        factors, channels = tl.where(is_query, balance, _GAIN / balance), tl.arange(0, QK_DIM)
+        matrix = narrow(_signed(factors[:, None], channels[:, None], channels[None, :]), q.dtype.element_ty)
+        shift = _turn_row(tl.where(is_query, 0.0, mean * factors))[None, :]
+        source = (
+            tl.where(is_query, blocks.matrix(q, q_strides, own, 1, 0), keys[0]),
+            tl.where(is_query, queries[1], keys[1]),
+        )
+        for block in tl.range(start, end, num_stages=STAGES):
             rows = block * BLOCK + offsets
-            x, size = _turn(_read(queries, rows, rows < q_len, QK_DIM) * balance, signs)
-            _write(q_small, before + block, _to_int8(x * 127))
-            tl.store(q_scales + before * BLOCK + rows, size * (factor / (127 * QK_DIM)))
-    else:
-        for block in tl.range(start, end, num_stages=1):
-            rows = block * BLOCK + offsets
-            visible = _visible(rows, kv_len, masking)
-            x, size = _turn((_read(keys, rows, visible, QK_DIM) - mean) * (1 / balance), signs)
-            _round_keys(x, tl.where(visible, size, 0.0), k_small, block_scales, before + block)
-        if v_small is not None:
-            # `wgmma` wants 8-bit values transposed, and their keys in the order in which a thread holds the weights.
-            order = offsets // 16 * 16 + offsets // 2 % 2 * 8 + offsets // 4 % 4 * 2 + offsets % 2
-            values = (blocks.matrix(v, v_strides, place, group, 0), v_strides[3])
-            for block in tl.range(start, end, num_stages=1):
-                rows = block * BLOCK + order
-                x = _read(values, rows, _visible(rows, kv_len, masking), QK_DIM)
-                _round_values(x, v_small, block_scales, before + block)
+            visible = tl.where(is_query, rows < q_len, _visible(rows, kv_len, masking))
+            x = dot(_read(source, rows, visible, QK_DIM), matrix, tl.zeros([BLOCK, QK_DIM], tl.float32)) - shift
+            size = tl.where(visible, tl.max(tl.abs(x), 1), 0.0)  # A NaN fills its row, and so is that row's largest.
+            if is_query:
+                size = _divisor(size) + 0 * size
+                tl.store(q_scales + before * BLOCK + rows, size * (factor / (127 * QK_DIM * _GAIN)))
+            else:
+                size = _share_scales(size, block_scales + (before + block) * SCALES)
+            small = _to_int8(x * tl.where(visible, 127 / size, 0.0)[:, None])
+            _write(tl.where(is_query, q_small, k_small), before + block, small)
+    elif v_small is not None:
+        # `wgmma` wants 8-bit values transposed, and their keys in the order in which a thread holds the weights.
+        order = offsets // 16 * 16 + offsets // 2 % 2 * 8 + offsets // 4 % 4 * 2 + offsets % 2
+        values = (blocks.matrix(v, v_strides, place, group, 0), v_strides[3])
+        for block in tl.range(start, end, num_stages=STAGES):
+            rows = block * BLOCK + order
+            x = _read(values, rows, _visible(rows, kv_len, masking), QK_DIM).to(tl.float32)
+            _round_values(x, v_small, block_scales, before + block)

@@ -1,0 +1,87 @@
+"""What the int8 and the fp8 warpgroups share: a tile's operands, and a block's integer scores. Scores are in base 2.
+
+A tensor of [64, 4] has one number for each of a row's four threads, as `softmax.thread_sums` gives.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma
+
+from torch_tunedops.ops.attention.hopper import masks, output, pipeline, tiles
+from torch_tunedops.ops.attention.hopper.tiles import ROWS
+from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK, SCALES
+from torch_tunedops.ops.warpgroups import accumulator_layout
+
+GROUPS = gl.constexpr(2)
+THREADS = gl.constexpr(2 * 128 + 32)
+
+
+@gluon.constexpr_function
+def byte_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32])
+
+
+@gluon.jit
+def open_tile(shared: gl.tuple, tile: gl.tensor, ROW: gl.constexpr, GROUP: gl.constexpr, F: gl.constexpr) -> gl.tuple:
+    """Return where a warpgroup's output goes, its queries' scales, its first block's scales, and its mask's row."""
+    target, _buffers, _full, geometry, scales, masking = shared
+    q_scales, block_scales, group = scales
+    _batches, heads, q_len, kv_len = geometry[1]
+    corner, column, queries, _keys = tiles.locate(tile, geometry, GROUPS, F)
+    batch, head, row = corner
+    row += GROUP * ROWS
+    matrix, rows = batch * heads + head, row + gl.arange(0, ROWS, ROW)
+    q_scale = gl.load(q_scales + matrix * gl.cdiv(q_len, BLOCK) * BLOCK + rows, rows < q_len, 0.0)
+    first_scales = block_scales + matrix // group * gl.cdiv(kv_len, BLOCK) * SCALES
+    mask_row = (masking[0] + batch * masking[1][0] + head * masking[1][1], masking[1][2], kv_len) if F.mask else ()
+    return output.place(target, (batch, head, row), column, queries, F), q_scale, first_scales, mask_row
+
+
+@gluon.jit
+def await_query(shared: gl.tuple, q_ring: gl.tuple, GROUP: gl.constexpr, IN_REGISTERS: gl.constexpr) -> gl.tensor:
+    mbarrier.wait(shared[2][0].index(q_ring[0]), q_ring[1])
+    q = pipeline.matrix(shared[1][0][0], q_ring[0] * GROUPS + GROUP)
+    return q.load(gl.DotOperandLayout(0, byte_layout(BLOCK), 4)) if IN_REGISTERS else q
+
+
+@gluon.jit
+def start_scores(q: gl.tensor, k_smem: gl.shared_memory_descriptor, slot: gl.tensor) -> gl.tensor:
+    fresh = gl.zeros([ROWS, BLOCK], gl.int32, byte_layout(BLOCK))
+    return warpgroup_mma(q, pipeline.matrix(k_smem, slot).permute((1, 0)), fresh, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def by_thread(x: gl.tensor) -> gl.tensor:
+    return x.reshape([x.shape[0], x.shape[1] // 8, 4, 2])
+
+
+@gluon.jit
+def _maximum(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    """Opaque to LLVM, which would regroup the chain that ptxas fuses in threes."""
+    return gl.inline_asm_elementwise("max.s32 $0, $1, $2;", "=r,r,r", [a, b], gl.int32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def thread_tops(s: gl.tensor, like: gl.tensor) -> gl.tensor:
+    own = by_thread(s).permute((0, 2, 1, 3)).reshape([s.shape[0], 4, s.shape[1] // 4])
+    return gl.convert_layout(gl.reduce(own, 2, _maximum), like.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def bias(mask: gl.tensor, block: gl.tensor, kv_len: gl.tensor, F: gl.constexpr) -> gl.tensor:
+    """Return what a block of a key mask and the end of the keys add to the scores."""
+    layout: gl.constexpr = gl.SliceLayout(0, accumulator_layout(BLOCK))
+    added = gl.convert_layout(masks.as_bias(mask, 1.4426950408889634), layout) if F.mask else 0.0
+    # Opaque to LLVM, which would compute the last block's bias once, and spill it.
+    end = gl.inline_asm_elementwise(
+        "mov.b32 $0, $1;", "=r,r", [kv_len - block * BLOCK], gl.int32, is_pure=False, pack=1
+    )
+    return gl.where(masks.before(gl.arange(0, BLOCK, layout), end), added, -float("inf"))
+
+
+@gluon.jit
+def biased(s: gl.tensor, scale: gl.tensor, added: gl.tensor) -> gl.tuple:
+    """Return the scores of floats `s`, scaled and with a bias, and each thread's largest."""
+    scaled = (by_thread(s) * scale[:, None, :, None]).reshape(s.shape)
+    x = gl.convert_layout(scaled, s.type.layout, assert_trivial=True) + added[None, :]
+    return x, gl.max(gl.max(by_thread(x), 3), 1)
