@@ -42,7 +42,8 @@ bench-step: setup
 # Without its cache, the allocator gives each tensor a block of its own, whose end the sanitizer can see.
 memcheck: setup
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \
-		env $(RUN) -m pytest tests/ops/attention/test_ragged.py tests/ops/test_ragged.py $(ARGS)
+		env $(RUN) -m pytest tests/ops/attention/test_ragged.py tests/ops/attention/quantised/test_ragged.py \
+		tests/ops/test_ragged.py $(ARGS)
 
 # Asks where torch is without importing it.
 FIND_TORCH = import importlib.util as u; print(u.find_spec("torch").submodule_search_locations[0])
