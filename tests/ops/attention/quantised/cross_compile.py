@@ -11,5 +11,8 @@ from torch_tunedops.ops.attention.quantised.task import KERNELS, under
 if __name__ == "__main__":
     task = under(sys.argv[2], task_for(ARCHES[sys.argv[1]], 128))
     config = next(config for config in task.defaults() if config.implementation in KERNELS)
-    both = SimpleNamespace(arch=task.arch, launches=lambda config: task.launches_for(task.problem, config))
-    print(json.dumps(list(inspect(both, config))))
+    launches = task.launches_for(task.problem, config)
+    kernels = list(inspect(SimpleNamespace(arch=task.arch, launches=lambda _: launches), config))
+    for kernel, launch in zip(kernels, launches, strict=True):
+        kernel["rounds_to_e4m3"] = "e4m3x2.f32" in launch.compile(task.arch.target).asm.get("ptx", "")
+    print(json.dumps(kernels))

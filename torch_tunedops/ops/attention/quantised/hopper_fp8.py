@@ -27,15 +27,16 @@ from torch_tunedops.ops.warpgroups import accumulator_layout
 
 _FAINTEST = gl.constexpr(2.0**-40)
 """No block's unit is less than this share of the largest so far, or the output would overflow in it."""
+_QUARTER = gl.constexpr(0x28)
+"""As an e4m3 byte. If a repeated float is converted, ptxas 12.8 leaves half of the bytes undefined."""
 
 
 @gluon.jit
 def _quarters() -> gl.shared_memory_descriptor:
     """The constant. It gives each of a row's four threads a quarter of the sum, as `output.finish` expects."""
     buffer = gl.allocate_shared_memory(gl.float8e4nv, [8, BLOCK], gl.NVMMASharedLayout(128, 8))
-    buffer.store(
-        gl.full([8, BLOCK], 0.25, gl.float32, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])).to(buffer.dtype)
-    )
+    quarters = gl.full([8, BLOCK], _QUARTER, gl.int8, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
+    buffer.store(quarters.to(gl.float8e4nv, bitcast=True))
     fence_async_shared()
     return buffer
 
@@ -57,8 +58,8 @@ def _start_product(p: gl.tensor, transposed: gl.shared_memory_descriptor) -> gl.
 
 @gluon.jit
 def _apply_values(p: gl.tensor, stage: gl.tuple, slot: gl.tensor) -> gl.tuple:
-    """Start the weights' products with the constant and with the values."""
-    return _start_product(p, stage[4]), _start_product(p, pipeline.matrix(stage[1], slot))
+    """Start the weights' products with the values and with the constant."""
+    return _start_product(p, pipeline.matrix(stage[1], slot)), _start_product(p, stage[4])
 
 
 @gluon.jit
@@ -71,7 +72,7 @@ def _accumulate(state: gl.tuple, weights: gl.tuple, pending: gl.tuple, LATER: gl
     peak = gl.maximum(peak * shrink, weight * v_scale)
     next_unit = gl.maximum(gl.maximum(weight * v_scale, peak * _FAINTEST), 2.0**-126)
     ratio = unit * shrink / next_unit
-    sums, fresh = warpgroup_mma_wait(LATER, deps=pending)
+    fresh, sums = warpgroup_mma_wait(LATER, deps=pending)
     sums = gl.convert_layout(sums.reshape([ROWS, 4, 2]).split()[0], total.type.layout, assert_trivial=True)
     o = softmax.scale_rows(o, ratio) + gl.convert_layout(fresh, o.type.layout, assert_trivial=True)
     return o, total * shrink[:, None] + sums * weight[:, None], raised, next_unit, peak

@@ -19,7 +19,6 @@ QUERY, KEY, QUERY_SCALES, BLOCK_SCALES, VALUE = range(MASK + 1, MASK + 6)
 
 _LONGEST_RUN = 8  # Blocks for one program.
 _PROGRAMS = 4  # For each processor, at the least.
-_STAGES = 2
 
 
 def obstacle(p: Problem) -> str | None:
@@ -64,6 +63,6 @@ def launch(p: Problem, arch: Arch, fp8: bool, factor: float) -> Launch:
     run = max(min((queries + runs_of_keys * keys) // (_PROGRAMS * arch.processors), _LONGEST_RUN), 1)
     runs = [-(-length // (run * BLOCK)) for length in (p.q_len, p.kv_len)]
     programs = p.slices * runs[0] + p.slices // p.key_group * runs[1] * runs_of_keys
-    values |= {"factor": Scalar(factor, "fp32"), "run": Scalar(run), "STAGES": _STAGES if arch.has_tma else 1}
+    values |= {"factor": Scalar(factor, "fp32"), "run": Scalar(run)}
     two_at_a_time = {"maxnreg": 128} if arch.vendor == "nvidia" else {}  # One then computes while the other loads.
     return early(arch, quantise_kernel.tuned_attention_quantise, programs, values, {"num_warps": 8, **two_at_a_time})

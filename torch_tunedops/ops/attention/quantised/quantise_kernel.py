@@ -177,7 +177,6 @@ def tuned_attention_quantise(
     factor: tl.tensor,
     run: tl.tensor,
     QK_DIM: tl.constexpr,
-    STAGES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """Each result is dense and padded to whole blocks. The scales of the query include `factor`.
@@ -213,7 +212,7 @@ def tuned_attention_quantise(
             tl.where(is_query, blocks.matrix(q, q_strides, own, 1, 0), keys[0]),
             tl.where(is_query, queries[1], keys[1]),
         )
-        for block in tl.range(start, end, num_stages=STAGES):
+        for block in tl.range(start, end, num_stages=1):
             rows = block * BLOCK + offsets
             visible = tl.where(is_query, rows < q_len, _visible(rows, kv_len, masking))
             x = dot(_read(source, rows, visible, QK_DIM), matrix, tl.zeros([BLOCK, QK_DIM], tl.float32)) - shift
@@ -229,7 +228,7 @@ def tuned_attention_quantise(
         # `wgmma` wants 8-bit values transposed, and their keys in the order in which a thread holds the weights.
         order = offsets // 16 * 16 + offsets // 2 % 2 * 8 + offsets // 4 % 4 * 2 + offsets % 2
         values = (blocks.matrix(v, v_strides, place, group, 0), v_strides[3])
-        for block in tl.range(start, end, num_stages=STAGES):
+        for block in tl.range(start, end, num_stages=1):
             rows = block * BLOCK + order
             x = _read(values, rows, _visible(rows, kv_len, masking), QK_DIM).to(tl.float32)
             _round_values(x, v_small, block_scales, before + block)
