@@ -86,6 +86,19 @@ def test_outlier_channels_and_a_common_offset(small, make, in_query, in_key):
     small.check(call._replace(k=call.k + 30 * noise(call.k.shape[-1], dtype=call.k.dtype, seed=8)))
 
 
+def test_an_offset_that_dwarfs_the_keys(small):
+    call = random_call(40, 256, dtype=BF16, dim=128)
+    call.k[..., 0] = 1e7
+    small.check(call)
+
+
+def test_keys_further_from_their_mean_than_float16_reaches(small):
+    call = random_call(40, 256, dtype=torch.float16, dim=64)
+    call.k[..., 0] = 6e4
+    call.k[..., 1, 0] = -6e4
+    assert small.run(call).isfinite().all()
+
+
 @pytest.mark.parametrize("rising", [False, True])
 def test_scores_that_drift_far_along_the_keys(small, make, rising):
     call = make(70, 900)
@@ -130,6 +143,12 @@ def test_a_nan_is_not_hidden(small, make, name):
     call = make(40, 300)
     getattr(call, name)[0, 0, 7, 5] = math.nan
     assert small.run(call)[0, 0, 7, 5].isnan()
+
+
+def test_a_nan_in_the_mask_is_not_hidden(small):
+    call = random_call(40, 300, dtype=BF16, dim=128, mask=noise(1, 300, dtype=BF16))
+    call.mask[0, 7] = math.nan
+    assert small.run(call).isnan().all()
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])

@@ -23,9 +23,9 @@ def thread_sums(e: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _integer_maximum(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+def integer_maximum(a: gl.tensor, b: gl.tensor) -> gl.tensor:
     """Opaque to LLVM, which would regroup the chain that ptxas fuses in threes."""
-    return gl.inline_asm_elementwise("max.s32 $0, $1, $2;", "=r,r,r", [a, b], gl.float32, is_pure=True, pack=1)
+    return gl.inline_asm_elementwise("max.s32 $0, $1, $2;", "=r,r,r", [a, b], a.dtype, is_pure=True, pack=1)
 
 
 @gluon.jit
@@ -37,7 +37,7 @@ def follow_maximum(s: gl.tensor, reference: gl.tensor, positive: gl.tensor, scal
     scale, exact_scale = scales
     if positive:
         # Negative scores cannot matter, and the rest order as integers, whose maximum takes three inputs at a time.
-        top = gl.reduce(s, 1, _integer_maximum)
+        top = gl.reduce(s, 1, integer_maximum)
     else:
         top = gl.max(s, 1)
     # Past 2**24 the product's rounding error could overflow the exponential. Neighbouring fp32 scores are then a

@@ -1,8 +1,9 @@
 """From a block of integer scores to its weights in e4m3, with no exponential.
 
-Read as an integer, an e4m3 number's byte is eight times its logarithm plus a constant, to within 0.35. So a weight's
-byte is a rounded linear function of its score. The error is a fifth more than that of rounding a true exponential.
-A block's weights are relative to its own maximum, so each block uses the format's whole range.
+Read as an integer, a normal e4m3 number's byte is eight times its logarithm plus a constant, to within 0.35. So a
+weight's byte is a rounded linear function of its score. The error is a fifth more than that of rounding a true
+exponential. A block's weights are relative to its own maximum. Those below 2**-14 of it come out too small, and those
+below 2**-15 as zero.
 """
 
 from triton.experimental import gluon

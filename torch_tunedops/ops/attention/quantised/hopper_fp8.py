@@ -107,13 +107,15 @@ def _step(
 
 @gluon.jit
 def _keep_nan(state: gl.tuple, scale: gl.tensor) -> gl.tuple:
-    """A NaN in a query or a key is in its scale, and no weight's byte would show it."""
-    return state[0], state[1] + 0 * scale, state[2], state[3], state[4]
+    """A NaN in a query, a key or the mask is in a scale, and no weight's byte would show it."""
+    o, total, reference, unit, peak = state
+    return o, total + 0 * scale, reference, unit, peak
 
 
 @gluon.jit
 def _finish(state: gl.tuple, target: gl.tuple, at: gl.tuple, GROUP: gl.constexpr) -> None:
-    output.finish((softmax.scale_rows(state[0], state[3]),), state[1], 1.0, target, at, GROUP)
+    o, total, _reference, unit, _peak = state
+    output.finish((softmax.scale_rows(o, unit),), total, 1.0, target, at, GROUP)
 
 
 @gluon.jit

@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma
 
-from torch_tunedops.ops.attention.hopper import masks, output, pipeline, tiles
+from torch_tunedops.ops.attention.hopper import masks, output, pipeline, softmax, tiles
 from torch_tunedops.ops.attention.hopper.tiles import ROWS
 from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK, SCALES
 from torch_tunedops.ops.warpgroups import accumulator_layout
@@ -56,15 +56,9 @@ def by_thread(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _maximum(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    """Opaque to LLVM, which would regroup the chain that ptxas fuses in threes."""
-    return gl.inline_asm_elementwise("max.s32 $0, $1, $2;", "=r,r,r", [a, b], gl.int32, is_pure=True, pack=1)
-
-
-@gluon.jit
 def thread_tops(s: gl.tensor, like: gl.tensor) -> gl.tensor:
     own = by_thread(s).permute((0, 2, 1, 3)).reshape([s.shape[0], 4, s.shape[1] // 4])
-    return gl.convert_layout(gl.reduce(own, 2, _maximum), like.type.layout, assert_trivial=True)
+    return gl.convert_layout(gl.reduce(own, 2, softmax.integer_maximum), like.type.layout, assert_trivial=True)
 
 
 @gluon.jit

@@ -7,13 +7,13 @@ Three changes that leave the softmax as it is make the rounding finer:
 - Both are turned by a Hadamard matrix, which spreads an outlier over all channels.
 
 The first two hold for any statistics, so each program takes them from the same few rows, and none waits for another.
-The last two are one matrix, which 16 bits hold exactly, so a block goes to the matrix units as it is.
+The last two are one matrix, which 16 bits hold exactly.
 """
 
 import triton
 import triton.language as tl
 
-from torch_tunedops._compat import dot, narrow
+from torch_tunedops._compat import INTERPRETED, dot, narrow
 from torch_tunedops.ops.attention.portable import blocks
 from torch_tunedops.ops.launching import follow_predecessor
 
@@ -120,12 +120,12 @@ def _signed(x: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _turn_row(x: tl.tensor) -> tl.tensor:
-    """The matrix is the Kronecker product of two small ones."""
-    PARTS: tl.constexpr = x.shape[0] // 16
-    low, high = tl.arange(0, 16), tl.arange(0, PARTS)
-    half = tl.sum(_signed(x.reshape(PARTS, 16)[:, :, None], low[None, :, None], low[None, None, :]), 1)
-    return tl.sum(_signed(half[:, None, :], high[:, None, None], high[None, :, None]), 0).reshape(x.shape)
+def _halve(x: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """Return `x / 2 - shift`. A key's whole distance from the mean could overflow."""
+    if INTERPRETED:  # It cannot compute in bf16.
+        return narrow(x.to(tl.float32) * 0.5 - shift.to(tl.float32), x.dtype)
+    else:
+        return x * 0.5 - shift
 
 
 @triton.jit
@@ -207,7 +207,7 @@ def tuned_attention_quantise(
         mean, balance = _statistics(queries, keys, (q_len, kv_len), masking, QK_DIM)
         factors, channels = tl.where(is_query, balance, _GAIN / balance), tl.arange(0, QK_DIM)
         matrix = narrow(_signed(factors[:, None], channels[:, None], channels[None, :]), q.dtype.element_ty)
-        shift = _turn_row(tl.where(is_query, 0.0, mean * factors))[None, :]
+        shift = narrow(tl.where(is_query, 0.0, mean / 2), q.dtype.element_ty)[None, :]
         source = (
             tl.where(is_query, blocks.matrix(q, q_strides, own, 1, 0), keys[0]),
             tl.where(is_query, queries[1], keys[1]),
@@ -215,12 +215,16 @@ def tuned_attention_quantise(
         for block in tl.range(start, end, num_stages=1):
             rows = block * BLOCK + offsets
             visible = tl.where(is_query, rows < q_len, _visible(rows, kv_len, masking))
-            x = dot(_read(source, rows, visible, QK_DIM), matrix, tl.zeros([BLOCK, QK_DIM], tl.float32)) - shift
+            halves = _halve(_read(source, rows, visible, QK_DIM), shift)
+            x = dot(halves, matrix, tl.zeros([BLOCK, QK_DIM], tl.float32))
             size = tl.where(visible, tl.max(tl.abs(x), 1), 0.0)  # A NaN fills its row, and so is that row's largest.
             if is_query:
                 size = _divisor(size) + 0 * size
-                tl.store(q_scales + before * BLOCK + rows, size * (factor / (127 * QK_DIM * _GAIN)))
+                tl.store(q_scales + before * BLOCK + rows, size * (4 * factor / (127 * QK_DIM * _GAIN)))
             else:
+                if mask is not None:  # fp8's weights would lose a NaN in the mask.
+                    bias = _bias(rows, kv_len, mask, mask_step)
+                    size = tl.where(bias == bias, size, bias)
                 size = _share_scales(size, block_scales + (before + block) * SCALES)
             small = _to_int8(x * tl.where(visible, 127 / size, 0.0)[:, None])
             _write(tl.where(is_query, q_small, k_small), before + block, small)
