@@ -10,24 +10,30 @@ _SPEEDUPS = {cases.FLUX: 1.05, cases.SD35: 1.08, cases.WAN: 1.15, cases.SDXL: 1.
 
 
 def judge(results: Json) -> list[Verdict]:
-    def rows(*chosen: cases.Case) -> list[Json]:
-        return rows_named(results, "step", (case.name for case in chosen))
+    def rows(name: str, *chosen: cases.Case) -> list[Json]:
+        """Keep one contender, since another's failure says nothing of its targets."""
+        found = rows_named(results, "step", (case.name for case in chosen))
+        return [row | {"contenders": {name: row["contenders"].get(name, {})}} for row in found]
 
-    every = rows(*cases.STEPS)
     targets = [
         *(
             (
                 f'backend="tuned" on {case.name} at least {least:.2f}x torch.compile',
-                rows(case),
+                rows("tuned", case),
                 at_least("tuned", least),
             )
             for case, least in _SPEEDUPS.items()
         ),
-        ('backend="tuned" with fp8 on Wan 1.3B at least 1.35x torch.compile', rows(cases.WAN), _rounded(1.35)),
-        ("Patched eager at least 0.98x eager on every model", every, at_least("patched", 0.98)),
-        ("Patched eager at least 1.06x eager on Wan 1.3B", rows(cases.WAN), at_least("patched", 1.06)),
+        (
+            'backend="tuned" with fp8 on Wan 1.3B at least 1.35x torch.compile',
+            rows(cases.FP8, cases.WAN),
+            _rounded(1.35),
+        ),
+        ("Patched eager at least 0.98x eager on every model", rows("patched", *cases.STEPS), at_least("patched", 0.98)),
+        ("Patched eager at least 1.06x eager on Wan 1.3B", rows("patched", cases.WAN), at_least("patched", 1.06)),
     ]
     for name in ("patched", "tuned"):
+        every = rows(name, *cases.STEPS)
         targets += [
             (f"{cases.LABELS[name]}: error at most twice PyTorch's", every, _at_most(name, "error_ratio", 2)),
             (f"{cases.LABELS[name]}: peak memory at most 5% higher", every, _at_most(name, "memory_ratio", 1.05)),

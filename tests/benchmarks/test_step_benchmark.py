@@ -42,6 +42,14 @@ def test_a_contender_that_fails_after_its_timing_meets_no_target():
     assert targets.judge({"sections": {"step": {"rows": [row]}}})[0].met is False
 
 
+@pytest.mark.parametrize(("failing", "other"), [("tuned", "patched"), ("patched", "tuned")])
+def test_a_failure_misses_only_its_own_contenders_targets(failing, other):
+    contenders = {other: {"speedup": 1.2, "error_ratio": 1.0, "memory_ratio": 1.0}, failing: {"failure": "too slow"}}
+    rows = [{"name": case.name, "contenders": contenders} for case in cases.STEPS]
+    verdicts = [x for x in targets.judge({"sections": {"step": {"rows": rows}}}) if "fp8" not in x.target]
+    assert [x.met for x in verdicts] == [x.target.startswith(cases.LABELS[other]) for x in verdicts]
+
+
 @pytest.mark.parametrize(
     ("name", "figure", "missed"),
     [
