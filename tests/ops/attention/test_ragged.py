@@ -63,12 +63,12 @@ def test_both_passes_of_the_variants(is_packed, deterministic, device):
 
 
 @pytest.mark.parametrize("starts", [[0, 290, 30, 300], [-5, 10, 2**31 - 1, 100], [300, 300, 0, 0]])
-def test_inconsistent_offsets(starts, device):
+@pytest.mark.parametrize("deterministic", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_inconsistent_offsets(starts, deterministic, device):
     call = variants.packed(device, [100] * 3, [100] * 3, heads=(2, 1), dims=(72, 72))
     bad = torch.tensor(starts, dtype=torch.int32, device=device)
     for name in ("cu_seqlens_q", "cu_seqlens_k"):
         with tt.settings(tune="off", native="never"):
-            found = variants.with_gradients(
-                variants.ours, call | {name: bad} | dict(window_size=(90, 0), dropout_p=0.2)
-            )
+            extras = dict(window_size=(90, 0), dropout_p=0.2, deterministic=deterministic)
+            found = variants.with_gradients(variants.ours, call | {name: bad} | extras)
         assert found["out"].isfinite().all()

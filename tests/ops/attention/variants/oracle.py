@@ -34,6 +34,16 @@ def packed(device, q_lens, k_lens, **others):
     return tensors | dict(cu_seqlens_q=starts(q_lens), cu_seqlens_k=starts(k_lens)) | limits
 
 
+def stored_at_random(call, random, stores):
+    """Give the query, key and value each one of `layouts`' ways to store it."""
+    for name in "qkv":
+        x = call[name]
+        batched = x if x.dim() == 4 else x[None]
+        stored = random.choice(list(stores.values()))(batched.transpose(1, 2)).transpose(1, 2)
+        call = call | {name: stored if x.dim() == 4 else stored[0]}
+    return call
+
+
 def ours(**call):
     torch.manual_seed(SEED)
     return (tt.flash_attn_varlen_func if "cu_seqlens_q" in call else tt.flash_attn_func)(**call, return_lse=True)

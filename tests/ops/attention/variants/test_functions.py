@@ -72,11 +72,12 @@ def test_the_route_through_sdpas_op_changes_no_result(q_len, k_len, causal, devi
 
 def test_deterministic_gradients_are_ours_and_repeat(device):
     def gradient():
-        q = qkv(device, 150, 150)["q"].requires_grad_()
-        with tt.settings(native="never"):
-            return torch.autograd.grad(tt.flash_attn_func(q, q, q, deterministic=True).square().sum(), q)[0]
+        q = qkv(device, 150, 150, dims=(64, 64))["q"].requires_grad_()
+        return torch.autograd.grad(tt.flash_attn_func(q, q, q, deterministic=True).square().sum(), q)[0]
 
-    assert torch.equal(gradient(), gradient())
+    with tt.settings(native="never"), tt.trace() as calls:
+        assert torch.equal(gradient(), gradient())
+    assert [x.implementation for x in calls if x.op == "flash_attn_backward"] == 2 * ["portable"]
 
 
 @pytest.mark.parametrize(("q_len", "k_len", "batch"), [(0, 5, 2), (5, 0, 2), (5, 5, 0)])

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import torch_tunedops as tt
+from tests.ops.attention import layouts
 from tests.ops.attention.oracle import DEVICE
-from tests.ops.attention.variants.oracle import check, noise, ours, packed, qkv, with_gradients
+from tests.ops.attention.variants.oracle import check, noise, ours, packed, qkv, stored_at_random, with_gradients
 from torch_tunedops.ops.attention.op import dispatcher
 from torch_tunedops.ops.attention.variants.op import backward_dispatcher
 from torch_tunedops.tuning.contract import Config
@@ -92,6 +93,7 @@ def test_random_bands_and_lengths(seed, shape, device):
     else:
         call = qkv(device, length(), length(), batch=(count,), **shape)
     call["q"] *= random.choice([1, 6])
+    call = stored_at_random(call, random, layouts.ALIGNED)
     with backward_dispatcher.force(Config.of("hopper", query_last=seed % 2 == 0)):
         check(call | dict(window_size=(length() - 1, length() - 1)), kernels=BOTH)
 

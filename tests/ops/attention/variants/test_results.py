@@ -8,7 +8,17 @@ import pytest
 import torch
 
 import torch_tunedops as tt
-from tests.ops.attention.variants.oracle import check, formula, noise, ours, packed, qkv, with_gradients
+from tests.ops.attention import layouts
+from tests.ops.attention.variants.oracle import (
+    check,
+    formula,
+    noise,
+    ours,
+    packed,
+    qkv,
+    stored_at_random,
+    with_gradients,
+)
 from torch_tunedops.ops.attention.op import dispatcher
 from torch_tunedops.ops.attention.variants.op import backward_dispatcher
 from torch_tunedops.tuning.contract import Config
@@ -134,20 +144,18 @@ def test_random_combinations(seed, device):
     def maybe(value):
         return value if random.random() < 0.3 else None
 
-    group, count = random.choice([1, 2]), random.randint(1, 3)
-    shape = dict(
-        heads=(group, 1), dims=random.choice([(32, 32), (72, 24)]), dtype=random.choice([torch.float16, torch.bfloat16])
-    )
+    count, dtype = random.randint(1, 3), random.choice([torch.float16, torch.bfloat16, torch.float32])
+    shape = dict(heads=random.choice([(1, 1), (2, 1), (4, 2)]), dims=random.choice([(32, 32), (72, 24)]), dtype=dtype)
     if random.random() < 0.4:
         call = packed(device, [length() for _ in range(count)], [length() for _ in range(count)], **shape)
     else:
         call = qkv(device, length(), length(), batch=(count,), **shape)
         call["bias"] = maybe(noise(call["q"].shape[1], call["k"].shape[1], dtype=torch.float32, device=device))
-    heads = noise(group, dtype=torch.float32, device=device)
+    heads = noise(shape["heads"][0], dtype=torch.float32, device=device)
     extras = dict(softcap=maybe(3.0), dropout_p=maybe(0.1), alibi_slopes=maybe(heads.abs() / 16), sink=maybe(heads))
     window = tuple(random.choice([-1, -1, 0, length()]) for _ in range(2))
     check(
-        call
+        stored_at_random(call, random, layouts.ALL)
         | {name: x for name, x in extras.items() if x is not None}
         | dict(window_size=window, causal=random.random() < 0.3)
     )
@@ -177,7 +185,8 @@ def test_inconsistent_offsets_stay_inside_the_tensors(starts, device):
         for native in ("never", "always"):
             with tt.settings(native=native):
                 found = with_gradients(ours, call | {name: bad})
-            assert found["out"].isfinite().all() and not found["lse"].isnan().any()
+            assert not found.pop("lse").isnan().any() and found["out"].isfinite().all()
+            assert not any(x.isnan().any() for x in found.values())
 
 
 @pytest.mark.parametrize("native", ["never", "always"])
