@@ -25,12 +25,15 @@ from benchmarks.timing import ms_per_run, synchronize, take_turns_with_inductor
 from torch_tunedops.cli import models
 from torch_tunedops.tuning import search
 
+_EAGERLY, _PATIENTLY = 0.002, 0.05
+"""Seconds between tries for the GPU. Inductor's turns are many and short, so they go before a search's long ones."""
+
 
 class Contender:
     def __init__(self, case: Case, name: str, device: str, smoke: bool, lock: str) -> None:
         self._case, self._name, self._device, self._waited = case, name, device, 0.0
         # Other contenders may be starting too. Searches and Inductor's autotuning take turns with each other.
-        search.exclusive = lambda device, timeout: self._alone()  # type: ignore[assignment]
+        search.exclusive = lambda device, timeout: self._alone(_PATIENTLY)  # type: ignore[assignment]
         take_turns_with_inductor(self._alone)
         self._lock = filelock.FileLock(lock)
         models.build(case.model, "meta", tiny=True)  # Imports take seconds, and need no turn.
@@ -138,9 +141,9 @@ class Contender:
         torch.save(self.step().cpu(), path)
 
     @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
+    def _alone(self, poll: float = _EAGERLY) -> Iterator[None]:
         asked = time.perf_counter()
-        with self._lock.acquire(poll_interval=0.005):
+        with self._lock.acquire(poll_interval=poll):
             self._waited += time.perf_counter() - asked
             yield
 
