@@ -67,9 +67,11 @@ def check(tensors, arguments, stores, kernel):
 def test_the_portable_kernels(seed, device):
     random = Random(seed)
     dims = random.choice([(32, 32), (40, 40), (21, 21), (72, 24)])
-    call = draw_call(random, [*HALVES, torch.float32][seed % 3], dims, ["key", "shared", "dense"], device)
+    dtype = [*HALVES, torch.float32][seed % 3]
+    call = draw_call(random, dtype, dims, ["key", "shared", "dense"], device)
     forward = Config.of("portable", rows=64, keys=64, num_warps=4, num_stages=2)
-    backward = Config.of("portable", owned=64, step=32, num_warps=4, num_stages=2)
+    owned = 64 if dtype in HALVES else 32  # A GPU takes no larger tile where it multiplies without its matrix units.
+    backward = Config.of("portable", owned=owned, step=32, num_warps=4, num_stages=2)
     with dispatcher.force(forward), backward_dispatcher.force(backward):
         check(*call, random.choices(list(layouts.ALL.values()), k=4), "portable")
 
