@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import inspect
 import threading
@@ -81,6 +82,27 @@ def source_class(kernel: Any) -> Any:
 
         return GluonASTSource
     return triton.compiler.ASTSource
+
+
+def hash_callees_first(function: Any) -> None:
+    """Give a kernel the same key in Triton's cache in every process.
+
+    In Triton 3.6 the key depends on which callees were hashed before it. A search compiles other kernels than the
+    process that finds its winner on disk, which would therefore compile that winner again.
+    """
+
+    def named(node: ast.AST) -> Any:
+        if isinstance(node, ast.Name) and node.id not in function.fn.__code__.co_varnames:
+            return function.fn.__globals__.get(node.id)
+        if isinstance(node, ast.Attribute) and inspect.ismodule(module := named(node.value)):
+            return getattr(module, node.attr, None)
+        return None
+
+    if function.hash is None:
+        for callee in map(named, ast.walk(function.parse())):
+            if isinstance(callee, triton.runtime.jit.JITCallable) and callee is not function:
+                hash_callees_first(callee)
+    _ = function.cache_key
 
 
 def descriptor_encoder(shape: tuple[int, ...], strides: tuple[int, ...], metadata: Any) -> Callable[[int], list[Any]]:

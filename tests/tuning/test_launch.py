@@ -38,3 +38,9 @@ def test_a_launch_follows_its_tensors_to_new_addresses(launches, implementation)
     first, second, first_again = launches[implementation]["ours"]
     assert first != second
     assert first == first_again
+
+
+def test_a_kernels_key_in_tritons_cache_does_not_depend_on_what_was_compiled_before():
+    forwards, backwards = (json.loads(run_compiling("tests.tuning.cache_keys", direction)) for direction in (1, -1))
+    assert {"tuned_attention_hopper", "tuned_attention_hopper_8_bit"} <= forwards.keys()
+    assert forwards == backwards

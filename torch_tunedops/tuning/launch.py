@@ -92,6 +92,7 @@ class Launch:
             else:
                 signature[name] = "constexpr"
                 constants[name] = argument
+        _compat.hash_callees_first(self.kernel)
         parts = (signature, constants, divisors, self.options)
         return _compile(self.kernel, target, self.verify, *(tuple(part.items()) for part in parts))
 
