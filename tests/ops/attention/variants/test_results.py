@@ -107,6 +107,10 @@ def test_head_dims(dims, dtype, device):
     check(qkv(device, 33, 70, dtype, batch=(1,), heads=(3, 1), dims=dims))
 
 
+def test_the_gradients_of_float32_scores_cancel_over_one_key(device):
+    check(packed(device, [63], [1], heads=(4, 2), dtype=torch.float32))
+
+
 def test_tensors_and_gradients_with_any_strides(device, make):
     fused = make(2, 40, 3, 2, 32)
     check(dict(zip("qkv", fused.unbind(2), strict=True)))

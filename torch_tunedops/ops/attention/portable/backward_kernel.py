@@ -17,6 +17,16 @@ def _product(a: tl.tensor, b: tl.tensor, F: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _row_sums(grad: tl.tensor, out: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """Sum grad * out. In float32 it must round as grad @ v does, since they cancel where one key has the weight."""
+    if grad.dtype == tl.float32:
+        rows = tl.arange(0, grad.shape[0])
+        return tl.sum(tl.where(rows[:, None] == rows[None, :], _product(grad, out, F), 0.0), 1)
+    else:
+        return tl.sum(grad.to(tl.float32) * out.to(tl.float32), 1)
+
+
+@triton.jit
 def _weights(s: tl.tensor, lse: tl.tensor) -> tl.tensor:
     return tl.exp2((s - scores.usable_lse(lse)) * 1.4426950408889634)
 
@@ -119,8 +129,7 @@ def tuned_attention_backward_rows(
     out_rows = blocks.matrix(out, out_strides, place, 1, queries[0]) + readable * out_strides[3]
     grad_block = blocks.load(grad_rows, None, 1, 0, V_WIDTH, V_DIM)
     at = blocks.matrix(0, lse_strides, place, 1, queries[0]) + readable
-    sums = tl.sum(grad_block.to(tl.float32) * blocks.load(out_rows, None, 1, 0, V_WIDTH, V_DIM).to(tl.float32), 1)
-    sums += tl.load(delta + at)
+    sums = _row_sums(grad_block, blocks.load(out_rows, None, 1, 0, V_WIDTH, V_DIM), F) + tl.load(delta + at)
     own = (rows, blocks.load(q_rows, None, q_step, 0, QK_WIDTH, QK_DIM), grad_block, tl.load(lse + at), sums)
 
     k = blocks.matrix(k, k_strides, place, head_groups[0], keys[0])
