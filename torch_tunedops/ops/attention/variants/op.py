@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ import torch
 from torch_tunedops._trace import record
 from torch_tunedops.ops import fused, registry, transforms
 from torch_tunedops.ops.attention.op import NAME, dispatcher
+from torch_tunedops.ops.attention.variants import batching, native, reference, task
 from torch_tunedops.ops.attention.variants import call as calls
-from torch_tunedops.ops.attention.variants import native, reference, task
 from torch_tunedops.ops.attention.variants.call import Call
 from torch_tunedops.tuning.dispatch import Dispatcher
 
@@ -107,3 +108,4 @@ backward = registry.define_opaque(
     _run_backward,
     calls.allocate_backward,
 )
+torch.library.register_vmap(forward, functools.partial(batching.rule, forward), lib=registry.library)
