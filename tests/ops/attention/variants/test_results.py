@@ -108,7 +108,12 @@ def test_head_dims(dims, dtype, device):
 
 
 def test_the_gradients_of_float32_scores_cancel_over_one_key(device):
-    check(packed(device, [63], [1], heads=(4, 2), dtype=torch.float32))
+    """Their exact value is zero. Row sums that round otherwise than the products leave about 1e-5."""
+    call = {name: x.requires_grad_() for name, x in qkv(device, 63, 1, torch.float32, (1,), heads=(4, 2)).items()}
+    with tt.settings(native="never"):
+        out, _ = ours(**call)
+        found = torch.autograd.grad(out, [call["q"], call["k"]], noise(*out.shape, dtype=out.dtype, device=device))
+    assert max(x.norm() for x in found) < 1e-6
 
 
 def test_tensors_and_gradients_with_any_strides(device, make):
