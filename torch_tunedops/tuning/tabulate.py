@@ -96,7 +96,7 @@ def _rank(times: Times) -> list[Config]:
 
 
 def _row(region: Region, config: Config, times: Times) -> Row:
-    note = f"{detect(region.tasks[0].device).gpu}, {len(region.tasks)} calls"
+    note = f"{detect(region.tasks[0].device).gpu}, {len(region.tasks)} call{'s' * (len(region.tasks) > 1)}"
     if config == NATIVE:
         note += ": faster than ours on some"
     elif NATIVE in times:

@@ -27,7 +27,7 @@ BOTH = ["hopper", "hopper"]
 @pytest.fixture(params=SHAPES)
 def shape(request, hopper):
     shape, options = SHAPES[request.param]
-    with dispatcher.force(Config.of("hopper", keys=128, q_in_registers=False, take_turns=True, **options)):
+    with dispatcher.force(Config.of("hopper", keys=128, q_in_registers=False, **options)):
         yield shape | dict(heads=(4, 2) if DEVICE == "cuda" else (2, 1))
 
 

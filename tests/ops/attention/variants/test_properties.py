@@ -83,6 +83,6 @@ def test_the_hopper_kernels(seed, hopper, device):
     random = Random(seed)
     call = draw_call(random, HALVES[seed % 2], 2 * [random.choice([40, 64, 128])], ["key"], device)
     stores = [*random.choices(list(layouts.ALIGNED.values()), k=3), random.choice(list(layouts.ALL.values()))]
-    forward = Config.of("hopper", warpgroups=2, keys=128, stages=2, q_in_registers=False, take_turns=True)
+    forward = Config.of("hopper", warpgroups=2, keys=128, stages=2, q_in_registers=False)
     with dispatcher.force(forward), backward_dispatcher.force(Config.of("hopper", query_last=random.random() < 0.5)):
         check(*call, stores, "hopper")

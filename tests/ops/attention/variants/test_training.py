@@ -15,7 +15,7 @@ from torch_tunedops.tuning.contract import NATIVE, Config
 
 FORWARD = {
     "portable": Config.of("portable", rows=64, keys=64, num_warps=4, num_stages=2),
-    "hopper": Config.of("hopper", warpgroups=2, keys=128, stages=2, q_in_registers=False, take_turns=True),
+    "hopper": Config.of("hopper", warpgroups=2, keys=128, stages=2, q_in_registers=False),
     "native": NATIVE,
 }
 BACKWARD = {

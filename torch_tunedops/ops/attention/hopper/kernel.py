@@ -74,21 +74,19 @@ def _products(
     ring: gl.tuple,
     in_turn: gl.tensor,
     GROUP: gl.constexpr,
-    TURNS: gl.constexpr,
+    GROUPS: gl.constexpr,
 ) -> gl.tuple:
     """Issue a step's two products. Returns the scores, and the output that is still being accumulated."""
     k_smem, v_smem, k_full, v_full = stage
     slot, phase = ring
     mbarrier.wait(k_full.index(slot), phase)
-    if TURNS:
-        warpgroups.wait(barriers.TURN + GROUP, 256, in_turn)
+    warpgroups.wait(barriers.TURN + GROUP, 256, in_turn)
     s = _zeros(2 * p.shape[1])
     for i in gl.static_range(len(q)):
         s = warpgroup_mma(q[i], pipeline.matrix(k_smem[i], slot).permute((1, 0)), s, use_acc=i > 0, is_async=True)
     mbarrier.wait(v_full.index(slot), phase)
     pending = _apply_values(p, o, v_smem, slot)
-    if TURNS:
-        warpgroups.arrive(barriers.TURN + (GROUP + 1) % TURNS, 256, in_turn)
+    warpgroups.arrive(barriers.TURN + (GROUP + 1) % GROUPS, 256, in_turn)
     return warpgroup_mma_wait(len(pending), deps=[s]), pending
 
 
@@ -104,7 +102,6 @@ def _consume(
     GROUPS: gl.constexpr,
     F: gl.constexpr,
     Q_IN_REGISTERS: gl.constexpr,
-    TURNS: gl.constexpr,
 ) -> None:
     target, buffers, full, geometry, scales, masking, saved, dropping = shared
     q_smem, k_smem, v_smem = buffers
@@ -118,7 +115,7 @@ def _consume(
     Q_STAGES: gl.constexpr = q_full.shape[0]
     THREADS: gl.constexpr = 128 * GROUPS + 32
 
-    pipeline.begin(full, GROUP, GROUPS, TURNS)
+    pipeline.begin(full, GROUP, GROUPS, TURNS=True)
     zero = gl.to_tensor(0)
     ring, q_ring = (zero, zero), (zero, zero)
     o = _empty_output(v_smem)
@@ -153,7 +150,7 @@ def _consume(
             # A careful step.
             if F.mask:
                 next_mask = masks.read(mask_row, block - 1, KEYS)
-            s, pending = _products(q, p, o, stage, ring, not redo, GROUP, TURNS)
+            s, pending = _products(q, p, o, stage, ring, not redo, GROUP, GROUPS)
             if F.mask:
                 s = masks.apply(s, mask, block, kv_len, inverse_scale)
             s = masks.confine(s, row, block * KEYS, kv_len, band, F)
@@ -189,7 +186,7 @@ def _consume(
             while not careful:
                 if F.mask:
                     next_mask = masks.read(mask_row, block - 1, KEYS)
-                s, pending = _products(q, p, o, stage, ring, True, GROUP, TURNS)
+                s, pending = _products(q, p, o, stage, ring, True, GROUP, GROUPS)
                 e = gl.exp2(s * scales[0] - reference[:, None])
                 sums = softmax.thread_sums(e)
                 e = masks.drop(e, row, block * KEYS, dropout, F)
@@ -221,8 +218,8 @@ def _consume(
         mbarrier.wait(v_full.index(ring[0]), ring[1])
         output.finish(_await_values(_apply_values(p, o, v_smem, ring[0])), total, boost, target, at, GROUP)
     if RESTS:
-        pipeline.rest(tile, (ring, q_ring), full, geometry, KEYS, GROUPS, TURNS)
-    pipeline.end(GROUP, TURNS)
+        pipeline.rest(tile, (ring, q_ring), full, geometry, KEYS, GROUPS, TURNS=True)
+    pipeline.end(GROUP, TURNS=True)
 
 
 @gluon.jit
@@ -263,7 +260,6 @@ def tuned_attention_hopper(
     Q_STAGES: gl.constexpr,
     F: gl.constexpr,
     Q_IN_REGISTERS: gl.constexpr,
-    TURNS: gl.constexpr,
 ) -> None:
     q_desc, k_desc, v_desc = _pieces(q_main, q_tail), _pieces(k_main, k_tail), _pieces(v_main, v_tail)
     buffers = (
@@ -290,8 +286,8 @@ def tuned_attention_hopper(
     if GROUPS == 2:
         gl.warp_specialize(
             [
-                (_consume, (shared, 0, GROUPS, F, Q_IN_REGISTERS, TURNS)),
-                (_consume, (shared, 1, GROUPS, F, Q_IN_REGISTERS, TURNS)),
+                (_consume, (shared, 0, GROUPS, F, Q_IN_REGISTERS)),
+                (_consume, (shared, 1, GROUPS, F, Q_IN_REGISTERS)),
                 (pipeline.produce, (loads, buffers, full, geometry, head_groups, GROUPS, F)),
             ],
             [4, 1],
@@ -300,9 +296,9 @@ def tuned_attention_hopper(
     else:
         gl.warp_specialize(
             [
-                (_consume, (shared, 0, GROUPS, F, Q_IN_REGISTERS, TURNS)),
-                (_consume, (shared, 1, GROUPS, F, Q_IN_REGISTERS, TURNS)),
-                (_consume, (shared, 2, GROUPS, F, Q_IN_REGISTERS, TURNS)),
+                (_consume, (shared, 0, GROUPS, F, Q_IN_REGISTERS)),
+                (_consume, (shared, 1, GROUPS, F, Q_IN_REGISTERS)),
+                (_consume, (shared, 2, GROUPS, F, Q_IN_REGISTERS)),
                 (pipeline.produce, (loads, buffers, full, geometry, head_groups, GROUPS, F)),
             ],
             [4, 4, 1],

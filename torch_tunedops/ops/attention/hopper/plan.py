@@ -31,9 +31,8 @@ NAME = "hopper"
 OPTIONS = {
     "warpgroups": (2, 3),
     "keys": (32, 64, 128),
-    "stages": (2, 3, 4),
+    "stages": (2, 3),
     "q_in_registers": (False, True),
-    "take_turns": (False, True),
 }
 COMPILER_OPTIONS: dict[str, tuple[int, ...]] = {}
 
@@ -78,9 +77,7 @@ def candidates(problem: Problem, arch: Arch, exhaustive: bool) -> list[Config]:
     space = [options for options in space if fits(problem, arch, options)]
     widest = {_buffers_output(problem, o): o["keys"] for o in sorted(space, key=lambda o: o["keys"])}
     space = [options for options in space if options["keys"] in widest.values()]
-    space.sort(
-        key=lambda o: (o["take_turns"], o["warpgroups"], o["q_in_registers"], -abs(o["stages"] - 3)), reverse=True
-    )
+    space.sort(key=lambda o: (o["warpgroups"], o["q_in_registers"], o["stages"]), reverse=True)
     if not exhaustive:
         kinds: dict[tuple[int, ...], dict[str, Any]] = {}
         for options in space:
@@ -121,7 +118,6 @@ def launch(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> Launch:
         "STAGES": options["stages"],
         "Q_STAGES": 2 if _shared(p, options, 2) <= arch.shared_memory else 1,
         "Q_IN_REGISTERS": options["q_in_registers"],
-        "TURNS": groups if options["take_turns"] else 0,
     }
     compiler_options = {"num_warps": 4, "maxnreg": 168 if groups == 2 else 128, "launch_pdl": True}
     return Launch(tuned_attention_hopper, tiles.programs, values, compiler_options, check_numbering)
