@@ -88,6 +88,14 @@ def test_empty_calls(q_len, k_len, batch, device):
     assert not any(x.any() for x in found.values())
 
 
+def test_the_slopes_of_no_sequences_have_a_gradient(device):
+    call = packed(device, [5], [5])
+    call |= {name: call[name][:1] for name in ("cu_seqlens_q", "cu_seqlens_k")}
+    slopes = torch.ones(0, 2, device=device, requires_grad=True)
+    out, _ = ours(**call, alibi_slopes=slopes)
+    assert not out.any() and torch.autograd.grad(out.sum(), slopes)[0].shape == (0, 2)
+
+
 def test_other_dtypes_take_the_reference_and_every_order_of_derivative(device):
     call = qkv(device, 3, 4, torch.float64, batch=(1,), heads=(2, 1), dims=(3, 2))
     bias = noise(3, 4, dtype=torch.float64, device=device)

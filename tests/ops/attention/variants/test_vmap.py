@@ -65,7 +65,10 @@ def test_dropout_heeds_the_randomness(randomness, device):
 
 def test_an_empty_batch(device):
     call = qkv(device, 7, 9)
-    (out, lse), _ = mapped(call, dict(q=two_like(call["q"])[..., :0]))
+    queries, key = two_like(call["q"])[..., :0].requires_grad_(), call["k"].requires_grad_()
+    (out, lse), _ = mapped(call, dict(q=queries))
+    to_queries, to_key = torch.autograd.grad(out.sum() + lse.sum(), [queries, key])
+    assert to_queries.shape == queries.shape and not to_key.any() and out.dtype == key.dtype
     assert (out.shape, lse.shape, lse.dtype) == ((0, 2, 7, 2, 32), (0, 2, 2, 7), torch.float32)
 
 

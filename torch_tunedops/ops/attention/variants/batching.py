@@ -23,7 +23,9 @@ def rule(
     blanks = {name: x.new_empty(()).expand(x.shape[1:]) if size == 0 else x[0] for name, x in batched.items()}
     shape = calls.output_shape(_with(call, blanks))
     if size == 0:
-        return (call.query.new_empty(0, *shape), call.query.new_empty(0, *shape[:-1], dtype=call.precision)), (0, 0)
+        link = sum(x[None][:0].sum() for x in call if isinstance(x, Tensor) and x.requires_grad)  # For backward.
+        out = call.query.new_empty(0, *shape) + link
+        return (out, out.sum(-1, dtype=call.precision)), (0, 0)
     if call.dropout_p or batched.keys() - _HEAD_DIMS.keys():  # Each head has a mask of its own, and all share offsets.
         results = [forward(*_with(call, {name: x[i] for name, x in batched.items()})) for i in range(size)]
         return tuple(map(torch.stack, zip(*results, strict=True))), (0, 0)

@@ -113,8 +113,11 @@ def _scores(call: Call, rows: slice) -> tuple[Tensor, Tensor | float, Tensor | f
         squashed = (scores / call.softcap).tanh()
         scores, derivative = squashed * call.softcap, 1 - squashed.square()
     heads = torch.arange(scores.shape[1], device=scores.device)[:, None, None]
-    if call.slopes is not None and call.slopes.numel():
-        slopes = call.slopes[heads] if call.slopes.dim() == 1 else call.slopes[queries.sequence, heads]
+    if call.slopes is not None:
+        if call.slopes.dim() == 1:
+            slopes = call.slopes[heads]
+        else:  # A last row is added for the tokens that no sequence has.
+            slopes = torch.nn.functional.pad(call.slopes, (0, 0, 0, 1))[queries.sequence, heads]
         scores = scores - slopes * offset.abs()
     visible = (queries.sequence == keys.sequence) & (queries.sequence >= 0)
     if call.left >= 0:
