@@ -306,6 +306,66 @@ def test_a_gain_that_one_bad_round_hides_wins_the_play_off(op, monkeypatch):
     assert disturbed
 
 
+@pytest.mark.parametrize(
+    ("incumbent", "challenger"),
+    [
+        ([4362, 4901, 4309, 4231, 4443, 4504, 4683, 4735], [6352, 4434, 3674, 3926, 3499, 5611, 3461, 3616]),
+        ([4592, 11971, 5157, 5178, 4818, 4562, 5916, 4890], [3848, 3940, 4239, 4178, 9937, 3713, 3461, 3434]),
+        ([6576, 9227, 14224, 8209, 10754, 6080, 7274, 6826], [4247, 6903, 10812, 6785, 6373, 4724, 5358, 8423]),
+        ([4189, 4430, 4791, 4051, 4533, 4591, 4653, 4961], [3681, 3856, 3847, 3487, 3450, 5270, 3421, 4244]),
+    ],
+)
+def test_a_clear_gain_shows_in_rounds_from_a_shared_gpu(incumbent, challenger):
+    """Exact and fp8 attention on an H200, in microseconds, while another process ran products in bursts."""
+    assert verdict.leads(challenger, incumbent)
+    assert not verdict.leads(incumbent, challenger)
+
+
+@pytest.mark.parametrize(("challenger", "least", "most"), [(100, 0, 4), (80, 190, 200)])
+def test_on_a_shared_gpu_a_gain_is_found_and_none_is_made_up(op, monkeypatch, challenger, least, most):
+    class Shared(FakeStopwatch):
+        def sample(self, settle, measure):
+            busy = measure > 0.015 and generator.random() < 0.25  # A sweep's samples are too short to be hit often.
+            return self.run() * generator.uniform(1, 2.3 if busy else 1.05)
+
+    generator = random.Random(0)
+    monkeypatch.setattr(contest, "random", SimpleNamespace(Random=lambda: generator))
+    monkeypatch.setattr(timing, "stopwatch", Shared)
+    op.microseconds = {A: 100, B: challenger, NATIVE: 135}
+    task = op.dispatcher.describe(torch.zeros(4))
+    winners = [search.search("fake", task, A, "quick").entry.config for _ in range(200)]
+    assert least <= winners.count(B) <= most
+
+
+def test_two_disturbed_rounds_do_not_hand_the_call_to_pytorch(op, monkeypatch):
+    class Disturbed(FakeStopwatch):
+        def sample(self, settle, measure):
+            seconds = self.run()
+            return 2 * seconds if measure > 0.015 and op.seen("time")[-1] == A and next(rounds) < 2 else seconds
+
+    rounds = itertools.count()
+    monkeypatch.setattr(timing, "stopwatch", Disturbed)
+    op.microseconds = {A: 100, NATIVE: 120}
+    assert op.choice() == (A, "search")
+
+
+@pytest.mark.parametrize("first", range(8))
+@pytest.mark.parametrize("samples", [1, 2])
+def test_one_disturbance_never_gives_the_win_to_a_slower_challenger(op, monkeypatch, first, samples):
+    """Another process takes the GPU for one or two of the best config's samples, wherever in the search they fall."""
+
+    class Disturbed(FakeStopwatch):
+        def sample(self, settle, measure):
+            seconds = self.run()
+            hit = op.seen("time")[-1] == B and 0 <= next(ticks) - first < samples
+            return 1.45 * seconds if hit else seconds
+
+    ticks = itertools.count()
+    monkeypatch.setattr(timing, "stopwatch", Disturbed)
+    op.microseconds = {A: 100, B: 76, C: 86, NATIVE: 130}
+    assert op.choice() == (B, "search")
+
+
 def test_the_first_configs_gain_nothing_from_a_rested_gpu(op, monkeypatch):
     """The clock falls by a quarter over the first 150 ms of work, and the best config is the last to be swept."""
 

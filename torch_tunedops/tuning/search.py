@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import inf
-from statistics import median
 
 from torch_tunedops.arch import detect
 from torch_tunedops.tuning import timing, verdict
@@ -36,7 +35,7 @@ EFFORTS = {
     "max": Effort(exploring=inf, coarse=0.04, challengers=3, rounds=6, turn=0.2, running=inf, waiting=600.0),
 }
 _HOPELESS = 2.0  # A contender that is this many times slower than our fastest is not timed again.
-_CLOSE = 1.15  # Nor does one that trails by more than this reach the final, unless it is the incumbent or PyTorch's.
+_CLOSE = 1.15  # Nor does one that trails by more than this challenge in the final, unless it has led a sweep.
 _LEADERS = 2
 _SEMIFINALISTS = 7
 
@@ -143,8 +142,11 @@ class _Search:
             ours = sorted(swept.keys() - {native}, key=lambda config: (swept[config], ranked.index(config)))
             if not ours:
                 return None
-            close = [config for config in ours if config != incumbent and swept[config] <= _CLOSE * swept[ours[0]]]
-            finalists = [*([incumbent] if incumbent in swept else []), *close[: effort.challengers]]
+            close = [config for config in ours if swept[config] <= _CLOSE * swept[ours[0]]]
+            # Either sweep may have been disturbed, so the leaders of both go first.
+            hopefuls = dict.fromkeys([ours[0], ranked[0], *close])
+            challengers = [config for config in hopefuls if config != incumbent and config in swept]
+            finalists = [*([incumbent] if incumbent in swept else []), *challengers[: effort.challengers]]
             if swept.get(native, inf) <= _HOPELESS * swept[ours[0]]:
                 finalists.append(native)
             if len(finalists) == 1:
@@ -166,17 +168,19 @@ class _Search:
         if incumbent is None:
             return None
         best = verdict.winner(times, incumbent)
-        rival = verdict.rival(times, incumbent)
-        if best != incumbent or rival is None:
+        if (rival := verdict.rival(times, best)) is None:
             return best
         # A gain that the noise hid gets a second hearing, in longer turns.
-        play_off = self._contest.final([incumbent, rival], self._effort.rounds, self._effort.turn)
-        return rival if len(play_off) == 2 and verdict.disjoint(play_off[rival], play_off[incumbent]) else incumbent
+        play_off = self._contest.final([best, rival], self._effort.rounds, self._effort.turn)
+        if len(play_off) < 2:
+            return best
+        pooled = (times[config] + play_off[config] for config in (rival, best))
+        return rival if verdict.disjoint(play_off[rival], play_off[best]) or verdict.leads(*pooled) else best
 
     def _entry(self, times: dict[Config, list[float]], best: Config | None, untuned: Config) -> Entry | None:
         if best is None:
             return None
-        seconds = self._coarse | {config: median(samples) for config, samples in times.items()}
+        seconds = self._coarse | {config: verdict.typical(samples) for config, samples in times.items()}
         micros = {config: round(1e6 * value, 3) for config, value in seconds.items()}
         native = self._native
         to_beat = seconds.get(native, inf)

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from statistics import fmean, median
+from statistics import fmean, median, median_low
 
 from torch_tunedops.tuning.contract import Config
 
 _SMALLEST_GAIN = math.log(1.01)
 _CLEAR_GAIN = math.log(1.25)  # More than a drifting clock explains.
+_STEADY_LEAD = 1.05
+
+
+def typical(rounds: Sequence[float]) -> float:
+    """Another process on the GPU can only lengthen a round, so the slower half of them is left out."""
+    return median_low(rounds)
 
 
 def winner(times: Mapping[Config, Sequence[float]], incumbent: Config) -> Config:
@@ -34,11 +40,17 @@ def disjoint(challenger: Sequence[float], incumbent: Sequence[float]) -> bool:
     return max(challenger) < min(incumbent) and math.log(median(incumbent) / median(challenger)) > _SMALLEST_GAIN
 
 
+def leads(challenger: Sequence[float], incumbent: Sequence[float]) -> bool:
+    """Say whether the challenger is well ahead, rank by rank, in the faster half of each one's rounds."""
+    ranks = list(zip(sorted(challenger), sorted(incumbent), strict=True))
+    return all(_STEADY_LEAD * ours < theirs for ours, theirs in ranks[: len(ranks) // 2])
+
+
 def rival(times: Mapping[Config, Sequence[float]], incumbent: Config) -> Config | None:
-    """Name our config with the best median, if that is enough ahead of the incumbent's to look into."""
+    """Name our config with the best typical time, if that is enough ahead of the incumbent's to look into."""
     ours = (config for config in times if not config.is_native)
-    best = min(ours, key=lambda config: (median(times[config]), str(config)))
-    return best if math.log(median(times[incumbent]) / median(times[best])) > 1.5 * _SMALLEST_GAIN else None
+    best = min(ours, key=lambda config: (typical(times[config]), str(config)))
+    return best if math.log(typical(times[incumbent]) / typical(times[best])) > 1.5 * _SMALLEST_GAIN else None
 
 
 def _noise(logs: list[list[float]]) -> float:
