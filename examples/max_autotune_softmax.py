@@ -37,6 +37,8 @@ def softmax(x: torch.Tensor) -> torch.Tensor:
 
 
 def main() -> None:
+    if not torch.cuda.is_available() and not triton.knobs.runtime.interpret:
+        raise SystemExit("There is no GPU. Set TRITON_INTERPRET=1 to run on the CPU.")
     x = torch.randn(4096, 1000, device="cuda") if torch.cuda.is_available() else torch.randn(8, 100)
     for name, function in {"eager": softmax, "compiled": torch.compile(softmax, fullgraph=True)}.items():
         with tt.trace() as calls:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -89,7 +90,8 @@ def is_empty(shape: Sequence[int], key: torch.Tensor) -> bool:
 
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
     """Return the strides that store dims in `order`, outermost first, with no gaps."""
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step: Any = 1  # It may become symbolic.
     for dim in reversed(order):
         strides[dim] = step
         step *= torch.sym_max(shape[dim], 1)

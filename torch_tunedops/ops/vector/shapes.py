@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -48,7 +49,8 @@ def memory_order(rank: int, tensors: Sequence[torch.Tensor]) -> list[int]:
 
 def dense(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> Layout:
     """Store the dims in `order`, outermost first, with no gaps."""
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step: Any = 1  # It may become symbolic.
     for dim in reversed(range(len(shape)) if order is None else order):
         strides[dim] = step
         step = step * torch.sym_max(shape[dim], 1)

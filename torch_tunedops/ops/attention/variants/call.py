@@ -123,7 +123,7 @@ def check_backward(saved: BackwardCall, call: Call) -> None:
 
 
 def _check(
-    name: str, x: Tensor | None, like: Tensor, dtype: torch.dtype, shape: tuple[int, ...], contiguous: bool = True
+    name: str, x: Tensor | None, like: Tensor, dtype: torch.dtype, shape: tuple[Any, ...], contiguous: bool = True
 ) -> None:
     if (
         x is None
