@@ -16,7 +16,7 @@ class Call:
         op: the op's name, such as "flash_attn".
         implementation: the kernel's name, or "native" for PyTorch's own.
         config: the kernel's options.
-        source: where the choice came from: "explicit", "cache", "search", "table", "default" or "fallback".
+        source: where the choice came from: "explicit", "cache", "search", "table", "donor", "default" or "fallback".
         reason: why the call went to PyTorch, for "fallback", or else why it stayed exact under `attention_precision`.
     """
 

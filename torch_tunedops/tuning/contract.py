@@ -114,7 +114,8 @@ class Cautious(Protocol):
 class Remarking(Protocol):
     """A `Task` that has something to tell the trace."""
 
-    def remark(self, config: Config) -> str | None: ...
+    def remark(self, config: Config, searched: bool) -> str | None:
+        """`searched` says whether the task's key has a winner."""
 
 
 @runtime_checkable

@@ -160,7 +160,7 @@ class Dispatcher:
         broken = dict(known.broken) if provisional else known.broken
         failure = None
         for config, source in self._chooser.choices(known, task, settings):
-            remark = task.remark(config) if isinstance(task, Remarking) else None
+            remark = task.remark(config, known.entry is not None) if isinstance(task, Remarking) else None
             if config == NATIVE:
                 if failure is not None:
                     break  # To the same kernel, but with the reason and a warning.

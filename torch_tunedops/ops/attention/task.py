@@ -93,7 +93,7 @@ class AttentionTask:
         sources = (f"ops/attention/{name}" for name in ("problem.py", "quantised", *IMPLEMENTATIONS))
         return tasks.fingerprint("_compat.py", "ops/launching.py", "ops/warpgroups.py", *sources)
 
-    def remark(self, config: Config) -> str | None:
+    def remark(self, config: Config, searched: bool) -> str | None:
         return self.why_exact
 
     def accepts(self, config: Config) -> bool:

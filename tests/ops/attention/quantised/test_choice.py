@@ -7,7 +7,7 @@ import torch
 
 import torch_tunedops as tt
 from tests.ops.attention.cross_compile import ARCHES, task_for
-from tests.ops.attention.oracle import assert_right, formula, holes, random_call
+from tests.ops.attention.oracle import assert_right, formula, holes, noise, random_call
 from tests.subprocesses import run_compiling
 from torch_tunedops._compat import COPIES_REGISTER_OPERANDS
 from torch_tunedops._settings import current
@@ -18,10 +18,15 @@ from torch_tunedops.tuning.contest import HARMLESS_SPILL
 flash_attn = torch.ops.tuned.flash_attn
 
 EXACT = {
-    "head dims": lambda: random_call(dim=72),
-    "mask": lambda: random_call(mask=holes(40, 72)),
-    "float16": lambda: random_call(dtype=torch.float32),
-    "scale": lambda: random_call(scale=-1.0),
+    "head dims of 64 or 128, not 72": lambda: random_call(dim=72),
+    "equal head dims, not 64 and 128": lambda: random_call(v_dim=128),
+    "no causal calls": lambda: random_call(causal=True),
+    "no mask but one over the keys": lambda: random_call(mask=holes(40, 72)),
+    "one mask for all heads": lambda: random_call(mask=holes(1, 4, 1, 72), lead=(1, 2), gqa=True)._replace(
+        q=noise(1, 4, 40, 64)
+    ),
+    "not float32": lambda: random_call(dtype=torch.float32),
+    "not -1": lambda: random_call(scale=-1.0),
     "gradients": lambda: random_call().map(torch.Tensor.requires_grad_),
 }
 
@@ -46,7 +51,7 @@ def test_one_graph_follows_the_setting_and_each_precision_has_its_own_search(pre
         assert torch.equal(call.through(compiled), before)
     assert [("8" in x.implementation, x.reason) for x in calls[::2]] == 2 * [(False, None)]
     # On a GPU the exact kernels are in the race too.
-    lost = device != "cpu" and calls[1].reason == "8 bits are not known to speed this call up"
+    lost = device != "cpu" and calls[1].reason == "a search found 8 bits no faster"
     assert ("8" in calls[1].implementation and calls[1].reason is None) != lost
     assert [x.source for x in calls[:2]] == ["search", "search"]
     assert precision == "fp8" or "fp8" not in calls[1].implementation
@@ -64,7 +69,9 @@ def test_without_a_search_a_call_runs_what_an_exact_one_would(arch, length, monk
 
     task = under("fp8", exact)
     assert first(task) == first(exact) and first(task)[1] == "table"
-    assert task.remark(first(task)[0]) == "8 bits are not known to speed this call up"
+    reasons = [task.remark(first(task)[0], searched) for searched in (False, True)]
+    expected = 2 * ["fewer than 1024 rows"] if length < 1024 else ["need a search", "found 8 bits no faster"]
+    assert all(text in reason for text, reason in zip(expected, reasons, strict=True))
     winner = exact.candidates(False)[-1]
     chooser.recall(exact, current()).entry = cache.Entry(winner, "quick", 1.0, 2.0, False)
     assert first(task) == (winner, "cache")

@@ -11,6 +11,7 @@ from torch_tunedops.ops.attention.portable import arguments
 from torch_tunedops.ops.attention.problem import HALVES, MASK, Problem
 from torch_tunedops.ops.attention.quantised import quantise_kernel
 from torch_tunedops.ops.launching import early
+from torch_tunedops.ops.tasks import dtype_name
 from torch_tunedops.tuning.launch import Launch, Pointer, Scalar
 
 BLOCK: int = quantise_kernel.BLOCK.value
@@ -23,13 +24,20 @@ _PROGRAMS = 4  # For each processor, at the least.
 
 def obstacle(p: Problem) -> str | None:
     """Say why a call cannot run in 8 bits."""
-    if p.dtype not in HALVES or p.qk_dim != p.v_dim or p.qk_dim not in (64, 128):
-        return "the 8-bit kernels take float16 and bfloat16, and head dims of 64 and 128"
-    if p.causal or p.mask_kind == "dense" or (p.mask.head and p.key_group > 1):
-        return "the 8-bit kernels take no mask but one over the keys"
-    if not (p.aligned and p.outer == 1 and p.key_group == p.value_group and 2**-30 <= p.scale <= 2**30):
-        return "the 8-bit kernels take aligned rows, one batch dim and a positive scale"
-    return None if sum(_blocks(p)) * BLOCK < 2**31 else "the call has too many rows for the 8-bit kernels"
+    needs = {
+        f"float16 or bfloat16, not {dtype_name(p.dtype)}": p.dtype in HALVES,
+        f"equal head dims, not {p.qk_dim} and {p.v_dim}": p.qk_dim == p.v_dim,
+        f"head dims of 64 or 128, not {p.qk_dim}": p.qk_dim in (64, 128),
+        "no causal calls": not p.causal,
+        "no mask but one over the keys": p.mask_kind != "dense",
+        "grouped heads only with one mask for all heads": not (p.mask.head and p.key_group > 1),
+        "as many heads in the value as in the key": p.key_group == p.value_group,
+        "contiguous and aligned rows": p.aligned,
+        "one batch dim": p.outer == 1,
+        f"a scale from 2**-30 to 2**30, not {p.scale:g}": 2**-30 <= p.scale <= 2**30,
+        "fewer than 2**31 rows in all": sum(_blocks(p)) * BLOCK < 2**31,
+    }
+    return next((f"the 8-bit kernels take {need}" for need, met in needs.items() if not met), None)
 
 
 def padded(length: int) -> int:

@@ -26,7 +26,7 @@ SHORTEST = 1024
 """With fewer rows or keys, rounding them takes longer than it saves."""
 
 _ALLOWANCES = {hopper_plan.FP8: 0.06, hopper_plan.INT8: 0.03, portable_plan.NAME: 0.03}
-_NO_FASTER = "8 bits are not known to speed this call up"
+_SHORT = f"8 bits do not speed up a call with fewer than {SHORTEST} rows or keys"
 
 
 def describe(*args: Any) -> exact.AttentionTask:
@@ -38,9 +38,9 @@ def under(precision: str, task: exact.AttentionTask) -> exact.AttentionTask:
         return task
     p = task.problem
     short = min(p.q_len, p.kv_len) < SHORTEST and not task.arch.is_interpreter
-    if reason := operands.obstacle(p) or (_NO_FASTER if short else None):
+    if reason := operands.obstacle(p) or (_SHORT if short else None):
         return replace(task, why_exact=reason)
-    return QuantisedTask(p, task.arch, task.device, task.out_shape, task.out_strides, _NO_FASTER, precision)
+    return QuantisedTask(p, task.arch, task.device, task.out_shape, task.out_strides, precision=precision)
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,10 @@ class QuantisedTask(exact.AttentionTask):
     def without_rounding(self) -> exact.AttentionTask | None:
         return None if self.arch.is_interpreter else self._exact
 
-    def remark(self, config: Config) -> str | None:
-        return None if config.implementation in KERNELS else self.why_exact
+    def remark(self, config: Config, searched: bool) -> str | None:
+        if config.implementation in KERNELS:
+            return None
+        return "a search found 8 bits no faster" if searched else "8 bits need a search, and this call has had none"
 
     def accepts(self, config: Config) -> bool:
         if config.implementation == hopper_plan.FP8 and self.precision != "fp8":

@@ -27,7 +27,7 @@ from torch_tunedops.tuning.launch import Launch
 
 Tensor = torch.Tensor
 
-_NEEDS_MORE = "the call needs gradients, or more than SDPA's arguments, so it stays exact"
+_NEEDS_MORE = "the call needs gradients, dropout or more than SDPA's arguments, so it stays exact"
 
 BACKWARD_KERNELS: dict[str, ModuleType] = {hopper.NAME: hopper, portable.NAME: portable}
 """As `IMPLEMENTATIONS` for the forward pass, with `launches` and `workspace`."""
