@@ -51,7 +51,8 @@ class Report:
     def verdicts(self, results: Json) -> str:
         words = {True: "met", False: "MISSED", None: "not measured"}
         rows = [[verdict.target, words[verdict.met], verdict.found] for verdict in self.judge(results)]
-        return "## Targets\n\n" + table(["Target", "Verdict", "Found (the worst, of several)"], rows)
+        note = "Miniatures miss most of these, which is no fault.\n\n" * results["environment"]["smoke"]
+        return f"## Targets\n\n{note}" + table(["Target", "Verdict", "Found (the worst, of several)"], rows)
 
 
 def describe(environment: Json) -> str:

@@ -57,11 +57,16 @@ def _milliseconds(text: str) -> float:
     return float(text)
 
 
-def saved_results(parser: argparse.ArgumentParser, path: Path) -> Json:
+def saved_results(parser: argparse.ArgumentParser, path: Path, report: Report) -> Json:
     try:
-        return store.load(path)
+        results = store.load(path)
     except (OSError, ValueError) as error:
         parser.error(f"cannot read {path}: {error}")
+    if not isinstance(results, dict) or not {"environment", "sections"} <= results.keys():
+        parser.error(f"{path} is not a benchmark's results file")
+    if foreign := [name for name in results["sections"] if name not in report.sections]:
+        parser.error(f"{path} comes from another benchmark: this one has no section {foreign[0]!r}")
+    return results
 
 
 def options_from(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Options:

@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     if args.report:
-        results = runner.saved_results(parser, args.report)
+        results = runner.saved_results(parser, args.report, REPORT)
         print(REPORT.document(results))
         _draw(results, args.report, args.chart)
         return 0

@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     if args.report:
-        print(REPORT.document(runner.saved_results(parser, args.report)))
+        print(REPORT.document(runner.saved_results(parser, args.report, REPORT)))
         return 0
 
     options = runner.options_from(parser, args)

@@ -110,7 +110,8 @@ def _time(team: list[_Entrant], options: Options) -> None:
             with entrant.guarded():
                 ratios = entrant.process.ask("pairs", _PAIRS_FOR_EACH_ROUND * effort.rounds)
                 entrant.figures |= {"speedup": statistics.median(ratios), "paired_speedups": ratios}
-        print(f"  {entrant.case.name}, {entrant.name}: {samples[entrant.name]} µs", file=sys.stderr, flush=True)
+        rounds = [round(sample) for sample in samples[entrant.name]]
+        print(f"  {entrant.case.name}, {entrant.name}: {rounds} µs", file=sys.stderr, flush=True)
 
 
 def _check(team: list[_Entrant], plan: Plan) -> None:
