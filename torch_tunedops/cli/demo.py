@@ -42,6 +42,8 @@ def run(args: argparse.Namespace) -> int:
     with _quietly():
         from torch_tunedops.cli import walkthrough  # Imports diffusers, which is optional and slow to load.
 
+        importlib.import_module("diffusers.models.modeling_utils")  # diffusers would load it only with a model.
+
     walkthrough.show(args.model, args.steps, on_gpu)
     return 0
 
