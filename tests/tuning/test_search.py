@@ -366,6 +366,28 @@ def test_one_disturbance_never_gives_the_win_to_a_slower_challenger(op, monkeypa
     assert op.choice() == (B, "search")
 
 
+@pytest.mark.parametrize(("failing", "expected"), [({B}, C), ({C}, B), ({B, C}, None)])
+def test_a_config_that_fails_in_the_play_off_never_wins(op, monkeypatch, failing, expected):
+    finals = iter([{A: 4 * [100], B: [70, 70, 70, 101], C: 4 * [78]}, {x: 4 * [70] for x in {B, C} - failing}])
+    monkeypatch.setattr(contest.Contest, "final", lambda *args: next(finals))
+    monkeypatch.setattr(verdict, "winner", lambda times, incumbent: C)
+    entry = search.search("fake", op.describe(torch.zeros(4)), A, "quick").entry
+    assert (entry and entry.config) == expected and next(finals, None) is None
+
+
+def test_pytorch_is_compared_with_the_play_offs_time_if_the_final_was_disturbed(op, monkeypatch):
+    finals = iter([{A: [100, 145, 145, 145], B: 4 * [105], NATIVE: 4 * [115]}, {A: 4 * [100], B: 4 * [105]}])
+    monkeypatch.setattr(contest.Contest, "final", lambda *args: next(finals))
+    assert op.choice() == (A, "search")
+
+
+def test_a_task_is_told_whether_its_key_has_a_winner(op, monkeypatch):
+    monkeypatch.setattr(FakeTask, "remark", lambda self, config, searched: str(searched), raising=False)
+    with settings(tune="off"):
+        assert op().reason == "False"
+    assert op().reason == "True"
+
+
 def test_the_first_configs_gain_nothing_from_a_rested_gpu(op, monkeypatch):
     """The clock falls by a quarter over the first 150 ms of work, and the best config is the last to be swept."""
 

@@ -164,6 +164,7 @@ class _Search:
         return {config: seconds for config, seconds in swept.items() if config == self._native or not config.is_native}
 
     def _winner(self, times: dict[Config, list[float]]) -> Config | None:
+        """A play-off's rounds replace those in `times` that were more disturbed."""
         incumbent = next((config for config in times if not config.is_native), None)
         if incumbent is None:
             return None
@@ -172,9 +173,11 @@ class _Search:
             return best
         # A gain that the noise hid gets a second hearing, in longer turns.
         play_off = self._contest.final([best, rival], self._effort.rounds, self._effort.turn)
-        if len(play_off) < 2:
-            return best
-        pooled = (times[config] + play_off[config] for config in (rival, best))
+        if len(play_off) < 2:  # One of them has failed, or both.
+            return next(iter(play_off), None)
+        pooled = [times[config] + play_off[config] for config in (rival, best)]
+        for config in play_off:
+            times[config] = min(times[config], play_off[config], key=verdict.typical)
         return rival if verdict.disjoint(play_off[rival], play_off[best]) or verdict.leads(*pooled) else best
 
     def _entry(self, times: dict[Config, list[float]], best: Config | None, untuned: Config) -> Entry | None:

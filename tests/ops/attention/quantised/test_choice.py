@@ -51,7 +51,7 @@ def test_one_graph_follows_the_setting_and_each_precision_has_its_own_search(pre
         assert torch.equal(call.through(compiled), before)
     assert [("8" in x.implementation, x.reason) for x in calls[::2]] == 2 * [(False, None)]
     # On a GPU the exact kernels are in the race too.
-    lost = device != "cpu" and calls[1].reason == "a search found 8 bits no faster"
+    lost = device != "cpu" and calls[1].reason == "the search found no working 8-bit kernel with a clear lead"
     assert ("8" in calls[1].implementation and calls[1].reason is None) != lost
     assert [x.source for x in calls[:2]] == ["search", "search"]
     assert precision == "fp8" or "fp8" not in calls[1].implementation
@@ -70,7 +70,7 @@ def test_without_a_search_a_call_runs_what_an_exact_one_would(arch, length, monk
     task = under("fp8", exact)
     assert first(task) == first(exact) and first(task)[1] == "table"
     reasons = [task.remark(first(task)[0], searched) for searched in (False, True)]
-    expected = 2 * ["fewer than 1024 rows"] if length < 1024 else ["need a search", "found 8 bits no faster"]
+    expected = 2 * ["fewer than 1024 rows"] if length < 1024 else ["need a search", "clear lead"]
     assert all(text in reason for text, reason in zip(expected, reasons, strict=True))
     winner = exact.candidates(False)[-1]
     chooser.recall(exact, current()).entry = cache.Entry(winner, "quick", 1.0, 2.0, False)

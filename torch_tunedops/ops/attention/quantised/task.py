@@ -27,6 +27,8 @@ SHORTEST = 1024
 
 _ALLOWANCES = {hopper_plan.FP8: 0.06, hopper_plan.INT8: 0.03, portable_plan.NAME: 0.03}
 _SHORT = f"8 bits do not speed up a call with fewer than {SHORTEST} rows or keys"
+_NOT_CHOSEN = "the search found no working 8-bit kernel with a clear lead"
+_NOT_SEARCHED = "8 bits need a search, and none has found a winner for this call"
 
 
 def describe(*args: Any) -> exact.AttentionTask:
@@ -60,7 +62,7 @@ class QuantisedTask(exact.AttentionTask):
     def remark(self, config: Config, searched: bool) -> str | None:
         if config.implementation in KERNELS:
             return None
-        return "a search found 8 bits no faster" if searched else "8 bits need a search, and this call has had none"
+        return _NOT_CHOSEN if searched else _NOT_SEARCHED
 
     def accepts(self, config: Config) -> bool:
         if config.implementation == hopper_plan.FP8 and self.precision != "fp8":
