@@ -9,7 +9,7 @@ import torch
 
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops.attention.problem import Problem, Strides
-from torch_tunedops.ops.attention.shapes import dense_strides
+from torch_tunedops.ops.strides import dense_strides
 
 _MOST_FLOPS = 4e12  # About 6 ms on an H100, and still many waves of tiles.
 _MOST_ELEMENTS = 2**27

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from torch_tunedops._compat import FUSED_SDPA_RANKS
 from torch_tunedops.ops.checks import known
+from torch_tunedops.ops.strides import dense_strides
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -86,16 +86,6 @@ def in_output_layout(result: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
 
 def is_empty(shape: Sequence[int], key: torch.Tensor) -> bool:
     return any(known(size == 0) for size in (*shape, key.shape[-2]))
-
-
-def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
-    """Return the strides that store dims in `order`, outermost first, with no gaps."""
-    strides = [0] * len(shape)
-    step: Any = 1  # It may become symbolic.
-    for dim in reversed(order):
-        strides[dim] = step
-        step *= torch.sym_max(shape[dim], 1)
-    return tuple(strides)
 
 
 def _leading(name: str, tensor: torch.Tensor, query: torch.Tensor, enable_gqa: bool) -> tuple[int, ...]:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from torch_tunedops.ops.checks import known
+from torch_tunedops.ops.strides import dense_strides
 from torch_tunedops.tuning.calls import Layout
 
 
@@ -49,9 +49,4 @@ def memory_order(rank: int, tensors: Sequence[torch.Tensor]) -> list[int]:
 
 def dense(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> Layout:
     """Store the dims in `order`, outermost first, with no gaps."""
-    strides = [0] * len(shape)
-    step: Any = 1  # It may become symbolic.
-    for dim in reversed(range(len(shape)) if order is None else order):
-        strides[dim] = step
-        step = step * torch.sym_max(shape[dim], 1)
-    return Layout(tuple(shape), tuple(strides), dtype)
+    return Layout(tuple(shape), dense_strides(shape, range(len(shape)) if order is None else order), dtype)
