@@ -11,8 +11,8 @@ from torch_tunedops.tuning.contract import Config
 
 CONFIGS = {
     "portable_int8": dict(rows=128, keys=128, num_warps=8, num_stages=2),
-    "hopper_int8": dict(stages=3, take_turns=True),
-    "hopper_fp8": dict(stages=3, take_turns=True),
+    "hopper_int8": dict(stages=3),
+    "hopper_fp8": dict(stages=3),
 }
 
 

@@ -23,10 +23,10 @@ def test_many_tiles_and_the_same_bits_each_time(small, make):
     call = make(3000, 2100, lead=(2, 7))
     assert same_bits(small.check(call), small.run(call))
     if "hopper" in small.name:
-        small.check(call, take_turns=False)
+        small.check(call, stages=2)
 
 
-@pytest.mark.parametrize("options", [{}, dict(take_turns=False, stages=2)], ids=str)
+@pytest.mark.parametrize("options", [{}, dict(stages=2)], ids=str)
 def test_programs_that_take_several_tiles_and_blocks(small, options):
     call = random_call(300, 650, lead=(1, 4))
     if "hopper" in small.name or not options:

@@ -115,7 +115,7 @@ def _consume(
     Q_STAGES: gl.constexpr = q_full.shape[0]
     THREADS: gl.constexpr = 128 * GROUPS + 32
 
-    pipeline.begin(full, GROUP, GROUPS, TURNS=True)
+    pipeline.begin(full, GROUP, GROUPS)
     zero = gl.to_tensor(0)
     ring, q_ring = (zero, zero), (zero, zero)
     o = _empty_output(v_smem)
@@ -218,8 +218,8 @@ def _consume(
         mbarrier.wait(v_full.index(ring[0]), ring[1])
         output.finish(_await_values(_apply_values(p, o, v_smem, ring[0])), total, boost, target, at, GROUP)
     if RESTS:
-        pipeline.rest(tile, (ring, q_ring), full, geometry, KEYS, GROUPS, TURNS=True)
-    pipeline.end(GROUP, TURNS=True)
+        pipeline.rest(tile, (ring, q_ring), full, geometry, KEYS, GROUPS)
+    pipeline.end(GROUP)
 
 
 @gluon.jit

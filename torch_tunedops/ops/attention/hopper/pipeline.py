@@ -98,7 +98,7 @@ def produce(
 
 
 @gluon.jit
-def begin(full: gl.tuple, GROUP: gl.constexpr, GROUPS: gl.constexpr, TURNS: gl.constexpr) -> None:
+def begin(full: gl.tuple, GROUP: gl.constexpr, GROUPS: gl.constexpr) -> None:
     """A warpgroup's first act: hand every buffer to the loading warp, and the first turn to warpgroup 0."""
     Q_STAGES: gl.constexpr = full[0].shape[0]
     STAGES: gl.constexpr = full[1].shape[0]
@@ -106,14 +106,14 @@ def begin(full: gl.tuple, GROUP: gl.constexpr, GROUPS: gl.constexpr, TURNS: gl.c
         warpgroups.arrive(barriers.QUERY_FREE + i, 128 * GROUPS + 32)
     for i in gl.static_range(STAGES):
         warpgroups.arrive(barriers.STAGE_FREE + i, 128 * GROUPS + 32)
-    if TURNS and GROUP == GROUPS - 1:
+    if GROUP == GROUPS - 1:
         warpgroups.arrive(barriers.TURN, 256)
 
 
 @gluon.jit
-def end(GROUP: gl.constexpr, TURNS: gl.constexpr) -> None:
+def end(GROUP: gl.constexpr) -> None:
     """A warpgroup's last act: leave no barrier half full, and no store in flight."""
-    if TURNS and GROUP == 0:
+    if GROUP == 0:
         warpgroups.wait(barriers.TURN, 256)
     tma.store_wait(0)
 
@@ -126,7 +126,6 @@ def rest(
     geometry: gl.tuple,
     KEYS: gl.constexpr,
     GROUPS: gl.constexpr,
-    TURNS: gl.constexpr,
 ) -> None:
     """Keep the last warpgroup's place at every barrier through the short tiles, in which it has no rows."""
     ring, q_ring = rings
@@ -138,8 +137,7 @@ def rest(
         q_ring = warpgroups.advance(q_ring, q_full.shape[0])
         for _key in range(0, geometry[1][3], KEYS):
             mbarrier.wait(k_full.index(ring[0]), ring[1])
-            if TURNS:
-                warpgroups.wait(barriers.TURN + GROUPS - 1, 256)
-                warpgroups.arrive(barriers.TURN, 256)
+            warpgroups.wait(barriers.TURN + GROUPS - 1, 256)
+            warpgroups.arrive(barriers.TURN, 256)
             warpgroups.arrive(barriers.STAGE_FREE + ring[0], THREADS)
             ring = warpgroups.advance(ring, k_full.shape[0])

@@ -86,19 +86,16 @@ def _step(
     stage: gl.tuple,
     ring: gl.tuple,
     GROUP: gl.constexpr,
-    TURNS: gl.constexpr,
 ) -> gl.tuple:
     """Apply the last block's `weights`. Returns the state, this block's integer scores, and the ring's next place."""
     k_smem, _v_smem, k_full, v_full, _constant = stage
     slot, phase = ring
     mbarrier.wait(k_full.index(slot), phase)
     mbarrier.wait(v_full.index(slot), phase)
-    if TURNS:
-        warpgroups.wait(barriers.TURN + GROUP, 256)
+    warpgroups.wait(barriers.TURN + GROUP, 256)
     pending = _apply_values(weights[0], stage, slot)
     s_pending = small.start_scores(q, k_smem, slot)
-    if TURNS:
-        warpgroups.arrive(barriers.TURN + 1 - GROUP, 256)
+    warpgroups.arrive(barriers.TURN + 1 - GROUP, 256)
     state = _accumulate(state, weights, pending, 1)
     s = gl.convert_layout(warpgroup_mma_wait(0, deps=[s_pending]), accumulator_layout(BLOCK), assert_trivial=True)
     warpgroups.arrive(barriers.STAGE_FREE + slot, THREADS)
@@ -119,9 +116,7 @@ def _finish(state: gl.tuple, target: gl.tuple, at: gl.tuple, GROUP: gl.constexpr
 
 
 @gluon.jit
-def consume(
-    shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTERS: gl.constexpr, TURNS: gl.constexpr
-) -> gl.tuple:
+def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTERS: gl.constexpr) -> gl.tuple:
     """Compute the warpgroup's tiles. Returns the next tile, and the places in both rings."""
     target, buffers, full, geometry, _scales, _masking = shared
     stage, kv_len = (buffers[1][0], buffers[2][0], full[1], full[2], _quarters()), geometry[1][3]
@@ -143,7 +138,7 @@ def consume(
         q = small.await_query(shared, q_ring, GROUP, Q_IN_REGISTERS)
 
         # The first step has the ragged block, and its P @ V is the last of the tile before.
-        state, s, ring = _step(q, state, weights, stage, ring, GROUP, TURNS)
+        state, s, ring = _step(q, state, weights, stage, ring, GROUP)
         scale = q_scale[:, None] * k_scale[None, :]
         p, top = e4m3.biased(s, scale, small.bias(mask, last, kv_len, F))
         if at[2] >= 0:
@@ -154,7 +149,7 @@ def consume(
             scales = first_scales + block * SCALES
             k_scale, v_scale = gl.load(scales + key_groups), gl.load(scales + 4)
             mask = masks.read(mask_row, block, BLOCK) if F.mask else zero
-            state, s, ring = _step(q, state, weights, stage, ring, GROUP, TURNS)
+            state, s, ring = _step(q, state, weights, stage, ring, GROUP)
             scale = q_scale[:, None] * k_scale[None, :]
             if F.mask and barriers.any_thread(masks.alters(mask), GROUP):
                 p, top = e4m3.biased(s, scale, small.bias(mask, block, kv_len, F))

@@ -45,24 +45,19 @@ def _products(
     ring: gl.tuple,
     in_turn: gl.tensor,
     GROUP: gl.constexpr,
-    TURNS: gl.constexpr,
 ) -> gl.tuple:
     """Issue a step's two products. Returns the integer scores, and the output that is still being accumulated."""
     mbarrier.wait(stage[2].index(ring[0]), ring[1])
-    if TURNS:
-        warpgroups.wait(barriers.TURN + GROUP, 256, in_turn)
+    warpgroups.wait(barriers.TURN + GROUP, 256, in_turn)
     s_pending = small.start_scores(q, stage[0], ring[0])
     pending = _apply_values(p, o, stage, ring)
-    if TURNS:
-        warpgroups.arrive(barriers.TURN + 1 - GROUP, 256, in_turn)
+    warpgroups.arrive(barriers.TURN + 1 - GROUP, 256, in_turn)
     s = warpgroup_mma_wait(1, deps=[s_pending])
     return gl.convert_layout(s, accumulator_layout(BLOCK), assert_trivial=True), pending
 
 
 @gluon.jit
-def consume(
-    shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTERS: gl.constexpr, TURNS: gl.constexpr
-) -> gl.tuple:
+def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTERS: gl.constexpr) -> gl.tuple:
     """Compute the warpgroup's tiles. Returns the next tile, and the places in both rings."""
     target, buffers, full, geometry, _scales, _masking = shared
     stage, kv_len = (buffers[1][0], buffers[2][0], full[1], full[2]), geometry[1][3]
@@ -89,7 +84,7 @@ def consume(
         while block >= 0:
             next_scale = gl.load(first_scales + gl.maximum(block - 1, 0) * SCALES + key_groups)
             next_mask = masks.read(mask_row, block - 1, BLOCK) if F.mask else mask
-            s, pending = _products(q, p, o, stage, ring, not redo, GROUP, TURNS)
+            s, pending = _products(q, p, o, stage, ring, not redo, GROUP)
             x, tops = s.to(gl.float32), small.thread_tops(s, scale).to(gl.float32) * scale
             if careful:
                 x, tops = small.biased(x, scale, small.bias(mask, block, kv_len, F))
@@ -124,7 +119,7 @@ def consume(
             while not stop:
                 next_scale = gl.load(first_scales + gl.maximum(block - 1, 0) * SCALES + key_groups)
                 next_mask = masks.read(mask_row, block - 1, BLOCK) if F.mask else mask
-                s, pending = _products(q, p, o, stage, ring, True, GROUP, TURNS)
+                s, pending = _products(q, p, o, stage, ring, True, GROUP)
                 e = _weights(s.to(gl.float32), scale, reference)
                 sums = softmax.thread_sums(e)
                 redo = barriers.any_thread(softmax.overflowed(sums, dtype), GROUP)

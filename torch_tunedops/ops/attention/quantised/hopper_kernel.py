@@ -12,17 +12,15 @@ from torch_tunedops.ops.launching import follow_predecessor
 
 
 @gluon.jit
-def _consume(
-    shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTERS: gl.constexpr, TURNS: gl.constexpr
-) -> None:
-    pipeline.begin(shared[2], GROUP, GROUPS, TURNS)
+def _consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTERS: gl.constexpr) -> None:
+    pipeline.begin(shared[2], GROUP, GROUPS)
     if shared[1][2][0].dtype == gl.float8e4nv:
-        tile, rings = hopper_fp8.consume(shared, GROUP, F, Q_IN_REGISTERS, TURNS)
+        tile, rings = hopper_fp8.consume(shared, GROUP, F, Q_IN_REGISTERS)
     else:
-        tile, rings = hopper_int8.consume(shared, GROUP, F, Q_IN_REGISTERS, TURNS)
+        tile, rings = hopper_int8.consume(shared, GROUP, F, Q_IN_REGISTERS)
     if GROUP == 1:
-        pipeline.rest(tile, rings, shared[2], shared[3], BLOCK, GROUPS, TURNS)
-    pipeline.end(GROUP, TURNS)
+        pipeline.rest(tile, rings, shared[2], shared[3], BLOCK, GROUPS)
+    pipeline.end(GROUP)
 
 
 @gluon.jit
@@ -42,7 +40,6 @@ def tuned_attention_hopper_8_bit(
     STAGES: gl.constexpr,
     F: gl.constexpr,
     Q_IN_REGISTERS: gl.constexpr,
-    TURNS: gl.constexpr,
 ) -> None:
     loads = ((q,), (k,), (v,))
     buffers = (pipeline.allocate((q,), 2 * GROUPS), pipeline.allocate((k,), STAGES), pipeline.allocate((v,), STAGES))
@@ -57,8 +54,8 @@ def tuned_attention_hopper_8_bit(
     follow_predecessor(True)
     gl.warp_specialize(
         [
-            (_consume, (shared, 0, F, Q_IN_REGISTERS, TURNS)),
-            (_consume, (shared, 1, F, Q_IN_REGISTERS, TURNS)),
+            (_consume, (shared, 0, F, Q_IN_REGISTERS)),
+            (_consume, (shared, 1, F, Q_IN_REGISTERS)),
             (pipeline.produce, (loads, buffers, full, geometry, head_groups, GROUPS, F)),
         ],
         [4, 1],

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -22,7 +21,7 @@ from torch_tunedops.tuning.contract import Config
 from torch_tunedops.tuning.launch import Descriptor, Launch, Scalar
 
 INT8, FP8 = "hopper_int8", "hopper_fp8"
-OPTIONS = {"stages": (3, 2), "take_turns": (True, False)}
+OPTIONS = {"stages": (3, 2)}
 COMPILER_OPTIONS: dict[str, tuple[int, ...]] = {}
 
 
@@ -34,9 +33,9 @@ def fits(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> bool:
     return True
 
 
-def candidates(name: str, exhaustive: bool) -> list[Config]:
-    space = [dict(zip(OPTIONS, values, strict=True)) for values in itertools.product(*OPTIONS.values())]
-    return [Config.of(name, **options) for options in space[: None if exhaustive else 2]]
+def candidates() -> list[Config]:
+    """A slow host compiles only the first few, so each kernel's first config comes before any second one."""
+    return [Config.of(name, stages=stages) for stages in OPTIONS["stages"] for name in (FP8, INT8)]
 
 
 def launches(problem: Problem, arch: Arch, options: Mapping[str, Any], fp8: bool) -> list[Launch]:
@@ -63,7 +62,6 @@ def launches(problem: Problem, arch: Arch, options: Mapping[str, Any], fp8: bool
         "tiling": Scalar((p.slices * (tiles.tall + tiles.short), p.slices * tiles.tall, tiles.tall, tiles.short)),
         "STAGES": options["stages"],
         "Q_IN_REGISTERS": not COPIES_REGISTER_OPERANDS and (dim == 64 or not fp8),  # fp8 has none to spare.
-        "TURNS": 2 * options["take_turns"],
     }
     compiler_options = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
     return [

@@ -102,8 +102,7 @@ class QuantisedTask(exact.AttentionTask):
 
     def _small(self, exhaustive: bool) -> list[Config]:
         if hopper_plan.covers(self.problem, self.arch):
-            fp8, int8 = (hopper_plan.candidates(name, exhaustive) for name in (hopper_plan.FP8, hopper_plan.INT8))
-            configs = [fp8[0], int8[0], *fp8[1:], *int8[1:]]  # A slow host compiles only the first few.
+            configs = hopper_plan.candidates()
         else:
             configs = portable_plan.candidates(self.problem, self.arch, exhaustive)
         return list(filter(self.accepts, configs))
