@@ -321,7 +321,7 @@ def test_a_clear_gain_shows_in_rounds_from_a_shared_gpu(incumbent, challenger):
     assert not verdict.leads(incumbent, challenger)
 
 
-@pytest.mark.parametrize(("challenger", "least", "most"), [(100, 0, 4), (80, 190, 200)])
+@pytest.mark.parametrize(("challenger", "least", "most"), [(100, 0, 20), (80, 950, 1000)])
 def test_on_a_shared_gpu_a_gain_is_found_and_none_is_made_up(op, monkeypatch, challenger, least, most):
     class Shared(FakeStopwatch):
         def sample(self, settle, measure):
@@ -333,7 +333,7 @@ def test_on_a_shared_gpu_a_gain_is_found_and_none_is_made_up(op, monkeypatch, ch
     monkeypatch.setattr(timing, "stopwatch", Shared)
     op.microseconds = {A: 100, B: challenger, NATIVE: 135}
     task = op.dispatcher.describe(torch.zeros(4))
-    winners = [search.search("fake", task, A, "quick").entry.config for _ in range(200)]
+    winners = [search.search("fake", task, A, "quick").entry.config for _ in range(1000)]
     assert least <= winners.count(B) <= most
 
 
@@ -366,19 +366,32 @@ def test_one_disturbance_never_gives_the_win_to_a_slower_challenger(op, monkeypa
     assert op.choice() == (B, "search")
 
 
-@pytest.mark.parametrize(("failing", "expected"), [({B}, C), ({C}, B), ({B, C}, None)])
+@pytest.mark.parametrize(("failing", "expected"), [({B}, C), ({C}, B), ({B, C}, A)])
 def test_a_config_that_fails_in_the_play_off_never_wins(op, monkeypatch, failing, expected):
     finals = iter([{A: 4 * [100], B: [70, 70, 70, 101], C: 4 * [78]}, {x: 4 * [70] for x in {B, C} - failing}])
     monkeypatch.setattr(contest.Contest, "final", lambda *args: next(finals))
-    monkeypatch.setattr(verdict, "winner", lambda times, incumbent: C)
+    monkeypatch.setattr(verdict, "winner", lambda times, incumbent: C if C in times else list(times)[-1])
     entry = search.search("fake", op.describe(torch.zeros(4)), A, "quick").entry
-    assert (entry and entry.config) == expected and next(finals, None) is None
+    assert entry.config == expected and next(finals, None) is None
 
 
-def test_pytorch_is_compared_with_the_play_offs_time_if_the_final_was_disturbed(op, monkeypatch):
-    finals = iter([{A: [100, 145, 145, 145], B: 4 * [105], NATIVE: 4 * [115]}, {A: 4 * [100], B: 4 * [105]}])
-    monkeypatch.setattr(contest.Contest, "final", lambda *args: next(finals))
-    assert op.choice() == (A, "search")
+@pytest.mark.parametrize(
+    ("final", "idle", "expected"),
+    [
+        ({A: [100, 145, 145, 145], B: 4 * [105], NATIVE: 4 * [115]}, {A: 100, B: 105, NATIVE: 115}, A),
+        ({A: [140, 138, 143, 141], B: [136, 134, 139, 137], NATIVE: 4 * [112]}, {A: 100, B: 97, NATIVE: 80}, NATIVE),
+        ({A: [140, 138, 143, 141], B: [136, 134, 139, 137], NATIVE: 4 * [50]}, {A: 100, B: 97}, B),
+    ],
+    ids=["ours was disturbed", "all were disturbed", "PyTorch fails in the play-off"],
+)
+def test_ours_and_pytorch_are_compared_alike_after_a_play_off(op, monkeypatch, final, idle, expected):
+    finals = iter([final])
+
+    def timed(self, configs, *args):
+        return next(finals, None) or {config: 4 * [idle[config]] for config in configs if config in idle}
+
+    monkeypatch.setattr(contest.Contest, "final", timed)
+    assert op.choice() == (expected, "search")
 
 
 def test_a_task_is_told_whether_its_key_has_a_winner(op, monkeypatch):

@@ -153,9 +153,10 @@ class _Search:
                 return self._entry({}, finalists[0], untuned)
             fitting = (self._stop_running - time.monotonic()) / (effort.rounds * len(finalists))
             times = self._contest.final(finalists, effort.rounds, min(effort.turn, max(fitting, effort.turn / 3)))
+            best = self._winner(times)
             if native in finalists and native not in times:
                 del self._coarse[native]
-            return self._entry(times, self._winner(times), untuned)
+            return self._entry(times, best, untuned)
 
     def _sweep_with_pytorch(self, ours: list[Config], variants: list[Config]) -> dict[Config, float]:
         """Of PyTorch's ways to run the call, keep only the fastest."""
@@ -164,20 +165,25 @@ class _Search:
         return {config: seconds for config, seconds in swept.items() if config == self._native or not config.is_native}
 
     def _winner(self, times: dict[Config, list[float]]) -> Config | None:
-        """A play-off's rounds replace those in `times` that were more disturbed."""
+        """A play-off's rounds replace those in `times` that were more disturbed. What fails in it leaves `times`."""
         incumbent = next((config for config in times if not config.is_native), None)
         if incumbent is None:
             return None
         best = verdict.winner(times, incumbent)
         if (rival := verdict.rival(times, best)) is None:
             return best
-        # A gain that the noise hid gets a second hearing, in longer turns.
-        play_off = self._contest.final([best, rival], self._effort.rounds, self._effort.turn)
-        if len(play_off) < 2:  # One of them has failed, or both.
-            return next(iter(play_off), None)
-        pooled = [times[config] + play_off[config] for config in (rival, best)]
-        for config in play_off:
-            times[config] = min(times[config], play_off[config], key=verdict.typical)
+        # A gain that the noise hid gets a second hearing, in longer turns. PyTorch's kernel runs too, or only ours
+        # would gain from a GPU that has since become idle.
+        players = [best, rival, *(config for config in times if config.is_native)]
+        play_off = self._contest.final(players, self._effort.rounds, self._effort.turn)
+        pooled = [times[config] + play_off.get(config, []) for config in (rival, best)]
+        for config in players:
+            if config in play_off:
+                times[config] = min(times[config], play_off[config], key=verdict.typical)
+            else:
+                del times[config]
+        if best not in times or rival not in times:
+            return self._winner(times)
         return rival if verdict.disjoint(play_off[rival], play_off[best]) or verdict.leads(*pooled) else best
 
     def _entry(self, times: dict[Config, list[float]], best: Config | None, untuned: Config) -> Entry | None:
