@@ -33,10 +33,16 @@ class Kernel:
     def check(self, call, **options):
         """Each matrix must be right in direction and in size."""
         out = self.run(call, **options)
-        found, exact = out.double().flatten(2), formula(call).flatten(2)
-        assert torch.cosine_similarity(found, exact, -1, eps=0).min() >= self.least
-        assert (found.norm(dim=-1) / exact.norm(dim=-1) - 1).abs().max() < 0.02
+        cosine, size_error = self.compare(out, call)
+        assert cosine >= self.least and size_error < 0.02
         return out
+
+    def compare(self, out, call):
+        """Return the worst matrix's cosine similarity to float64, and the worst error in size."""
+        found, exact = out.double().flatten(2), formula(call).flatten(2)
+        cosine = torch.cosine_similarity(found, exact, -1, eps=0).min()
+        print(f"{self.name}: cosine similarity {cosine:.5f}")
+        return cosine, (found.norm(dim=-1) / exact.norm(dim=-1) - 1).abs().max()
 
 
 @pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.hopper] * ("hopper" in name)) for name in CONFIGS])

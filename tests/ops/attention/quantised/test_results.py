@@ -86,6 +86,20 @@ def test_outlier_channels_and_a_common_offset(small, make, in_query, in_key):
     small.check(call._replace(k=call.k + 30 * noise(call.k.shape[-1], dtype=call.k.dtype, seed=8)))
 
 
+def test_documented_limit_of_very_sharp_scores(small):
+    call = random_call(130, 1024, dtype=BF16, dim=64)
+    call.q.add_(30)
+    assert small.compare(small.run(call), call)[0] > 0.97
+
+
+def test_documented_limit_beside_a_sink_without_a_value(small):
+    call = random_call(130, 1024, dtype=BF16, dim=64)
+    call.q[..., 0], call.k[..., 0] = 4, 0
+    call.k[..., 0, :] = call.v[..., 0, :] = 0
+    call.k[..., 0, 0] = 11 * 64**0.5 / 4
+    assert small.compare(small.run(call), call)[0] > (0.985 if "fp8" in small.name else 0.995)
+
+
 def test_an_offset_that_dwarfs_the_keys(small):
     call = random_call(40, 256, dtype=BF16, dim=128)
     call.k[..., 0] = 1e7
