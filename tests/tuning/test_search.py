@@ -394,6 +394,37 @@ def test_ours_and_pytorch_are_compared_alike_after_a_play_off(op, monkeypatch, f
     assert op.choice() == (expected, "search")
 
 
+def test_a_play_off_spends_no_time_on_a_pytorch_that_has_lost(op, monkeypatch):
+    finals = []
+
+    def timed(self, configs, *args):
+        finals.append(set(configs))
+        return {config: {A: [99, 100, 100, 101], B: [96, 96, 97, 104], NATIVE: 4 * [105]}[config] for config in configs}
+
+    op.microseconds = {A: 100, B: 97, NATIVE: 105}
+    monkeypatch.setattr(contest.Contest, "final", timed)
+    assert op.choice()[0] != NATIVE and finals == [{A, B, NATIVE}, {A, B}]
+
+
+@pytest.mark.parametrize("tune", ["quick", "max"])
+@pytest.mark.parametrize(("settled", "wins"), [(88, True), (97, True), (106, False)])
+def test_a_rounding_kernel_is_judged_at_the_clock_that_it_can_keep(op, monkeypatch, tune, settled, wins):
+    """It draws less power. At a neighbour's clock it trails every exact config, and another rounding kernel."""
+
+    class Settling(FakeStopwatch):
+        def sample(self, settle, measure):
+            seconds = self.run()
+            return 1e-6 * settled if op.seen("time")[-1] == frugal and settle >= 0.2 else seconds
+
+    frugal = Config.of("frugal")
+    op.microseconds = {Config.of("kernel", block=block): 99.8 + block / 5 for block in range(1, 10)} | {NATIVE: 120}
+    op.microseconds |= {Config.of("rounding", stages=2): 104, Config.of("rounding", stages=3): 105, frugal: 118}
+    monkeypatch.setattr(timing, "stopwatch", Settling)
+    monkeypatch.setattr(FakeTask, "without_rounding", lambda self: None, raising=False)
+    with settings(tune=tune):
+        assert op.choice() == (frugal if wins else A, "search")
+
+
 def test_a_task_is_told_whether_its_key_has_a_winner(op, monkeypatch):
     monkeypatch.setattr(FakeTask, "remark", lambda self, config, searched: str(searched), raising=False)
     with settings(tune="off"):

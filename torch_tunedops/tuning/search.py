@@ -12,7 +12,7 @@ from torch_tunedops.arch import detect
 from torch_tunedops.tuning import timing, verdict
 from torch_tunedops.tuning.cache import Entry
 from torch_tunedops.tuning.contest import Contest, dismiss
-from torch_tunedops.tuning.contract import NATIVE, Cautious, Config, Task
+from torch_tunedops.tuning.contract import NATIVE, Approximate, Cautious, Config, Task
 from torch_tunedops.tuning.exclusion import exclusive
 from torch_tunedops.tuning.progress import Progress, logger
 
@@ -38,6 +38,9 @@ _HOPELESS = 2.0  # A contender that is this many times slower than our fastest i
 _CLOSE = 1.15  # Nor does one that trails by more than this challenge in the final, unless it has led a sweep.
 _LEADERS = 2
 _SEMIFINALISTS = 7
+# Kernels of lower precision gain mostly by drawing less power, which shows only once the clocks have followed.
+_SETTLING_TURN = 0.4  # Seconds.
+_SETTLING_GAIN = 1.25  # By up to this much, a sweep may put such a kernel too far behind.
 
 
 @dataclass(frozen=True)
@@ -134,6 +137,7 @@ class _Search:
         cutoff = _HOPELESS * self._coarse[ranked[0]]
         incumbent = next(config for config, seconds in self._coarse.items() if seconds <= cutoff)
         others = [config for config in ranked if config != incumbent and self._coarse[config] <= cutoff]
+        others = list(dict.fromkeys([*self._unsettled(self._coarse, incumbent), *others]))
         with self._alone():
             # Times from different sweeps do not compare well, so the best of them all meet in one more.
             swept = self._sweep_with_pytorch([incumbent, *others[:_SEMIFINALISTS]], variants)
@@ -144,7 +148,7 @@ class _Search:
                 return None
             close = [config for config in ours if swept[config] <= _CLOSE * swept[ours[0]]]
             # Either sweep may have been disturbed, so the leaders of both go first.
-            hopefuls = dict.fromkeys([ours[0], ranked[0], *close])
+            hopefuls = dict.fromkeys([*self._unsettled(swept, incumbent), ours[0], ranked[0], *close])
             challengers = [config for config in hopefuls if config != incumbent and config in swept]
             finalists = [*([incumbent] if incumbent in swept else []), *challengers[: effort.challengers]]
             if swept.get(native, inf) <= _HOPELESS * swept[ours[0]]:
@@ -152,11 +156,26 @@ class _Search:
             if len(finalists) == 1:
                 return self._entry({}, finalists[0], untuned)
             fitting = (self._stop_running - time.monotonic()) / (effort.rounds * len(finalists))
-            times = self._contest.final(finalists, effort.rounds, min(effort.turn, max(fitting, effort.turn / 3)))
+            times = self._final(finalists, min(effort.turn, max(fitting, effort.turn / 3)))
             best = self._winner(times)
             if native in finalists and native not in times:
                 del self._coarse[native]
             return self._entry(times, best, untuned)
+
+    def _unsettled(self, swept: dict[Config, float], incumbent: Config) -> list[Config]:
+        """A sweep is too brief to compare precisions. Name the best config of each other kernel that may yet win."""
+        if not isinstance(self._task, Approximate):
+            return []
+        ours = sorted((config for config in swept if not config.is_native), key=swept.__getitem__)
+        firsts: dict[str, Config] = {}
+        for config in ours:
+            if config.implementation != incumbent.implementation and swept[config] <= _SETTLING_GAIN * swept[ours[0]]:
+                firsts.setdefault(config.implementation, config)
+        return list(firsts.values())
+
+    def _final(self, configs: list[Config], turn: float) -> dict[Config, list[float]]:
+        turn = _SETTLING_TURN if isinstance(self._task, Approximate) else turn
+        return self._contest.final(configs, self._effort.rounds, turn)
 
     def _sweep_with_pytorch(self, ours: list[Config], variants: list[Config]) -> dict[Config, float]:
         """Of PyTorch's ways to run the call, keep only the fastest."""
@@ -172,10 +191,11 @@ class _Search:
         best = verdict.winner(times, incumbent)
         if (rival := verdict.rival(times, best)) is None:
             return best
-        # A gain that the noise hid gets a second hearing, in longer turns. PyTorch's kernel runs too, or only ours
-        # would gain from a GPU that has since become idle.
-        players = [best, rival, *(config for config in times if config.is_native)]
-        play_off = self._contest.final(players, self._effort.rounds, self._effort.turn)
+        # A gain that the noise hid gets a second hearing, in longer turns.
+        players = [best, rival]
+        if self._pytorch_beats({config: verdict.typical(samples) for config, samples in times.items()}, best):
+            players.append(self._native)  # Or only ours would gain from a GPU that has since become idle.
+        play_off = self._final(players, self._effort.turn)
         pooled = [times[config] + play_off.get(config, []) for config in (rival, best)]
         for config in players:
             if config in play_off:
@@ -191,12 +211,14 @@ class _Search:
             return None
         seconds = self._coarse | {config: verdict.typical(samples) for config, samples in times.items()}
         micros = {config: round(1e6 * value, 3) for config, value in seconds.items()}
-        native = self._native
-        to_beat = seconds.get(native, inf)
-        if native in seconds and isinstance(self._task, Cautious):
-            to_beat -= self._task.lead_needed(to_beat)
-        native_wins = to_beat < seconds[best]
+        native, native_wins = self._native, self._pytorch_beats(seconds, best)
         return Entry(best, self._tune, micros[best], micros.get(native), native_wins, micros.get(untuned), native)
+
+    def _pytorch_beats(self, seconds: dict[Config, float], ours: Config) -> bool:
+        if (to_beat := seconds.get(self._native)) is None:
+            return False
+        lead = self._task.lead_needed(to_beat) if isinstance(self._task, Cautious) else 0.0
+        return to_beat - lead < seconds[ours]
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
