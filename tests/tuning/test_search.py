@@ -406,23 +406,43 @@ def test_a_play_off_spends_no_time_on_a_pytorch_that_has_lost(op, monkeypatch):
     assert op.choice()[0] != NATIVE and finals == [{A, B, NATIVE}, {A, B}]
 
 
-@pytest.mark.parametrize("tune", ["quick", "max"])
-@pytest.mark.parametrize(("settled", "wins"), [(88, True), (97, True), (106, False)])
-def test_a_rounding_kernel_is_judged_at_the_clock_that_it_can_keep(op, monkeypatch, tune, settled, wins):
-    """It draws less power. At a neighbour's clock it trails every exact config, and another rounding kernel."""
+def settle_to(op, monkeypatch, config, microseconds):
+    """Let the task round, and give `config` this time once its clock has settled."""
 
     class Settling(FakeStopwatch):
         def sample(self, settle, measure):
             seconds = self.run()
-            return 1e-6 * settled if op.seen("time")[-1] == frugal and settle >= 0.2 else seconds
+            return 1e-6 * microseconds if op.seen("time")[-1] == config and settle >= 0.2 else seconds
 
+    monkeypatch.setattr(timing, "stopwatch", Settling)
+    monkeypatch.setattr(FakeTask, "without_rounding", lambda self: None, raising=False)
+
+
+@pytest.mark.parametrize("tune", ["quick", "max"])
+@pytest.mark.parametrize(("settled", "wins"), [(88, True), (97, True), (106, False)])
+def test_a_rounding_kernel_is_judged_at_the_clock_that_it_can_keep(op, monkeypatch, tune, settled, wins):
+    """It draws less power. At a neighbour's clock it trails every exact config, and another rounding kernel."""
     frugal = Config.of("frugal")
     op.microseconds = {Config.of("kernel", block=block): 99.8 + block / 5 for block in range(1, 10)} | {NATIVE: 120}
     op.microseconds |= {Config.of("rounding", stages=2): 104, Config.of("rounding", stages=3): 105, frugal: 118}
-    monkeypatch.setattr(timing, "stopwatch", Settling)
-    monkeypatch.setattr(FakeTask, "without_rounding", lambda self: None, raising=False)
+    settle_to(op, monkeypatch, frugal, settled)
     with settings(tune=tune):
         assert op.choice() == (frugal if wins else A, "search")
+
+
+@pytest.mark.parametrize(("exact", "settled"), [(88, 109), (100, 90)])
+def test_many_kernels_crowd_neither_the_leader_nor_each_other_out_of_the_final(op, monkeypatch, exact, settled):
+    frugal = Config.of("frugal")
+    op.microseconds = {
+        A: 100,
+        B: exact,
+        Config.of("portable"): 104,
+        Config.of("rounding"): 107,
+        frugal: 109,
+        NATIVE: 95,
+    }
+    settle_to(op, monkeypatch, frugal, settled)
+    assert op.choice() == (B if exact < settled else frugal, "search")
 
 
 def test_a_task_is_told_whether_its_key_has_a_winner(op, monkeypatch):

@@ -147,10 +147,12 @@ class _Search:
             if not ours:
                 return None
             close = [config for config in ours if swept[config] <= _CLOSE * swept[ours[0]]]
-            # Either sweep may have been disturbed, so the leaders of both go first.
-            hopefuls = dict.fromkeys([*self._unsettled(swept, incumbent), ours[0], ranked[0], *close])
-            challengers = [config for config in hopefuls if config != incumbent and config in swept]
-            finalists = [*([incumbent] if incumbent in swept else []), *challengers[: effort.challengers]]
+            # Either sweep may have been disturbed, so the leaders of both are sure of a place.
+            sure = dict.fromkeys([ours[0], ranked[0], *self._unsettled(swept, incumbent)])
+            challengers = [config for config in sure if config != incumbent and config in swept]
+            room = max(0, effort.challengers - len(challengers))
+            challengers += [config for config in close if config != incumbent and config not in sure][:room]
+            finalists = [*([incumbent] if incumbent in swept else []), *challengers]
             if swept.get(native, inf) <= _HOPELESS * swept[ours[0]]:
                 finalists.append(native)
             if len(finalists) == 1:
