@@ -1,6 +1,10 @@
+import asyncio
+import contextlib
 import dataclasses
 import os
 import threading
+from concurrent import futures
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import platformdirs
@@ -13,9 +17,14 @@ from torch_tunedops._settings import current, settings
 @pytest.fixture(autouse=True)
 def nothing_set(monkeypatch):
     monkeypatch.setattr(_settings, "_explicit", {})
-    monkeypatch.setattr(_settings, "_memo", (None, None))
+    monkeypatch.setattr(_settings, "_version", object())
     for name in [name for name in os.environ if name.startswith("TUNEDOPS_")]:
         monkeypatch.delenv(name)
+
+
+def elsewhere(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
 
 
 def test_defaults():
@@ -38,6 +47,89 @@ def test_a_plain_call_takes_effect_in_every_thread():
     thread.start()
     thread.join()
     assert current().tune == "off"
+
+
+def test_a_plain_call_whose_result_is_kept_does_too(monkeypatch):
+    """As in a notebook, which keeps the value of a cell's last line."""
+    monkeypatch.setattr(_settings, "_PATIENCE", 0.01)
+    kept = settings(tune="off", native="never")
+    assert elsewhere(current).tune == current().tune == "off"
+    settings(tune="max")
+    assert (current().tune, current().native) == ("max", "never")
+    del kept
+    assert (current().tune, current().native) == ("max", "never")
+
+
+def test_a_block_holds_for_its_own_thread_and_beats_later_defaults():
+    with settings(attention_precision="fp8"):
+        assert elsewhere(current).attention_precision == "exact"
+        settings(attention_precision="int8")
+        assert (current().attention_precision, elsewhere(current).attention_precision) == ("fp8", "int8")
+    assert current().attention_precision == "int8"
+
+
+def test_no_thread_sees_a_block_between_the_call_and_its_entry():
+    with ThreadPoolExecutor(1) as pool:
+        block = settings(attention_precision="fp8")
+        seen = pool.submit(current)
+        with contextlib.suppress(futures.TimeoutError):
+            seen.result(0.05)
+        with block:
+            assert seen.result().attention_precision == "exact"
+
+
+def test_blocks_that_were_made_ahead_leave_nothing_behind():
+    first, second = settings(tune="off"), settings(tune="max")
+    assert current().tune == "max"
+    with first:
+        assert current().tune == "off"
+    with second:
+        pass
+    del first, second
+    assert current().tune == "quick"
+
+
+def test_tasks_keep_their_own_blocks_in_whatever_order_they_end():
+    async def request(precision, turns):
+        with settings(attention_precision=precision) if precision else contextlib.nullcontext():
+            seen = set()
+            for _ in range(turns):
+                await asyncio.sleep(0)
+                seen.add(current().attention_precision)
+            seen.add((await asyncio.to_thread(current)).attention_precision)
+        return seen, current().attention_precision
+
+    async def serve():
+        return await asyncio.gather(request("fp8", 2), request("int8", 4), request(None, 6))
+
+    assert asyncio.run(serve()) == [({"fp8"}, "exact"), ({"int8"}, "exact"), ({"exact"}, "exact")]
+    assert current().attention_precision == "exact"
+
+
+def test_a_task_that_outlives_the_block_it_began_in_does_not_keep_it():
+    async def worker():
+        before = current().tune
+        await asyncio.sleep(0)
+        return before, current().tune
+
+    async def serve():
+        with settings(tune="off"):
+            task = asyncio.create_task(worker())
+            await asyncio.sleep(0)
+        return await task
+
+    assert asyncio.run(serve()) == ("off", "quick")
+
+
+def test_a_generator_may_end_its_block_on_another_thread():
+    def stream():
+        with settings(tune="off"):
+            yield current().tune
+
+    frames = stream()
+    assert next(frames) == "off"
+    elsewhere(frames.close)
+    assert current().tune == "quick"
 
 
 def test_blocks_nest_and_restore_after_an_exception():

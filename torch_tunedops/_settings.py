@@ -1,13 +1,19 @@
-"""Process-wide settings: explicit values first, then TUNEDOPS_* variables, then defaults."""
+"""Settings: `with` blocks first, then plain calls, then TUNEDOPS_* variables, then the built-in values."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
-from dataclasses import dataclass
+import threading
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import platformdirs
+
+from torch_tunedops import _autograd
 
 # The first value of each is its default.
 _CHOICES = {
@@ -30,49 +36,140 @@ class Settings:
     misses_file: Path | None
 
 
-# Both are replaced and never mutated, so that readers need no lock.
+@dataclass(eq=False)
+class _Block:
+    """An entered `with` block. It is emptied when it ends, since tasks and other threads may hold it too."""
+
+    values: dict[str, Any]
+    backward_pass: int = field(default_factory=_autograd.backward_pass)
+
+
+@dataclass(eq=False)
+class _Default:
+    """The values of a call of `settings` whose result is alive, and so may yet be entered."""
+
+    values: dict[str, Any]
+    thread: int = field(default_factory=threading.get_ident)
+    decided: threading.Event = field(default_factory=threading.Event)
+
+
+_PATIENCE = 1.0
+"""Seconds that another thread waits to learn whether a result that is kept will be entered. It waits only once."""
+
+_blocks: ContextVar[tuple[_Block, ...]] = ContextVar("tunedops_settings", default=())
+_changing = threading.RLock()
+# These are replaced and never mutated, so that readers need no lock. `_version` is replaced after any change.
 _explicit: dict[str, Any] = {}
-_memo: tuple[object, Any] = (None, None)
+_kept: tuple[_Default, ...] = ()
+_version = object()
 
 _encode = getattr(os.environ, "encodekey", str)
 _CACHE_DIR, _TUNE, _NATIVE, _PRECISION, _MISSES = map(_encode, _VARIABLES.values())
+_interned = functools.lru_cache(Settings)
 
 
 def current() -> Settings:
     """Return the settings in force: the same object for as long as nothing changes."""
-    global _memo
+    found = _in_force()
+    if _autograd.is_recording():
+        _autograd.leave(found)
+    return found
+
+
+def _in_force() -> Settings:
+    if (forward := _autograd.left()) is not None:
+        now = _autograd.backward_pass()
+        inner = [block.values for block in _blocks.get() if block.backward_pass == now]
+        return _interned(**_merged(vars(forward), *inner)) if inner else forward
     try:
         # Every op call comes through here, and `os.environ.get` takes a microsecond for each unset name.
-        raw = os.environ._data  # type: ignore[attr-defined]
+        get = os.environ._data.get  # type: ignore[attr-defined]
     except AttributeError:  # Someone has swapped `os.environ` for a plain mapping.
-        if (resolved := _resolve()) != _memo[1]:
-            _memo = (None, resolved)
-        return _memo[1]
-    inputs = (_explicit, raw.get(_CACHE_DIR), raw.get(_TUNE), raw.get(_NATIVE), raw.get(_PRECISION), raw.get(_MISSES))
-    seen, resolved = _memo
-    if inputs != seen:
-        resolved = _resolve()
-        _memo = (inputs, resolved)
-    return resolved
+        return _resolve(_blocks.get(), _version, *map(os.environ.get, _VARIABLES.values()))
+    return _resolve(_blocks.get(), _version, get(_CACHE_DIR), get(_TUNE), get(_NATIVE), get(_PRECISION), get(_MISSES))
 
 
-class _Restore:
-    """Undoes one call of `settings` when a `with` block ends."""
+@functools.lru_cache
+def _resolve(blocks: tuple[_Block, ...], *_state: object) -> Settings:
+    kept = _kept
+    for default in kept:
+        # Its caller may be about to enter it, and then it must not have reached this thread.
+        default.decided.wait(0 if default.thread == threading.get_ident() else _PATIENCE)
+        default.decided.set()
+    overrides = [layer.values for layer in (*kept, *blocks)]  # Before `_explicit`, to which a default's values move.
+    values = _merged(_explicit, *overrides)
+    return _interned(**{name: values[name] if name in values else _from_environment(name) for name in _VARIABLES})
 
-    def __init__(self, names: frozenset[str], before: dict[str, Any]) -> None:
-        self._names = names
-        self._before = {name: value for name, value in before.items() if name in names}
+
+def _merged(*layers: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for layer in layers for name, value in layer.items()}
+
+
+class _Scope:
+    """Holds values for this thread or task in a `with` block."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._values = values
+        self._open: list[_Block] = []
 
     def __enter__(self) -> None:
-        return None
+        if _autograd.is_recording():
+            with contextlib.suppress(ValueError):  # A bad variable, which this block may override.
+                current()  # A checkpoint around the block starts its second pass outside it too.
+        self._open.append(block := _Block(self._values))
+        _blocks.set((*(outer for outer in _blocks.get() if outer.values), block))
 
     def __exit__(self, *exception: object) -> None:
+        global _version
+        # A generator may end its block on another thread than it began it.
+        block = ([block for block in _blocks.get() if block in self._open] or self._open)[-1]
+        self._open.remove(block)
+        block.values = {}
+        _blocks.set(tuple(other for other in _blocks.get() if other.values))
+        _version = object()
+
+
+class _Change(_Scope):
+    """The result of `settings`. Its values are the process's defaults unless it is entered."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        global _kept, _version
+        super().__init__(values)
+        self._default = _Default(values)
+        with _changing:
+            _kept = (*_kept, self._default)
+            _version = object()
+
+    def __enter__(self) -> None:
+        self._withdraw()
+        super().__enter__()
+
+    def __del__(self) -> None:
         global _explicit
-        _explicit = {name: value for name, value in _explicit.items() if name not in self._names} | self._before
+        with _changing:
+            if self._default in _kept:
+                values = self._default.values
+                _explicit = _explicit | values
+                for earlier in _kept[: _kept.index(self._default)]:
+                    earlier.values = {name: value for name, value in earlier.values.items() if name not in values}
+                self._withdraw()
+
+    def _withdraw(self) -> None:
+        global _kept, _version
+        with _changing:
+            self._default.values = {}
+            _kept = tuple(default for default in _kept if default is not self._default)
+            _version = object()
+        self._default.decided.set()
 
 
-def settings(**values: str | os.PathLike[str] | None) -> _Restore:
-    """Change settings for the whole process, at once. In a `with` statement, the change ends with the block.
+_autograd.carried.append(lambda: functools.partial(_Scope, vars(_in_force())))
+
+
+def settings(**values: str | os.PathLike[str] | None) -> contextlib.AbstractContextManager[None]:
+    """Set the defaults of the whole process or, in a `with` statement, the values for this thread or task.
+
+    The backward pass of a call, and a checkpoint's second forward pass, have the settings of its first forward pass.
 
     Args:
         cache_dir: where winners are kept.
@@ -84,24 +181,17 @@ def settings(**values: str | os.PathLike[str] | None) -> _Restore:
     Raises:
         ValueError: for an unknown name or value. Nothing changes then.
     """
-    global _explicit
     parsed = {}
     for name, value in values.items():
         if name.lower() not in _VARIABLES:
             raise ValueError(f"unknown setting {name!r}; the settings are {', '.join(_VARIABLES)}")
         parsed[name.lower()] = _parse(name.lower(), value, label=name)
-    restore = _Restore(frozenset(parsed), _explicit)
-    _explicit = _explicit | parsed
-    return restore
+    return _Change(parsed)
 
 
-def _resolve() -> Settings:
-    values = dict(_explicit)
-    for name, variable in _VARIABLES.items():
-        if name not in values:
-            text = os.environ.get(variable, "")
-            values[name] = _parse(name, text, label=variable) if text.strip() else _default(name)
-    return Settings(**values)
+def _from_environment(name: str) -> str | Path | None:
+    text = os.environ.get(_VARIABLES[name], "")
+    return _parse(name, text, label=_VARIABLES[name]) if text.strip() else _default(name)
 
 
 def _parse(name: str, value: object, label: str) -> str | Path | None:

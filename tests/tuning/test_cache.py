@@ -1,4 +1,5 @@
 import builtins
+import contextvars
 import errno
 import fcntl
 import json
@@ -130,7 +131,8 @@ def test_an_unusable_folder_costs_one_warning_and_no_second_search(op, monkeypat
         elif trouble == "full":
             patch.setattr(Path, "write_bytes", failing(errno.ENOSPC))
         else:
-            patch.setattr(_settings, "_explicit", {})
+            patch.setattr(_settings, "_blocks", contextvars.ContextVar("no blocks", default=()))
+            patch.setattr(_settings, "_version", object())
             patch.delenv("TUNEDOPS_CACHE_DIR", raising=False)
             patch.setattr(platformdirs, "user_cache_path", lambda *args, **kwargs: Path("~/.cache"))
         with pytest.warns(RuntimeWarning, match="TUNEDOPS_CACHE_DIR") as caught:

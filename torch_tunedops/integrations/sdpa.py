@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from torch_tunedops import _autograd
 from torch_tunedops.ops.attention.functional import renaming, scaled_dot_product_attention
 from torch_tunedops.ops.attention.native import pytorch_sdpa
 
@@ -47,6 +49,15 @@ def patch_sdpa() -> Patch:
             F.scaled_dot_product_attention = scaled_dot_product_attention  # type: ignore[assignment]
         _layers[-1][1].add(handle)
     return handle
+
+
+def _as_it_is_now() -> _autograd.Restore:
+    """A checkpoint's second pass must reach our kernels if its first did, even after the patch has been removed."""
+    patched = any(handles for _, handles in _layers)
+    return lambda: patch_sdpa() if patched and not any(handles for _, handles in _layers) else nullcontext()
+
+
+_autograd.carried.append(_as_it_is_now)
 
 
 def _teach_pytorch() -> None:

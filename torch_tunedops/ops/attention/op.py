@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
+from torch_tunedops import _autograd
 from torch_tunedops._settings import current
 from torch_tunedops._trace import record
 from torch_tunedops.ops import registry, transforms
-from torch_tunedops.ops.attention import native, shapes, training
+from torch_tunedops.ops.attention import native, shapes, task, training
 from torch_tunedops.ops.attention.problem import DTYPES
-from torch_tunedops.ops.attention.quantised.task import describe
+from torch_tunedops.ops.attention.quantised import task as quantised_task
 from torch_tunedops.ops.attention.variants import native as variant_native
 from torch_tunedops.ops.attention.variants import task as variant_task
 from torch_tunedops.ops.attention.variants.call import Call
@@ -27,7 +29,13 @@ def _either(plain: Callable[..., Any], variant: Callable[..., Any]) -> Callable[
     return lambda *args: variant(*args) if len(args) == len(Call._fields) else plain(*args)
 
 
-dispatcher = Dispatcher(NAME, _either(describe, variant_task.describe), _either(native.infer, variant_native.forward))
+def _describe(*args: Any) -> task.AttentionTask:
+    if current().attention_precision != "exact" and _autograd.is_training():
+        return replace(task.describe(*args), why_exact="the call is part of a pass with gradients, so it stays exact")
+    return quantised_task.describe(*args)
+
+
+dispatcher = Dispatcher(NAME, _either(_describe, variant_task.describe), _either(native.infer, variant_native.forward))
 
 
 def _allocate(
@@ -63,6 +71,7 @@ def _dispatch(
         key.shape, key.stride(), key.dtype, key.device,
         value.shape, value.stride(), value.dtype, value.device,
         (query.data_ptr() | key.data_ptr() | value.data_ptr()) & 15, is_causal, scale, enable_gqa,
+        _autograd.is_training(),
     )  # fmt: skip
     if attn_mask is not None:
         signature += (attn_mask.shape, attn_mask.stride(), attn_mask.dtype, attn_mask.device, attn_mask.data_ptr() & 15)
@@ -89,7 +98,7 @@ def _infer_with_gradients(query: torch.Tensor, *others: Any) -> torch.Tensor:
         return _per_sample(query, *others)
     transforms.keep_tangents_out_of_graphs()
     dispatcher.fallback(_why_pytorch_differentiates())
-    return shapes.in_output_layout(native.infer(query, *others), query)
+    return shapes.in_output_layout(native.attention(query, *others[:3], 0.0, *others[3:]), query)
 
 
 _opaque_infer = registry.define_opaque(
