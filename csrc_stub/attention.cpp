@@ -35,6 +35,18 @@ Tensor with_causality(const Tensor& mask, const Tensor& query, const Tensor& key
   return mask.scalar_type() == at::kBool ? mask.logical_and(past) : at::where(past, mask, kHidden);
 }
 
+// Fused kernels give wrong answers, or fault, on rows that do not start at multiples of 16 bytes.
+Tensor aligned(const Tensor& x) {
+  if (!x.is_cuda()) return x;
+  bool sound = reinterpret_cast<uintptr_t>(x.const_data_ptr()) % 16 == 0;
+  if (x.dim() > 1 && x.stride(-1) == 1 && x.size(-1) * x.element_size() % 16 == 0) {
+    for (int64_t dim = 0; dim < x.dim() - 1; ++dim) {
+      sound &= x.size(dim) == 1 || x.stride(dim) * x.element_size() % 16 == 0;
+    }
+  }
+  return sound ? x : x.clone();
+}
+
 Tensor attend(Tensor query, const Tensor& key, const Tensor& value, Tensor mask, double dropout_p, bool is_causal,
               std::optional<double> scale, bool enable_gqa) {
   const auto shape = attention_shape(query, key, value, mask, enable_gqa);
@@ -48,10 +60,12 @@ Tensor attend(Tensor query, const Tensor& key, const Tensor& value, Tensor mask,
     scale = *scale < 0 ? -*scale : 1.0;
   }
   const auto sdpa = [&](const OptionalTensor& attn_mask, bool causal) {
-    return at::scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, causal, scale, enable_gqa);
+    return at::scaled_dot_product_attention(aligned(query), aligned(key), aligned(value), attn_mask, dropout_p, causal,
+                                            scale, enable_gqa);
   };
   if (!mask.defined()) return sdpa(std::nullopt, is_causal);
 
+  mask = aligned(mask);
   if (mask.dim() < 2) mask = mask.reshape({1, mask.numel()});
   // For cuDNN, PyTorch would turn False into -65504, and a row with no key would not come out as zeros.
   if (mask.scalar_type() == at::kBool && mask.is_cuda()) mask = at::where(mask, query.new_zeros({}), kHidden);

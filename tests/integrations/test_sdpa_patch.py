@@ -1,7 +1,9 @@
 """Putting the patch in place, taking it away, and whom it reaches."""
 
+import copy
 import functools
 import io
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -174,3 +176,15 @@ def test_export(strict):
     with tt.patch_sdpa():
         program = torch.export.export(Model(), random_call()[:3], strict=strict)
     assert reaches_us(program.module())
+
+
+def test_like_the_builtin_it_is_no_method_and_survives_a_copy():
+    call = random_call()
+    with tt.patch_sdpa():
+
+        class Layer:
+            attend = F.scaled_dot_product_attention
+
+    assert Layer.attend is tt.scaled_dot_product_attention
+    assert_right(Layer().attend(*call[:3]), call)
+    assert pickle.loads(pickle.dumps(Layer.attend)) is copy.deepcopy(Layer.attend) is Layer.attend

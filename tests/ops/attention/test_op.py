@@ -42,9 +42,7 @@ def _layout_cases(stores):
 
 @pytest.mark.parametrize("native", ["never", "always"])
 def test_real_and_fake_strides_agree(native):
-    # On a GPU, PyTorch's own kernel gives wrong answers for these, or ends the process.
-    faulty = ("odd row stride", "one element in") if native == "always" and torch.cuda.is_available() else ()
-    for call in _layout_cases({name: store for name, store in layouts.ALL.items() if name not in faulty}):
+    for call in _layout_cases(layouts.ALL):
         with tt.settings(native=native):
             real = call.through(flash_attn)
         with FakeTensorMode() as mode:

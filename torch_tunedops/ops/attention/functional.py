@@ -22,43 +22,57 @@ renaming = threading.RLock()
 """Held by whoever changes what `F.scaled_dot_product_attention` names."""
 
 
-def scaled_dot_product_attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attn_mask: torch.Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> torch.Tensor:
+class _Function:
     """`torch.nn.functional.scaled_dot_product_attention`, with the same arguments, on the tuned kernels."""
-    tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
-    compiling = torch.compiler.is_dynamo_compiling()
-    if not compiling and _skips_dispatcher(tensors, dropout_p, is_causal, scale, enable_gqa):
-        return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
-    args: tuple[Any, ...] = (query, key, value, attn_mask, dropout_p, is_causal)
-    kwargs: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
-    if not all(_suits_the_op(tensor) for tensor in tensors):
-        if not is_causal and _is_plain_causal(attn_mask):
-            return scaled_dot_product_attention(
-                query, key, value, None, dropout_p, True, scale=scale, enable_gqa=enable_gqa
-            )
-        return pytorch_sdpa(*args, **kwargs) if compiling else _for_subclasses(args, kwargs)
-    if not compiling:
-        if torch._C._is_torch_function_mode_enabled():
-            return torch.overrides.handle_torch_function(scaled_dot_product_attention, tensors, *args, **kwargs)
-        # The runtimes of TorchScript and ONNX do not have our ops.
-        if torch._C._is_tracing() or (type(query) is FakeTensor and torch.onnx.is_in_onnx_export()):
-            return pytorch_sdpa(*args, **kwargs)
-        if enabled_backends() == ("math",):
-            dispatcher.fallback("sdpa_kernel allows only the math backend")
-            return pytorch_sdpa(*args, **kwargs)
-        if not (isinstance(is_causal, bool) and isinstance(dropout_p, _NUMBERS) and not isinstance(scale, str)):
-            return _for_odd_scalars(args, kwargs)
-    return flash_attn(*args, **kwargs)
+    # An object, because a class that stores a Python function would bind it as a method, unlike PyTorch's builtin.
+
+    def __init__(self) -> None:
+        self.__name__ = self.__qualname__ = "scaled_dot_product_attention"
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+    def __call__(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attn_mask: torch.Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        *,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> torch.Tensor:
+        tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
+        compiling = torch.compiler.is_dynamo_compiling()
+        if not compiling and _skips_dispatcher(tensors, dropout_p, is_causal, scale, enable_gqa):
+            return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+        args: tuple[Any, ...] = (query, key, value, attn_mask, dropout_p, is_causal)
+        kwargs: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
+        if not all(_suits_the_op(tensor) for tensor in tensors):
+            if not is_causal and _is_plain_causal(attn_mask):
+                return scaled_dot_product_attention(
+                    query, key, value, None, dropout_p, True, scale=scale, enable_gqa=enable_gqa
+                )
+            return pytorch_sdpa(*args, **kwargs) if compiling else _for_subclasses(args, kwargs)
+        if not compiling:
+            if torch._C._is_torch_function_mode_enabled():
+                return torch.overrides.handle_torch_function(scaled_dot_product_attention, tensors, *args, **kwargs)
+            # The runtimes of TorchScript and ONNX do not have our ops.
+            if torch._C._is_tracing() or (type(query) is FakeTensor and torch.onnx.is_in_onnx_export()):
+                return pytorch_sdpa(*args, **kwargs)
+            if enabled_backends() == ("math",):
+                dispatcher.fallback("sdpa_kernel allows only the math backend")
+                return pytorch_sdpa(*args, **kwargs)
+            if not (isinstance(is_causal, bool) and isinstance(dropout_p, _NUMBERS) and not isinstance(scale, str)):
+                return _for_odd_scalars(args, kwargs)
+        return flash_attn(*args, **kwargs)
+
+
+scaled_dot_product_attention = _Function()
 
 
 def _skips_dispatcher(tensors: tuple[Any, ...], dropout_p: Any, is_causal: Any, scale: Any, enable_gqa: Any) -> bool:
@@ -103,9 +117,9 @@ def _for_subclasses(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tens
 
 def _for_odd_scalars(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
     """Let PyTorch's parser judge them, since it is stricter than an op's and raises `TypeError`."""
-    result = pytorch_sdpa(*args, **kwargs)
-    dispatcher.fallback("dropout_p or is_causal is not a plain Python value")
-    return result
+    empty = torch.empty(1, 0, 1)
+    pytorch_sdpa(empty, empty, empty, None, *args[4:], **kwargs)
+    return flash_attn(*args[:4], float(args[4]), bool(args[5]), **kwargs)
 
 
 def _is_plain_causal(mask: object) -> bool:

@@ -2,9 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Sequence
+
 import torch
+from torch.nn.attention import SDPBackend
+from torch.utils._python_dispatch import _disable_current_modes
+
+from torch_tunedops.ops.checks import estimate, known
 
 BACKENDS = ("cudnn", "flash", "mem_efficient", "math")
+
+NO_DROPOUT = -0.0
+"""PyTorch keeps cuDNN's plans by the bytes of a key that lacks the gradient's strides, and a plan for other strides
+gives wrong numbers. The sign sets our plans, which are all for the output's strides, apart from those of other code."""
 
 pytorch_sdpa = torch._C._nn.scaled_dot_product_attention
 """The builtin itself, whatever has been patched over its name in `torch.nn.functional`."""
@@ -23,8 +35,11 @@ def attention(
     """Differentiable, and laid out as PyTorch chooses."""
     if scale is not None and scale <= 0:  # Fused kernels scale their -inf too, and cuDNN its maximum.
         query, scale = (-query, -scale) if scale else (query * 0, 1.0)
+    query, key, value = _aligned(query), _aligned(key), _aligned(value)
     if attn_mask is not None and attn_mask.dim() < 2:
         attn_mask = attn_mask.reshape(1, attn_mask.numel())
+    if attn_mask is not None and attn_mask.dtype != torch.bool:  # PyTorch makes a new one of a boolean mask.
+        attn_mask = _aligned(attn_mask)
     if attn_mask is not None and attn_mask.dtype == torch.bool and attn_mask.is_cuda:
         # For cuDNN, PyTorch would turn False into -65504, and a row with no key would not come out as zeros.
         attn_mask = query.new_zeros(()).where(attn_mask, -torch.inf)
@@ -36,14 +51,47 @@ def attention(
         attn_mask, is_causal = _with_causality(attn_mask, query, key), False
     if dropout_p == 1:  # Fused kernels divide by the share that is kept.
         return attention(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa) * 0
+    dropout_p = dropout_p or NO_DROPOUT
     try:
-        return pytorch_sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        out = pytorch_sdpa(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     except RuntimeError as error:
         if attn_mask is None or not is_causal or "is_causal" not in str(error):
             raise
-    # Some of PyTorch's kernels apply both, as ours do, and some refuse.
-    both = _with_causality(attn_mask, query, key)
-    return pytorch_sdpa(query, key, value, both, dropout_p, scale=scale, enable_gqa=enable_gqa)
+        # Some of PyTorch's kernels apply both, as ours do, and some refuse.
+        both = _with_causality(attn_mask, query, key)
+        out = pytorch_sdpa(query, key, value, both, dropout_p, scale=scale, enable_gqa=enable_gqa)
+    if out.grad_fn is not None and "ScaledDotProduct" in out.grad_fn.name():
+        out.register_hook(functools.partial(_laid_out, strides=out.stride()))
+    return out
+
+
+def _laid_out(grad: torch.Tensor | None, strides: Sequence[int]) -> torch.Tensor | None:
+    """Give a fused backward its gradient at an aligned address, and always with the output's strides."""
+    if grad is None:
+        return None
+    steps = zip(grad.shape, grad.stride(), strides, strict=True)
+    if _starts_aligned(grad) and all(known(size == 1) or known(a == b) for size, a, b in steps):
+        return grad
+    return grad.new_empty_strided(grad.shape, strides).copy_(grad)
+
+
+def _aligned(x: torch.Tensor) -> torch.Tensor:
+    """Fused kernels give wrong answers, or fault, on rows that do not start at multiples of 16 bytes."""
+    unit = 16 // x.element_size()
+    # PyTorch does see a row that is not contiguous, or not a multiple of 16 bytes long.
+    noticed = not (known(x.shape[-1] % unit == 0) and known(x.stride(-1) == 1))
+    steps = zip(x.shape[:-1], x.stride(), strict=False)
+    if _starts_aligned(x) and (noticed or all(known(size == 1) or known(step % unit == 0) for size, step in steps)):
+        return x
+    # A plain copy would write out every repeat along a broadcast dim.
+    repeats = [known(step == 0) and not x.requires_grad for step in x.stride()]
+    return x[tuple(slice(0, 1) if repeat else slice(None) for repeat in repeats)].clone().expand(x.shape)
+
+
+def _starts_aligned(x: torch.Tensor) -> bool:
+    """A tensor that is traced or transformed has no address, but its storage will be aligned."""
+    real = type(x) is torch.Tensor and torch._C._has_storage(x) and not torch._C._are_functorch_transforms_active()
+    return known((x.data_ptr() if real else x.storage_offset() * x.element_size()) % 16 == 0)
 
 
 def _with_causality(mask: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
@@ -69,10 +117,40 @@ def infer(
     scale: float | None,
     enable_gqa: bool,
 ) -> torch.Tensor:
-    """`attention` with our kernels' arguments."""
-    if is_causal or attn_mask is not None or (scale is not None and scale <= 0):
+    """`attention` with our kernels' arguments, for real tensors without gradients."""
+    if (
+        is_causal
+        or attn_mask is not None
+        or (scale is not None and scale <= 0)
+        or (query.data_ptr() | key.data_ptr() | value.data_ptr()) & 15
+        or math.gcd(*query.stride()[:-1], *key.stride()[:-1], *value.stride()[:-1]) & 7
+    ):
         return attention(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa)
     return pytorch_sdpa(query, key, value, scale=scale, enable_gqa=enable_gqa)
+
+
+def chosen_backend(
+    device: torch.device, tensors: Sequence[torch.Tensor | None], is_causal: bool, needs_gradients: bool
+) -> SDPBackend:
+    """Ask PyTorch which kernel it would run on `device` for a query, key, value and mask with contiguous rows.
+
+    That depends on its build, the GPU, cuDNN's version and the user's switches. The tensors need hold no data.
+    """
+
+    def probe(x: torch.Tensor | None) -> torch.Tensor | None:
+        if x is None:
+            return None
+        shape = [1] * (4 - x.dim()) + [estimate(size) for size in x.shape]
+        return torch.empty(shape[-1], dtype=x.dtype, device=device).expand(shape)
+
+    with _disable_current_modes(), torch.inference_mode(False), torch.set_grad_enabled(needs_gradients):
+        query, key, value, mask = map(probe, tensors)
+        assert query is not None and key is not None and value is not None
+        arguments = (query.detach().requires_grad_(needs_gradients), key, value, mask, 0.0, is_causal)
+        try:
+            return SDPBackend(torch._fused_sdp_choice(*arguments, enable_gqa=query.shape[1] != key.shape[1]))
+        except RuntimeError:  # The user has turned off every kernel that takes the call.
+            return SDPBackend.MATH
 
 
 def enabled_backends() -> tuple[str, ...]:

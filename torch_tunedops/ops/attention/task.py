@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend
 
 from torch_tunedops.arch import Arch, detect
 from torch_tunedops.ops import tasks
@@ -54,7 +55,15 @@ def describe_for(
         raise Unsupported("the scale is beyond the range of float32")
     strides = shapes.output_strides(query, shape)
     problem = reduce_call(query, key, value, attn_mask, is_causal, scale, shape, strides)
+    if problem.fusable and is_present(arch, device):
+        backend = native.chosen_backend(device, (query, key, value, attn_mask), is_causal, needs_gradients=False)
+        problem = replace(problem, fusable=backend != SDPBackend.MATH)
     return AttentionTask(problem, arch, device, shape, strides)
+
+
+def is_present(arch: Arch, device: torch.device) -> bool:
+    """Say whether PyTorch can be asked about `arch`. Of a GPU that is only compiled for, we assume the usual."""
+    return device.type == "cuda" and torch.cuda.is_available() and not arch.is_interpreter and detect(device) == arch
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import math
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
-from torch.backends import cuda
+from torch.nn.attention import SDPBackend
 
 from torch_tunedops import _compat
 from torch_tunedops._settings import current
@@ -60,7 +60,7 @@ def takes(
     # is slow and keeps every score, but only it has the gradients of a row that a huge bias hides.
     if query.dtype not in HALVES or (mask is not None and mask.dtype != torch.bool):
         return False
-    return not _is_fused(cuda.SDPAParams(query, key, value, mask, 0.0, is_causal, enable_gqa))
+    return not _is_fused(query, key, value, mask, is_causal, enable_gqa)
 
 
 def attend(
@@ -138,8 +138,12 @@ def _is_same_along(mask: Tensor, dim: int) -> bool:
     return mask.dim() < -dim or known(mask.shape[dim] == 1) or known(mask.stride(dim) == 0)
 
 
-def _is_fused(call: cuda.SDPAParams) -> bool:
-    if call.query.dim() != 4:
-        return call.query.dim() in _compat.FUSED_SDPA_RANKS
-    checks = (cuda.can_use_flash_attention, cuda.can_use_efficient_attention, cuda.can_use_cudnn_attention)
-    return any(check(call) for check in checks)
+def _is_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, gqa: bool) -> bool:
+    if not query.dim() == key.dim() == value.dim() in _compat.FUSED_SDPA_RANKS:
+        return False
+    if not all(known(x.stride(-1) == 1) for x in (query, key, value)) or not (
+        gqa or known(query.shape[-3] == key.shape[-3])
+    ):
+        return False
+    backend = native.chosen_backend(query.device, (query, key, value, mask), is_causal, needs_gradients=True)
+    return backend != SDPBackend.MATH

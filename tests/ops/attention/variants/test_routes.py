@@ -40,7 +40,7 @@ CALLS = {
 
 @pytest.fixture
 def takes(monkeypatch):
-    monkeypatch.setattr(training.cuda, "can_use_flash_attention", lambda call: True)
+    monkeypatch.setattr(training.native, "chosen_backend", lambda *call, **options: SDPBackend.FLASH_ATTENTION)
 
     def takes(arch="sm90", query=LARGE, key=LARGE, value=LARGE, mask=None, dropout_p=0.0):
         monkeypatch.setattr(training, "detect", lambda device: ARCHES[arch])
@@ -60,6 +60,11 @@ def test_on_hopper(takes, name):
 
 def test_other_gpus_keep_pytorchs_fused_kernels(takes):
     assert not takes("sm80") and not takes("gfx942") and takes("sm80", LARGE[None], LARGE[None], LARGE[None])
+
+
+def test_a_gpu_on_which_pytorch_has_no_fused_kernel_gets_ours(takes, monkeypatch):
+    monkeypatch.setattr(training.native, "chosen_backend", lambda *call, **options: SDPBackend.MATH)
+    assert takes("gfx1100")
 
 
 def test_a_choice_of_backend_is_respected(takes):

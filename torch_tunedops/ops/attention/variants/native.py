@@ -8,13 +8,13 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.backends import cuda
 from torch.nn.attention import SDPBackend
 
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops.attention import shapes
-from torch_tunedops.ops.attention.native import enabled_backends
+from torch_tunedops.ops.attention.native import NO_DROPOUT, chosen_backend, enabled_backends
 from torch_tunedops.ops.attention.problem import HALVES
+from torch_tunedops.ops.attention.task import is_present
 from torch_tunedops.ops.attention.variants import call as calls
 from torch_tunedops.ops.attention.variants import reference
 from torch_tunedops.ops.attention.variants.call import BackwardCall, Call
@@ -22,7 +22,7 @@ from torch_tunedops.ops.fused import with_strides
 
 Tensor = torch.Tensor
 
-_CUDNN, _FLASH = SDPBackend.CUDNN_ATTENTION.value, SDPBackend.FLASH_ATTENTION.value
+_CUDNN, _FLASH = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION
 
 
 def may_fuse(call: Call, saved: BackwardCall | None = None) -> bool:
@@ -58,28 +58,24 @@ def _bias(call: Call) -> Tensor | None:
     return (call.query.new_zeros(()).where(mask, -torch.inf) if mask.dtype == torch.bool else mask).contiguous()
 
 
-def is_available(call: Call, arch: Arch) -> bool:
-    """For a call that `may_fuse`, say whether this GPU has a kernel, and `sdpa_kernel` has left it on."""
+def is_available(call: Call, arch: Arch, device: torch.device, backward: bool) -> bool:
+    """For a call that `may_fuse`, say whether PyTorch would pick one of the two kernels."""
+    if arch.vendor == "nvidia" and is_present(arch, device):
+        tensors = (*call[:3], call.attn_mask)
+        return chosen_backend(device, tensors, call.right == 0, needs_gradients=backward) in (_CUDNN, _FLASH)
     lopsided = call.right == 0 and call.query.shape[2] != call.key.shape[2]
     usable = {"flash": not lopsided and call.attn_mask is None, "cudnn": arch.has_wgmma}
     return arch.vendor == "nvidia" and any(usable.get(name) for name in enabled_backends())
 
 
-def _backend(call: Call, bias: Tensor | None, saved: BackwardCall | None = None) -> int | None:
+def _backend(call: Call, bias: Tensor | None, saved: BackwardCall | None = None) -> SDPBackend | None:
     if not (call.query.is_cuda and torch.version.cuda and may_fuse(call, saved)):
         return None
     with torch.set_grad_enabled(saved is not None):  # Some kernels take more head dims forward than backward.
         query = call.query.detach().requires_grad_(saved is not None)
         grouped = query.shape[1] != call.key.shape[1]
         arguments = (query, *call[1:3], bias, 0.0, call.right == 0)
-        choice = torch._fused_sdp_choice(*arguments, enable_gqa=grouped)
-        if choice not in (_CUDNN, _FLASH) and cuda.can_use_cudnn_attention(cuda.SDPAParams(*arguments, grouped)):
-            return _CUDNN
-        return choice
-
-
-def is_fused(call: Call, saved: BackwardCall | None = None) -> bool:
-    return _backend(call, _bias(call), saved) in (_CUDNN, _FLASH)
+        return SDPBackend(torch._fused_sdp_choice(*arguments, enable_gqa=grouped))
 
 
 def forward(*args: Any) -> tuple[Tensor, Tensor]:
@@ -103,10 +99,8 @@ def backward(*args: Any) -> list[Tensor]:
     if backend not in (_CUDNN, _FLASH):
         return reference.backward(*args)
     lse = saved.lse if bias is None else reference.usable_lse(saved.lse)
-    # PyTorch keeps cuDNN's plans by the bytes of a key that lacks the gradient's strides, and a plan for other strides
-    # gives wrong numbers. So ours are always the output's, and a dropout of -0.0 sets our plans apart from SDPA's.
     grad = with_strides(saved.grad, out.stride())
-    sizes = (None, None, call.query.shape[2], call.key.shape[2], -0.0, call.right == 0)
+    sizes = (None, None, call.query.shape[2], call.key.shape[2], NO_DROPOUT, call.right == 0)
     if backend == _CUDNN:
         seed = lse.new_empty((), dtype=torch.int64)
         op = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default

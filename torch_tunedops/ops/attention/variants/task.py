@@ -64,7 +64,7 @@ def describe_for(arch: Arch, device: torch.device, *args: Any) -> ForwardTask:
         call.longest_query,
         call.longest_key,
     )
-    fusable = native.may_fuse(call) and native.is_available(call, arch)
+    fusable = native.may_fuse(call) and native.is_available(call, arch, device, backward=False)
     problem = replace(task.problem, variant=variant, causal=call.right == 0, fusable=fusable)
     return ForwardTask(problem, arch, device, task.out_shape, task.out_strides)
 
@@ -76,7 +76,7 @@ def describe_backward_for(arch: Arch, device: torch.device, *args: Any) -> Backw
     if any(x.stride(-1) != 1 and x.shape[-1] > 1 for x in (saved.grad, saved.out)):
         raise Unsupported("the rows of the output or its gradient are not contiguous")
     aligned = forward.problem.aligned and calls.has_rows(saved.grad) and calls.has_rows(saved.out)
-    fusable = forward.problem.fusable and native.may_fuse(call, saved)
+    fusable = native.may_fuse(call, saved) and native.is_available(call, arch, device, backward=True)
     layouts = tuple((tuple(x.shape), shapes.output_strides(x, x.shape)) for x in call[:3])
     problem = Backward(
         replace(forward.problem, out=Strides.of(saved.out.shape, saved.out.stride()), aligned=aligned, fusable=fusable),
@@ -120,13 +120,15 @@ class ForwardTask(plain.AttentionTask):
     def launches(self, config: Config) -> list[Launch]:
         return [self.launch(self.problem, config)]
 
-    def build(self, config: Config) -> Runner:
+    def build(self, config: Config, poison: bool = False) -> Runner:
         launch = self.launch(self.problem, config).bind(self.arch.target, self.device)
         shape, strides, packed = self.out_shape, self.out_strides, (self.problem.variant or PLAIN).sequences
 
         def run(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
             out, lse = query.new_empty_strided(shape, strides), query.new_empty(shape[:-1], dtype=torch.float32)
-            if packed:  # Some rows may belong to no sequence.
+            if poison:
+                _poison([out, lse])
+            elif packed:  # Some rows may belong to no sequence.
                 out.zero_()
                 lse.fill_(-math.inf)
             launch(query, key, value, out, mask, lse, *rest)
@@ -137,6 +139,12 @@ class ForwardTask(plain.AttentionTask):
     def _stand_in(self, call: Call) -> tuple[ForwardTask, Sequence[Any]]:
         task = describe_for(self.arch, self.device, *call)
         return replace(task, problem=_compiled_like(task.problem, self.problem)), call
+
+
+def _poison(results: list[Tensor]) -> None:
+    """In a search, new memory may hold the right answer of the candidate before."""
+    for result in results:
+        result.fill_(math.nan)
 
 
 def _compiled_like(stand_in: Problem, real: Problem) -> Problem:
@@ -184,7 +192,7 @@ class BackwardTask:
     def launches(self, config: Config) -> list[Launch]:
         return BACKWARD_KERNELS[config.implementation].launches(self.problem, self.arch, config.as_dict())
 
-    def build(self, config: Config) -> Runner:
+    def build(self, config: Config, poison: bool = False) -> Runner:
         launches = [launch.bind(self.arch.target, self.device) for launch in self.launches(config)]
         workspace = BACKWARD_KERNELS[config.implementation].workspace
         packed = (self.problem.forward.variant or PLAIN).sequences
@@ -192,7 +200,9 @@ class BackwardTask:
         def run(*args: Any) -> list[Tensor]:
             saved, call = calls.split(args)
             results = [saved.grad.new_empty_strided(*layout) for layout in self.layouts]
-            if packed:  # Some tokens may belong to no sequence.
+            if poison:
+                _poison(results)
+            elif packed:  # Some tokens may belong to no sequence.
                 torch._foreach_zero_(results)
             others = workspace(self.problem, saved.grad_lse, saved.lse)
             for launch in launches:

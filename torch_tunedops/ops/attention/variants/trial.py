@@ -35,11 +35,18 @@ class VariantTrial:
             else:
                 timed = replace(timed, q_len=-(-timed.q_len // 2), kv_len=-(-timed.kv_len // 2))
         lengths = (19, 37) if arch.is_interpreter else (211, 333)
-        narrow = replace(variant, left=min(variant.left, 150), right=min(variant.right, 20))
+        # With one key to a row, the gradients of the query and key would be zero, and no error could be allowed.
+        left = min(max(variant.left, 8), 150) if variant.left >= 0 else -1
+        narrow = replace(variant, left=left, right=min(variant.right, 20))
         ragged = replace(timed, batch=2, heads=timed.key_group, q_len=lengths[0], kv_len=lengths[1], variant=narrow)
         self._timed, self._ragged = (stand_in(_call(p, device)) for p in (timed, ragged))
+        self._fusable, self._is_forward = problem.fusable, len(self._ragged[1]) == len(Call._fields)
+        if not self._is_forward:  # Kernels need agree only on what a forward pass could have saved.
+            saved, call = split(tuple(self._ragged[1]))
+            out, lse = reference.forward(*map(_widened, call))
+            saved.out.copy_(out)
+            saved.lse.copy_(lse)
         args = [_widened(x) for x in self._ragged[1]]
-        self._fusable, self._is_forward = problem.fusable, len(args) == len(Call._fields)
         self._exact = reference.forward(*args) if self._is_forward else reference.backward(*args)
 
     def compile(self, config: Config) -> Resources | None:
@@ -50,7 +57,7 @@ class VariantTrial:
 
     def check(self, config: Config) -> None:
         task, args = self._ragged
-        for found, exact in zip(task.build(config)(*args), self._exact, strict=True):
+        for found, exact in zip(task.build(config, poison=True)(*args), self._exact, strict=True):
             found, exact = (x.cpu().double().nan_to_num(math.nan, math.inf, neginf=0) for x in (found, exact))
             # Rounding the weights and the result each gives a relative error of about a fifth of eps.
             error, allowed = (found - exact).norm(), allowance(self._dtype) * exact.norm()
@@ -61,7 +68,7 @@ class VariantTrial:
         task, args = self._timed
         if not config.is_native:
             run = task.build(config)
-        elif self._fusable and native.is_fused(*([Call(*args)] if self._is_forward else split(tuple(args))[::-1])):
+        elif self._fusable:
             run = native.forward if self._is_forward else native.backward
         else:
             raise Unsupported("PyTorch has no fused kernel for this call")
