@@ -7,7 +7,7 @@ again if the exponentials overflow. So a spike in an early block forces a redo.
 import pytest
 import torch
 
-from tests.ops.attention.oracle import as_mask
+from tests.ops.attention.oracle import as_mask, random_call
 
 BLOCK = 128
 OVERFLOWS = 45  # exp(45) is past the limit of a lazy step in both dtypes.
@@ -27,9 +27,18 @@ def test_one_spike(kernel, make, block):
     kernel.check_each_schedule(spiked(make(100, 5 * BLOCK - 9), {block * BLOCK + 17: OVERFLOWS}))
 
 
-@pytest.mark.parametrize("height", [9, 11, 13, 15, 34, 37, 100, 3000])
+@pytest.mark.parametrize("height", [9, 11, 13, 15, 34, 100, 3000])
 def test_spikes_on_both_sides_of_each_limit(kernel, make, height):
     kernel.check_each_schedule(spiked(make(70, 4 * BLOCK), {BLOCK + 5: height}))
+
+
+@pytest.mark.parametrize("height", [2, 9, 30])
+def test_the_largest_bf16_value_behind_a_spike_stays_finite(kernel, height):
+    """A running maximum gives no key a weight above 1, so it cannot overflow on one value."""
+    call = random_call(70, 4 * BLOCK, dtype=torch.bfloat16, dim=128)
+    call = spiked(call._replace(q=call.q / 16), {BLOCK + 5: height})
+    call.v[..., BLOCK + 5, :] = 2.0**127
+    kernel.check_each_schedule(call)
 
 
 @pytest.mark.parametrize("rows", [slice(0, 64), slice(64, 128), slice(128, 192), slice(77, 78)], ids=str)
@@ -44,7 +53,7 @@ def test_a_spike_in_the_rows_of_one_warpgroup(kernel, make, device, rows):
 def test_more_spikes_than_redos(kernel, make, blocks, step):
     """The stairs start far below zero, so that several steps overflow before the tile counts as wild."""
     call = make(70, blocks * BLOCK)
-    start, rise = (-24, 14) if call.q.dtype == torch.float16 else (-74, 38)
+    start, rise = -24, 14
     call = spiked(call._replace(q=call.q / 4), {})
     for count, block in enumerate(range(blocks - 1, -1, -step)):
         call.k[..., : (block + 1) * BLOCK, 0] = start + rise * count
@@ -54,7 +63,7 @@ def test_more_spikes_than_redos(kernel, make, blocks, step):
 def test_terms_from_before_a_redo_still_count(kernel, make):
     """One block stays just under the limit, and the next is just over it."""
     call = make(70, 5 * BLOCK)
-    under = 8.5 if call.q.dtype == torch.float16 else 32.0
+    under = 8.5
     heights = {3 * BLOCK: under, 2 * BLOCK: under + 3, 0: under + 2}
     kernel.check_each_schedule(spiked(call._replace(q=call.q / 16), heights))
 

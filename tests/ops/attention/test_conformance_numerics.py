@@ -49,7 +49,7 @@ def test_the_accumulator_is_wide(kernel):
     assert (kernel.run(call._replace(v=call.v + 60000)) == 60000).all()
 
 
-@pytest.mark.parametrize("power", [-100, 50])
+@pytest.mark.parametrize("power", [-118, -100, 50, 100, 120])
 def test_tiny_and_huge_values_in_bf16(kernel, power):
     call = random_call(40, 400, dtype=torch.bfloat16, dim=128)
     kernel.check(call._replace(q=call.q * 8, v=call.v * 2.0**power))

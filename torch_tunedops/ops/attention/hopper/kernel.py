@@ -154,7 +154,7 @@ def _consume(
             if F.mask:
                 s = masks.apply(s, mask, block, kv_len, inverse_scale)
             s = masks.confine(s, row, block * KEYS, kv_len, band, F)
-            e, reference, shrink = softmax.follow_maximum(s, reference, positive, scales)
+            e, reference, shrink = softmax.follow_maximum(s, reference, positive, scales, dtype)
             sums = softmax.thread_sums(e)
             e = masks.drop(e, row, block * KEYS, dropout, F)
             careful = barriers.any_thread(softmax.wild(reference, sums, dtype), GROUP)
@@ -174,7 +174,7 @@ def _consume(
             block -= 1
             careful |= redos_left == 0
             if careful & (block >= first) & ~positive:
-                positive = not barriers.any_thread(softmax.negative(reference), GROUP)
+                positive = not barriers.any_thread(softmax.negative(reference, dtype), GROUP)
             careful |= block < last_lazy
             if F.has_high:
                 careful |= block * KEYS >= inner[1]
@@ -208,7 +208,9 @@ def _consume(
                 redos_left -= 1
         if len(saved):
             before = (head if F.packed else batch * heads + head) * tokens + queries[0] + row
-            output.save_lse(saved[0] + before, queries[1] - row, reference, total, scales, F)
+            output.save_lse(
+                saved[0] + before, queries[1] - row, softmax.true_reference(reference, scales, dtype), total, F
+            )
         if not Q_IN_REGISTERS:
             warpgroups.arrive(barriers.QUERY_FREE + q_ring[0], THREADS)
         q_ring = warpgroups.advance(q_ring, Q_STAGES)

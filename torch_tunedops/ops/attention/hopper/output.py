@@ -71,11 +71,8 @@ def _from_registers(piece: gl.tensor, target: gl.tuple, at: gl.tuple, START: gl.
 
 
 @gluon.jit
-def save_lse(
-    lse: gl.tensor, count: gl.tensor, reference: gl.tensor, total: gl.tensor, scales: gl.tuple, F: gl.constexpr
-) -> None:
+def save_lse(lse: gl.tensor, count: gl.tensor, reference: gl.tensor, total: gl.tensor, F: gl.constexpr) -> None:
     """Write that of the first `count` rows."""
-    reference = softmax.true_reference(reference, scales)
     rows = gl.arange(0, ROWS, reference.type.layout)
     base_2 = reference + gl.log2(gl.convert_layout(gl.sum(total, 1), reference.type.layout, assert_trivial=True))
     natural = base_2 * 0.6931471805599453

@@ -2,6 +2,10 @@
 
 A row's exponentials are `exp2(score * scale - reference)`. Any reference gives the same softmax as long as nothing
 overflows and the largest term does not underflow, so it need not follow the running maximum.
+
+In both dtypes a lazy step may pass the maximum by a factor of 2**16. bf16's values have the range of the float32 sums,
+so a weight above 1 could overflow those. Its reference therefore starts that far above the maximum. Any further, and
+the smallest values would underflow.
 """
 
 from triton.experimental import gluon
@@ -9,6 +13,12 @@ from triton.experimental.gluon import language as gl
 
 NO_KEY_YET = gl.constexpr(-(2.0**126))
 """The first reference. It is finite, so that a row of -inf gives zeros and not NaN."""
+
+
+@gluon.constexpr_function
+def headroom(dtype: gl.dtype) -> float:
+    """How far the reference starts above the maximum."""
+    return 16.0 if dtype == gl.bfloat16 else 0.0
 
 
 @gluon.jit
@@ -29,10 +39,12 @@ def integer_maximum(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def follow_maximum(s: gl.tensor, reference: gl.tensor, positive: gl.tensor, scales: gl.tuple) -> gl.tuple:
+def follow_maximum(
+    s: gl.tensor, reference: gl.tensor, positive: gl.tensor, scales: gl.tuple, dtype: gl.constexpr
+) -> gl.tuple:
     """Raise the reference to this block's maximum. Returns the exponentials, it, and a factor for earlier terms.
 
-    `positive` promises that no row's reference is negative.
+    `positive` promises that no row's maximum is negative.
     """
     scale, exact_scale = scales
     if positive:
@@ -42,15 +54,17 @@ def follow_maximum(s: gl.tensor, reference: gl.tensor, positive: gl.tensor, scal
         top = gl.max(s, 1)
     # Past 2**24 the product's rounding error could overflow the exponential. Neighbouring fp32 scores are then a
     # factor of two apart in weight anyway, so such rows use the next power of two, whose products are exact.
-    raised = gl.maximum(reference, top * gl.where(gl.abs(top * scale) > 2.0**24, exact_scale, scale))
+    huge = gl.abs(top * scale + headroom(dtype)) > 2.0**24
+    raised = gl.maximum(reference, top * gl.where(huge, exact_scale, scale) + headroom(dtype))
     row_scale = gl.where(gl.abs(raised) > 2.0**24, exact_scale, scale)
     return gl.exp2(s * row_scale[:, None] - raised[:, None]), raised, gl.exp2(reference - raised)
 
 
 @gluon.jit
-def true_reference(reference: gl.tensor, scales: gl.tuple) -> gl.tensor:
+def true_reference(reference: gl.tensor, scales: gl.tuple, dtype: gl.constexpr) -> gl.tensor:
     """Undo the power of two by which `follow_maximum` scales a huge score."""
-    return gl.where(gl.abs(reference) > 2.0**24, reference / scales[1] * scales[0], reference)
+    rescaled = (reference - headroom(dtype)) / scales[1] * scales[0] + headroom(dtype)
+    return gl.where(gl.abs(reference) > 2.0**24, rescaled, reference)
 
 
 @gluon.jit
@@ -61,14 +75,14 @@ def thread_maximum(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def overflowed(sums: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """For each thread, whether its exponentials are too large. In bf16 this leaves room for values up to 2**60."""
-    return thread_maximum(sums) > (65504.0 if dtype == gl.float16 else 2.0**50)
+    """For each thread, whether its exponentials are too large."""
+    return thread_maximum(sums) > (65504.0 if dtype == gl.float16 else 1.0)
 
 
 @gluon.jit
-def negative(reference: gl.tensor) -> gl.tensor:
+def negative(reference: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """For each thread, whether either of its rows has seen only negative scores."""
-    return gl.min(reference.reshape([4, 2, 8]), 1) < 0
+    return gl.min(reference.reshape([4, 2, 8]), 1) < headroom(dtype)
 
 
 @gluon.jit
@@ -77,5 +91,5 @@ def wild(reference: gl.tensor, sums: gl.tensor, dtype: gl.constexpr) -> gl.tenso
 
     No sum is negative. They are read so that the vote on this flag has to wait for the exponentials.
     """
-    size = gl.maximum(scale_rows(gl.full_like(sums, 1.0), gl.abs(reference)), -sums)
-    return thread_maximum(size) > (29.0 if dtype == gl.float16 else 90.0)
+    size = gl.maximum(scale_rows(gl.full_like(sums, 1.0), gl.abs(reference - headroom(dtype))), -sums)
+    return thread_maximum(size) > 29.0
