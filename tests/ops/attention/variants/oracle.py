@@ -117,28 +117,28 @@ def formula(
     return (torch.stack(outs), torch.stack(lses)) if cu_seqlens_q is None else (torch.cat(outs), torch.cat(lses, -1))
 
 
-def with_gradients(function, call, dtype=None):
-    """Return the output, the log-sum-exp and every gradient, for a loss that uses both results."""
+def with_gradients(function, call, dtype=None, through_lse=True):
+    """Return the output, the log-sum-exp and every gradient, for a loss that uses both results or only the first."""
     leaves = {name: call[name].detach() for name in ("q", "k", "v", "bias", "sink") if call.get(name) is not None}
     leaves = {name: x.to(dtype or x.dtype).requires_grad_() for name, x in leaves.items()}
     out, lse = function(**call | leaves)
     grads = [noise(*x.shape, dtype=call["q"].dtype, device=x.device, seed=7).to(x.dtype) for x in (out, lse)]
-    found = torch.autograd.grad([out, lse], list(leaves.values()), grads)
+    found = torch.autograd.grad([out, lse][: 1 + through_lse], list(leaves.values()), grads[: 1 + through_lse])
     return {"out": out.detach(), "lse": lse.detach(), **dict(zip(leaves, found, strict=True))}
 
 
-def check(call, native="never", kernels=None, function=ours, **constants):
+def check(call, native="never", kernels=None, function=ours, through_lse=True, **constants):
     """Hold each result to twice the error of PyTorch's ops in the same dtype, and prove which kernels ran.
 
     `constants` are further arguments, which get no gradient.
     """
     function, expected = partial(function, **constants), partial(formula, **constants)
     with tt.settings(native=native), tt.trace() as calls:
-        found = with_gradients(function, call)
+        found = with_gradients(function, call, through_lse=through_lse)
     assert [x.op for x in calls] == ["flash_attn", "flash_attn_backward"]
     assert all((x.implementation == "native") == (native == "always") for x in calls)
     assert kernels in (None, [x.implementation for x in calls])
-    exact, plain = with_gradients(expected, call, torch.float64), with_gradients(expected, call)
+    exact, plain = (with_gradients(expected, call, dtype, through_lse) for dtype in (torch.float64, None))
     assert torch.equal(found["lse"].isneginf(), exact["lse"].isneginf())
     eps = torch.finfo(call["q"].dtype).eps
     for name in exact:

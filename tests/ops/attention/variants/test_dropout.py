@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import torch_tunedops as tt
-from tests.ops.attention.variants.oracle import qkv
+from tests.ops.attention.variants.oracle import check, packed, qkv
 from torch_tunedops.ops.attention.variants.reference import _random_words
 
 SIZE = 64
@@ -77,6 +77,29 @@ def test_checkpointing_draws_the_same_mask_again(reentrant, device):
             function(q).sum().backward()
         gradients.append(q.grad)
     assert torch.equal(*gradients)
+
+
+def _one_unmasked_key(device, dtype):
+    bias = torch.full((2, 1, 1, 20), -torch.inf, dtype=dtype, device=device)
+    return qkv(device, 20, 20, dtype) | dict(bias=bias.index_fill(3, torch.tensor([7], device=device), 0))
+
+
+ONE_KEY = {
+    "one key": lambda device, dtype: qkv(device, 40, 1, dtype),
+    "window": lambda device, dtype: qkv(device, 20, 20, dtype) | dict(window_size=(0, 0)),
+    "packed": lambda device, dtype: packed(device, [9, 5], [1, 1], dtype=dtype),
+    "bias": _one_unmasked_key,
+    "faint sink": lambda device, dtype: qkv(device, 20, 1, dtype) | dict(sink=torch.full((2,), -40.0, device=device)),
+}
+
+
+@pytest.mark.parametrize("native", ["never", "always"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
+@pytest.mark.parametrize("name", ONE_KEY)
+def test_a_row_that_sees_one_key_gives_its_score_no_gradient(name, dtype, native, device):
+    call = ONE_KEY[name](device, dtype) | dict(dropout_p=0.3)
+    found = check(call, native, through_lse=False)
+    assert found["q"].abs().max() < 2e-5 and found["k"].abs().max() < 2e-5
 
 
 @pytest.mark.gpu

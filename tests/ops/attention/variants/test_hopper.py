@@ -50,7 +50,7 @@ def test_packed_sequences(extras, shape, device):
     long, many = (900, 50) if device == "cuda" else (150, 5)
     uneven = ([70, 0, 1, long, 5, 384, 256], [33, 4, 140, long + 100, 0, 384, 64])
     for lengths in [([1], [9]), uneven, ([3] * many, [5] * many)]:
-        check(packed(device, *lengths, **shape) | extras, kernels=BOTH)
+        check(packed(device, *lengths, **shape) | extras, kernels=BOTH, through_lse="dropout_p" not in extras)
 
 
 def test_a_packed_sequence_sees_nothing_of_its_neighbours(shape, device):
@@ -67,9 +67,15 @@ def test_a_packed_sequence_sees_nothing_of_its_neighbours(shape, device):
 
 
 def test_dropout(shape, device):
-    """Over one key the gradients cancel exactly, but not beside an output that was rounded after its boost."""
-    for lengths in LENGTHS[1:]:
-        check(qkv(device, *lengths, **shape) | dict(dropout_p=0.3), kernels=BOTH)
+    for lengths in LENGTHS:
+        check(qkv(device, *lengths, **shape) | dict(dropout_p=0.3), kernels=BOTH, through_lse=False)
+
+
+def test_with_dropout_a_row_that_sees_one_key_has_only_the_gradient_of_its_lse(shape, device):
+    call = qkv(device, 70, 70, **shape) | dict(dropout_p=0.3, window_size=(0, 0))
+    found = check(call, kernels=BOTH, through_lse=False)
+    assert not found["q"].any() and not found["k"].any()
+    check(call, kernels=["hopper", "portable"])
 
 
 def test_a_key_bias_in_a_window(shape, device):

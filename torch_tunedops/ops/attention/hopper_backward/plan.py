@@ -29,7 +29,9 @@ _KEYS = 128
 def covers(problem: Backward, arch: Arch) -> bool:
     p = problem.forward
     one_mask = p.key_group == 1 or not p.mask.head  # A block reads it once, for all of its heads.
-    plain = one_mask and not (problem.deterministic or problem.to_scores)
+    # With dropout, the kernel gives a row's only key no gradient, but the log-sum-exp would give it one.
+    through_lse = problem.has_lse_gradient and p.variant is not None and p.variant.dropout > 0
+    plain = one_mask and not (problem.deterministic or problem.to_scores or through_lse)
     addressable = max(problem.grad) < descriptors.WIDEST_ROW and _padded_rows(p) < 2**30
     return forward.covers(p, arch) and plain and addressable and p.qk_dim == p.v_dim <= 128
 

@@ -56,6 +56,10 @@ def and_gradients(
     to_p = warpgroup_mma_wait(0, deps=[to_p_pending])
     if F.dropout:
         applied = gl.where(scores.kept(row + rows, keys, dropping[0]), p, 0.0)
-        return applied.to(q.dtype), (applied * dropping[1] * to_p - p * delta.load(layout)).to(q.dtype)
+        to_s = applied * dropping[1] * to_p - p * delta.load(layout)
+        # A key with all of a row's weight has no gradient. `delta` would not cancel, since it comes from an output
+        # that dropout scaled before it was rounded.
+        alone = p > 1 - 2.0 ** (-2 - q.dtype.fp_mantissa_width)
+        return applied.to(q.dtype), gl.where(alone, 0.0, to_s).to(q.dtype)
     else:
         return p.to(q.dtype), (p * (to_p - delta.load(layout))).to(q.dtype)

@@ -47,6 +47,7 @@ def _visit_keys(
     F: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tl.tensor:
+    """Add to the query's gradient or, if `to_q` has one dim, to each row's sum of the scores' gradients."""
     rows, q, grad, lse, delta = own
     k, k_row, k_step, v, v_row, v_step, mask_step, boost = operands
     band, modifiers, dropout = context
@@ -71,7 +72,10 @@ def _visit_keys(
         to_s = _weights(s, lse[:, None]) * (to_p - delta[:, None])
         if to_scores is not None:
             tl.store(to_scores + keys[None, :], to_s, (rows < lengths[0])[:, None] & (keys < lengths[1])[None, :])
-        to_q = dot(narrow(to_s * derivative, q.dtype), k_block, to_q, F.tf32x3)
+        if len(to_q.shape) == 1:
+            to_q += tl.sum(to_s, 1)
+        else:
+            to_q = dot(narrow(to_s * derivative, q.dtype), k_block, to_q, F.tf32x3)
     return to_q
 
 
@@ -84,6 +88,7 @@ def tuned_attention_backward_rows(
     mask: tl.tensor,
     lse: tl.tensor,
     slopes: tl.tensor,
+    sink: tl.tensor,
     seed: tl.tensor,
     q_starts: tl.tensor,
     k_starts: tl.tensor,
@@ -129,8 +134,8 @@ def tuned_attention_backward_rows(
     out_rows = blocks.matrix(out, out_strides, place, 1, queries[0]) + readable * out_strides[3]
     grad_block = blocks.load(grad_rows, None, 1, 0, V_WIDTH, V_DIM)
     at = blocks.matrix(0, lse_strides, place, 1, queries[0]) + readable
-    sums = _row_sums(grad_block, blocks.load(out_rows, None, 1, 0, V_WIDTH, V_DIM), F) + tl.load(delta + at)
-    own = (rows, blocks.load(q_rows, None, q_step, 0, QK_WIDTH, QK_DIM), grad_block, tl.load(lse + at), sums)
+    sums = _row_sums(grad_block, blocks.load(out_rows, None, 1, 0, V_WIDTH, V_DIM), F)
+    own = (rows, blocks.load(q_rows, None, q_step, 0, QK_WIDTH, QK_DIM), grad_block, tl.load(lse + at))
 
     k = blocks.matrix(k, k_strides, place, head_groups[0], keys[0])
     v = blocks.matrix(v, v_strides, place, head_groups[1], keys[0])
@@ -143,10 +148,22 @@ def tuned_attention_backward_rows(
     operands = (k, k_strides[3], k_step, v, v_strides[3], v_step, mask_step, factors[2])
     context = scores.prepare(slopes, seed, place, lengths, numbers, factors, F)
     spans = blocks.spans(first, lengths[1], context[0], OWNED, STEP, F.has_low, F.has_high)
+    if F.dropout:
+        # A row with one key has no gradient, since its output is that key's value. Dropout scales the value, and the
+        # rounding that follows spoils the cancellation. The scores' gradients must sum to zero, which mends `sums`.
+        excess = tl.zeros([OWNED], tl.float32)
+        if sink is not None:
+            excess -= sums * _weights(tl.load(sink + place[2]), own[3])
+        for EDGE in tl.static_range(2):
+            excess = _visit_keys(
+                excess, own + (sums,), operands, mask, None, spans, lengths, context, STEP, QK_DIM, V_DIM, F, EDGE
+            )
+        sums += excess
+    sums += tl.load(delta + at)
     total = tl.zeros([OWNED, QK_WIDTH], tl.float32)
     for EDGE in tl.static_range(2):
         total = _visit_keys(
-            total, own, operands, mask, to_scores, spans, lengths, context, STEP, QK_DIM, V_DIM, F, EDGE
+            total, own + (sums,), operands, mask, to_scores, spans, lengths, context, STEP, QK_DIM, V_DIM, F, EDGE
         )
 
     to_q_rows = blocks.matrix(to_q, to_q_strides, place, 1, queries[0]) + rows * to_q_strides[3]

@@ -54,16 +54,18 @@ def backward(*args: Any) -> list[Tensor]:
     to_query, to_key, to_value, *extras = results
     query, grad = (_used(x, call.query_starts).to(call.precision) for x in (call.query, saved.grad))
     key, value = _for_each_head(call, call.key), _for_each_head(call, call.value)
-    delta = (grad * saved.out).sum(-1) - (0 if saved.grad_lse is None else saved.grad_lse)
-    if call.sink is not None:
-        extras[0].copy_(delta)
     lse = usable_lse(saved.lse)
     key_total, value_total = torch.zeros_like(key), torch.zeros_like(value)
     for rows in _chunks(call):
         scores, derivative, boosts = _scores(call, rows)
         weights = (scores - lse[:, :, rows, None]).exp()
         value_total += (weights * boosts).mT @ grad[:, :, rows]
-        change = weights * (grad[:, :, rows] @ value.mT * boosts - delta[:, :, rows, None])
+        to_weights = grad[:, :, rows] @ value.mT * boosts
+        # This is the sum of grad * out, without the output's rounding.
+        delta = (weights * to_weights).sum(-1) - (0 if saved.grad_lse is None else saved.grad_lse[:, :, rows])
+        if call.sink is not None:
+            extras[0][:, :, rows] = delta
+        change = weights * (to_weights - delta[..., None])
         if saved.to_mask:
             extras[-1][:, :, rows] = change
         change *= derivative * call.factor
