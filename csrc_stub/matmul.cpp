@@ -41,14 +41,24 @@ void check_linear(const Tensor& input, const Tensor& weight, const Tensor& bias,
   check_expands(shape, {{"gate", gate}, {"residual", residual}});
 }
 
-Tensor epilogue(Tensor x, OptionalName activation, const Tensor& gate, const Tensor& residual) {
+Tensor epilogue(Tensor x, OptionalName activation, Tensor gate, const Tensor& residual) {
+  const auto dtype = x.scalar_type();
+  if (is_gated(activation) || (activation && gate.defined()) || narrows(x, gate) || narrows(x, residual)) {
+    x = widened(x);
+  }
   if (is_gated(activation)) {
     const int64_t half = x.size(-1) / 2;
-    x = x.slice(-1, 0, half).mul(activate(x.slice(-1, half), activation == "geglu" ? "gelu" : "silu"));
+    const Tensor value = x.slice(-1, 0, half);
+    x = activate(x.slice(-1, half), activation == "geglu" ? "gelu" : "silu");
+    if (gate.defined()) {
+      x = x.mul(value);
+    } else {
+      gate = value;
+    }
   } else {
     x = activate(x, activation);
   }
-  if (!residual.defined()) return gate.defined() ? x.mul(gate).to(x.scalar_type()) : x;
+  if (!residual.defined()) return (gate.defined() ? x.mul(gate) : x).to(dtype);
   // A residual stream keeps its precision.
   const Tensor stream = residual.to(x.device());
   return (gate.defined() ? stream.addcmul(x, gate.to(x.device())) : stream.add(x)).to(residual.scalar_type());

@@ -110,6 +110,10 @@ Tensor add(const Tensor& input, const Tensor& other, const at::Scalar& alpha) {
   TORCH_CHECK(!alpha.isBoolean() || dtype == at::kBool, "alpha may only be a bool if the result is, but that is ",
               dtype);
   const Order order = elementwise_order({{"input", input}, {"other", other}});
+  const bool rounds_alpha = !alpha.equal(1) && input.is_cpu();
+  if (dtype == at::kHalf && (rounds_alpha || narrows(input, other) || narrows(other, input))) {
+    return laid_out(input.to(at::kFloat).add(other.to(at::kFloat), alpha).to(dtype), order);
+  }
   return laid_out(input.add(other, alpha), order);
 }
 
@@ -117,7 +121,10 @@ Tensor gated_residual(const Tensor& residual, const Tensor& input, const Tensor&
   const Arguments all = {{"residual", residual}, {"input", input}, {"gate", gate}};
   check_floating(all);
   const Order order = elementwise_order(all);
-  return laid_out(residual.add(gate.mul(input)).to(residual.scalar_type()), order);
+  const Tensor sum = residual.dim() && input.dim() && gate.dim()
+                         ? residual.addcmul(gate, input)
+                         : widened(residual).add(widened(gate).mul(widened(input)));
+  return laid_out(sum.to(residual.scalar_type()), order);
 }
 
 Tensor gated_activation(const Tensor& value, const Tensor& gate, std::string_view activation) {
@@ -125,7 +132,8 @@ Tensor gated_activation(const Tensor& value, const Tensor& gate, std::string_vie
   check_activation(activation);
   check_floating(all);
   const Order order = elementwise_order(all);
-  return laid_out(value.mul(activate(gate, activation)).to(value.scalar_type()), order);
+  const Tensor factor = gate.dim() ? value : widened(value);
+  return laid_out(factor.mul(activate(widened(gate), activation)).to(value.scalar_type()), order);
 }
 
 Tensor rms_norm(const Tensor& input, const OptionalTensor& weight, double eps) {
@@ -138,9 +146,9 @@ Tensor layer_norm(const Tensor& input, const OptionalTensor& weight, const Optio
   const Tensor scale = or_undefined(given_scale), shift = or_undefined(given_shift);
   check_norm(input, weight, bias, scale, shift);
   if (!input.numel()) return laid_out(input.clone());
-  const Alike alike(input, weight, bias);
+  const Alike alike(scale.defined() || shift.defined() ? widened(input) : input, weight, bias);
   Tensor x = at::layer_norm(alike.x, {input.size(-1)}, alike.weight, alike.bias, eps);
-  if (scale.defined()) x = x.mul(scale.add(1));
+  if (scale.defined()) x = x.mul(scale.to(c10::promoteTypes(x.scalar_type(), scale.scalar_type())).add(1));
   if (shift.defined()) x = x.add(shift);
   return laid_out(x.to(input.scalar_type()));
 }
@@ -152,7 +160,7 @@ Tensor rope(const Tensor& input, const Tensor& cos, const Tensor& sin, bool inte
   Order order = memory_order(input.dim(), {input});
   std::stable_partition(order.begin(), order.end(), [&](int64_t dim) { return dim != input.dim() - 1; });
   if (!input.numel()) return laid_out(input.clone(), order);
-  const Tensor x = or_undefined(norm_weight).defined() ? rms_normed(input, norm_weight, eps) : input;
+  const Tensor x = or_undefined(norm_weight).defined() ? rms_normed(widened(input), norm_weight, eps) : widened(input);
   return laid_out(rotated(x, cos, sin, interleaved).to(input.scalar_type()), order);
 }
 
@@ -168,7 +176,8 @@ Tensor group_norm(const Tensor& input, int64_t num_groups, const OptionalTensor&
   check_vectors(input.size(1), {{"weight", weight}, {"bias", bias}});
   const Order order = group_norm_order(input);
   if (!input.numel()) return laid_out(input.clone(), order);
-  const Alike alike(input, weight, bias);
+  // PyTorch keeps rsqrt(variance + eps) in the input's dtype.
+  const Alike alike(activation || eps < 0x1p-30 ? widened(input) : input, weight, bias);
   const Tensor x = at::group_norm(alike.x, num_groups, alike.weight, alike.bias, eps);
   return laid_out(activate(x, activation).to(input.scalar_type()), order);
 }

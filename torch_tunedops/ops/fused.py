@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -129,6 +129,25 @@ def gradients_by_reference(
     with torch.autocast(grad.device.type, enabled=False):
         found = iter(torch.autograd.grad(reference(*args), wanted, grad, create_graph=create_graph))
     return tuple(next(found) if need else None for need in needed)
+
+
+class Unread(NamedTuple):
+    """An argument on whose values no wanted gradient depends. Saved, it could no longer be changed in place."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, x: torch.Tensor) -> Unread:
+        return cls(x.shape, x.dtype, x.device)
+
+    def stand_in(self, differentiable: bool) -> torch.Tensor:
+        """Return a tensor of the argument's shape that takes no memory."""
+        if not differentiable:
+            return torch.empty((), dtype=self.dtype, device=self.device).expand(self.shape)
+        with torch.enable_grad():
+            return torch.zeros((), dtype=self.dtype, device=self.device, requires_grad=True).expand(self.shape)
 
 
 def owned(x: torch.Tensor) -> torch.Tensor:

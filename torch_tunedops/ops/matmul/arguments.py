@@ -54,6 +54,7 @@ def epilogue(p: Problem, arch: Arch) -> dict[str, Any]:
         **sizes(p),
         "ACTIVATION": p.function,
         "HALVES": p.halves,
+        "FLOAT16": p.dtype == torch.float16 and bool(p.activation or p.gate or p.residual),
         "ROUGH": arch.vendor == "nvidia" and p.dtype != torch.float32,
     }
 

@@ -25,6 +25,7 @@ def finish(
     residual: tl.tuple,
     ACTIVATION: tl.constexpr,
     ROUGH: tl.constexpr,
+    FLOAT16: tl.constexpr,
     SUBTILES: tl.constexpr = 1,
     SAVED_SUBTILES: tl.constexpr = 1,
 ) -> None:
@@ -38,6 +39,8 @@ def finish(
         if bias[0] is not None:
             columns = at[2] + tl.arange(0, x.shape[1])[None, :]
             x += tl.load(addresses(bias, 0, 1, 0, half * sizes[2] + columns), columns < sizes[2], 0.0).to(tl.float32)
+        if FLOAT16:  # The pre-activation has the range that cuBLAS and the Hopper kernel give it.
+            x = x.to(tl.float16).to(tl.float32)
         if saved is not None:
             pieces = subtiles(x, SAVED_SUBTILES)
             for i in tl.static_range(SAVED_SUBTILES):

@@ -10,6 +10,7 @@ from torch_tunedops.ops import fused
 from torch_tunedops.ops.checks import known
 from torch_tunedops.ops.matmul import native
 from torch_tunedops.ops.matmul.backward.op import LINEAR_BACKWARD
+from torch_tunedops.ops.ranges import widened
 
 Gradient = torch.Tensor | None
 
@@ -79,7 +80,9 @@ class _Linear(torch.autograd.Function):
             out, saved = map(fused.owned, torch.ops.tuned._linear_train(*args))
         else:
             out, saved = fused.owned(torch.ops.tuned._linear_infer(*args)), None
-        ctx.save_for_backward(input if needs_weight else None, weight if needs_input else None, gate, saved)
+        kept = input if needs_weight else None, weight if needs_input else None, gate if ctx.needs_product else None
+        ctx.save_for_backward(*kept, saved)
+        ctx.unread_gate = fused.Unread.of(gate) if needs_gate and not ctx.needs_product else None
         ctx.activation, ctx.dtype, ctx.is_vector = activation, input.dtype, weight.dim() == 1
         ctx.transposed = _is_transposed(weight)
         ctx.set_materialize_grads(False)
@@ -91,10 +94,14 @@ class _Linear(torch.autograd.Function):
         input, weight, gate, saved = ctx.saved_tensors
         _, _, needs_bias, _, needs_gate, needs_residual = ctx.needs_input_grad
         inner = grad_gate = grad_input = grad_weight = None
+        if ctx.unread_gate is not None:
+            gate = ctx.unread_gate.stand_in(differentiable=grad is not None and fused.needs_reference(grad))
         if grad is not None and saved is not None:
             inner, grad_gate = _through_epilogue(grad, saved, ctx.activation, gate, needs_gate)
         elif grad is not None and ctx.needs_product:
-            inner = (grad if gate is None else grad * gate).to(ctx.dtype)
+            alike = gate is None or gate.dtype == grad.dtype == ctx.dtype
+            inner = grad if alike else widened(grad)
+            inner = (inner if gate is None else inner * gate).to(ctx.dtype)
         if grad_saved is not None:
             inner = grad_saved if inner is None else inner + grad_saved
 

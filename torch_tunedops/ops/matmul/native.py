@@ -1,4 +1,4 @@
-"""The same results from PyTorch's ops, and so from cuBLAS."""
+"""The same results from PyTorch's ops, and so from cuBLAS. The steps after the product have float32's range."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch_tunedops.ops import activations
 from torch_tunedops.ops.matmul.problem import GATED
 from torch_tunedops.ops.matmul.shapes import linear_dtype
+from torch_tunedops.ops.ranges import narrows, widened
 from torch_tunedops.tuning.contract import Config
 
 LT_EPILOGUE = Config.of("native", epilogue="cublaslt")
@@ -25,7 +26,9 @@ _IN_PLACE: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 def epilogue(x: torch.Tensor, activation: str | None, gate: torch.Tensor | None) -> torch.Tensor:
-    """Differentiable. The result's dtype is as PyTorch promotes."""
+    """Differentiable. The result is not yet rounded: its dtype may be wider than that of `x`."""
+    if activation in GATED or gate is not None:
+        x = widened(x)
     if activation in GATED:
         value, x = x.chunk(2, -1)
         x = value * activations.FUNCTIONS[GATED[activation]](x)
@@ -63,12 +66,19 @@ def linear(
     x = F.linear(input, weight, bias)
     if saves:
         return finish(x, activation, gate, residual).contiguous(), x.contiguous()
+    dtype = linear_dtype(x, residual)
     if activation in GATED:
         value, x = x.chunk(2, -1)
-        x = value * _IN_PLACE[GATED[activation]](x)
+        x = _IN_PLACE[GATED[activation]](widened(x))
+        x, gate = (x, value) if gate is None else (x.mul_(value), gate)
     elif activation is not None:
-        _IN_PLACE[activation](x)
-    return _scale_and_add(x, gate, residual).contiguous()
+        x = _IN_PLACE[activation](widened(x) if scales_a_tail(activation, gate is not None) else x)
+    return _scale_and_add(x, gate, residual, dtype)
+
+
+def scales_a_tail(activation: str, has_gate: bool) -> bool:
+    """Say whether a gate could bring back values of the activation that are too small for float16."""
+    return has_gate and activation != "relu"
 
 
 def linear_with_lt_epilogue(
@@ -82,7 +92,7 @@ def linear_with_lt_epilogue(
 ) -> torch.Tensor:
     """cuBLASLt's GELU is the tanh form."""
     x = torch._addmm_activation(bias, input.reshape(-1, input.shape[-1]), weight.t(), use_gelu=activation != "relu")
-    return _scale_and_add(x.view(*input.shape[:-1], -1), gate, residual).contiguous()
+    return _scale_and_add(x.view(*input.shape[:-1], -1), gate, residual, linear_dtype(x, residual))
 
 
 def finish(
@@ -90,13 +100,20 @@ def finish(
 ) -> torch.Tensor:
     """All that follows the bias, differentiably."""
     y = epilogue(x, activation, gate)
-    return (y if residual is None else residual + y).to(linear_dtype(x, residual))
+    if residual is not None:
+        y = residual + (widened(y) if narrows(y, residual) else y)
+    return y.to(linear_dtype(x, residual))
 
 
-def _scale_and_add(x: torch.Tensor, gate: torch.Tensor | None, residual: torch.Tensor | None) -> torch.Tensor:
+def _scale_and_add(
+    x: torch.Tensor, gate: torch.Tensor | None, residual: torch.Tensor | None, dtype: torch.dtype
+) -> torch.Tensor:
+    """Take one op at most, which may overwrite `x`."""
+    if narrows(x, gate, residual):
+        x = widened(x)
+    out = x if x.dtype == dtype and x.is_contiguous() else x.new_empty(x.shape, dtype=dtype)
     if residual is None:
-        return x if gate is None else x.mul_(gate)
-    out = x if x.dtype == residual.dtype else torch.empty_like(x, dtype=residual.dtype)
+        return x.contiguous() if gate is None else torch.mul(x, gate, out=out)
     if gate is None:
         return torch.add(residual, x, out=out)
     return torch.addcmul(residual.to(x.device), x, gate.to(x.device), out=out)

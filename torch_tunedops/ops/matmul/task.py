@@ -206,4 +206,6 @@ class MatmulTask:
     def _pytorch_variants(self) -> list[Config]:
         p = self.problem
         fusable = p.activation in native.LT_ACTIVATIONS and p.bias is not None and p.bias.aligned and not p.saves
+        if p.activation and p.dtype == torch.float16 and native.scales_a_tail(p.activation, p.gate is not None):
+            return []
         return [native.LT_EPILOGUE] if fusable and self.arch.vendor == "nvidia" and self.key()["aligned"] else []

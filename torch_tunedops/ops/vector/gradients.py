@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -16,19 +16,25 @@ T = TypeVar("T")
 Gradients = Sequence[torch.Tensor | None]
 Backward = Callable[[torch.Tensor, Sequence[Any], Sequence[bool]], Gradients]
 """Takes the output's gradient, the arguments, and which of them need one. Autograd sums and casts what it returns."""
+Unneeded = Callable[[Sequence[Any], Sequence[bool]], Collection[int]]
+"""Takes the arguments and which of them need a gradient. Returns the places of those that the gradients do not read."""
 
 
-def training(forward: Operation, backward: Backward) -> Callable[..., torch.Tensor]:
-    """Return `forward` with gradients. It saves the arguments and nothing else, so `backward` recomputes statistics."""
+def training(forward: Operation, backward: Backward, unneeded: Unneeded | None = None) -> Callable[..., torch.Tensor]:
+    """Return `forward` with gradients. It saves nothing but arguments, so `backward` recomputes statistics."""
 
     def run(ctx: Any, *args: Any) -> torch.Tensor:
-        ctx.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in args))
-        ctx.others = [None if isinstance(x, torch.Tensor) else x for x in args]
+        places = unneeded(args, ctx.needs_input_grad) if unneeded else ()
+        kept = [fused.Unread.of(x) if index in places and x is not None else x for index, x in enumerate(args)]
+        ctx.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in kept))
+        ctx.others = [None if isinstance(x, torch.Tensor) else x for x in kept]
         return fused.owned(forward.opaque(*args))
 
     def differentiate(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         args = [other if x is None else x for x, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
-        if fused.needs_reference(grad):
+        by_reference = fused.needs_reference(grad)
+        args = [x.stand_in(by_reference) if isinstance(x, fused.Unread) else x for x in args]
+        if by_reference:
             create_graph = torch.is_grad_enabled()
             with torch.enable_grad():
                 return fused.gradients_by_reference(forward.reference, args, ctx.needs_input_grad, grad, create_graph)

@@ -7,10 +7,12 @@ from typing import ClassVar
 import torch
 from triton import cdiv
 
+from torch_tunedops.ops.checks import known
 from torch_tunedops.ops.launching import early
 from torch_tunedops.ops.matmul import native
 from torch_tunedops.ops.matmul.backward.kernel import tuned_linear_backward
 from torch_tunedops.ops.matmul.problem import GATED
+from torch_tunedops.ops.ranges import widened
 from torch_tunedops.ops.vector.gradients import through_activation
 from torch_tunedops.ops.vector.operation import Operation
 from torch_tunedops.ops.vector.rows import VECTOR, Dim, as_rows, dims_of, divisor, length, merged
@@ -29,13 +31,18 @@ def _outputs(
     inner = dense(saved.shape, saved.dtype)
     if gate is None or not needs_gate:
         return [inner]
-    return [inner, dense(grad.shape, torch.promote_types(saved.dtype, gate.dtype))]
+    dtype = torch.promote_types(saved.dtype, gate.dtype)
+    if dtype == torch.float16 and known(gate.numel() != grad.numel()):  # The terms of a sum may exceed it.
+        dtype = torch.float32
+    return [inner, dense(grad.shape, dtype)]
 
 
 def _reference(
     grad: torch.Tensor, saved: torch.Tensor, activation: str | None, gate: torch.Tensor | None, needs_gate: int
 ) -> list[torch.Tensor]:
     dtypes = [x.dtype for x in _outputs(grad, saved, activation, gate, needs_gate)]
+    if activation in GATED or gate is not None or grad.dtype != saved.dtype:
+        grad, saved = widened(grad), widened(saved)
     inner = (grad if gate is None else grad * gate).to(saved.dtype, copy=activation is None)
     if activation in GATED:
         value, x = saved.chunk(2, -1)
@@ -46,7 +53,11 @@ def _reference(
         inner = torch.cat(halves, -1)
     elif activation is not None:
         inner = through_activation(inner, saved, activation)
-    return [inner, *((grad.to(dtype) * native.epilogue(saved, activation, None)).to(dtype) for dtype in dtypes[1:])]
+    found = [inner.to(dtypes[0])]
+    for dtype in dtypes[1:]:
+        wide = grad.to(torch.promote_types(grad.dtype, dtype))
+        found.append((wide * native.epilogue(saved, activation, None)).to(dtype))
+    return found
 
 
 class EpilogueBackwardTask(VectorTask):

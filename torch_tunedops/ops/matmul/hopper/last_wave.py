@@ -32,6 +32,7 @@ def tuned_matmul_last_wave(
     ACTIVATION: tl.constexpr,
     HALVES: tl.constexpr,
     ROUGH: tl.constexpr,
+    FLOAT16: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     EARLY: tl.constexpr,
@@ -51,4 +52,4 @@ def tuned_matmul_last_wave(
         acc = acc + (total,)
     terms = (bias, bias_strides), (gate, gate_strides), (residual, residual_strides)
     at = matrix, row * ROWS + first_row, column * WIDTH
-    finish(acc, at, (batch, m, n), out, saved, *terms, ACTIVATION, ROUGH)
+    finish(acc, at, (batch, m, n), out, saved, *terms, ACTIVATION, ROUGH, FLOAT16)

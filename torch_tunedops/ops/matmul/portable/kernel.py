@@ -132,6 +132,7 @@ def tuned_matmul_portable(
     ACTIVATION: tl.constexpr,
     HALVES: tl.constexpr,
     ROUGH: tl.constexpr,
+    FLOAT16: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -164,7 +165,7 @@ def tuned_matmul_portable(
             )
         if partial is None:
             terms = (bias, bias_strides), (gate, gate_strides), (residual, residual_strides)
-            finish(acc, at, sizes, out, saved, *terms, ACTIVATION, ROUGH, SUBTILES, SAVED_SUBTILES)
+            finish(acc, at, sizes, out, saved, *terms, ACTIVATION, ROUGH, FLOAT16, SUBTILES, SAVED_SUBTILES)
         else:
             for half in tl.static_range(HALVES):
                 pointers, inside = _part(partial, part * HALVES + half, at, sizes, acc[half])
@@ -190,6 +191,7 @@ def tuned_matmul_add_parts(
     ACTIVATION: tl.constexpr,
     HALVES: tl.constexpr,
     ROUGH: tl.constexpr,
+    FLOAT16: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -204,4 +206,4 @@ def tuned_matmul_add_parts(
             total += tl.load(pointers, inside, 0.0)
         acc = acc + (total,)
     terms = (bias, bias_strides), (gate, gate_strides), (residual, residual_strides)
-    finish(acc, at, sizes, out, saved, *terms, ACTIVATION, ROUGH)
+    finish(acc, at, sizes, out, saved, *terms, ACTIVATION, ROUGH, FLOAT16)

@@ -95,7 +95,7 @@ def launches(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> list[L
         return [Launch(tuned_matmul_portable, programs, main, compiler_options)]
 
     # Without the epilogue's arguments, one kernel serves every epilogue.
-    main |= dict.fromkeys(("out", "saved", "ACTIVATION", "ROUGH"))
+    main |= dict.fromkeys(("out", "saved", "ACTIVATION", "ROUGH", "FLOAT16"))
     main |= dict.fromkeys(name + suffix for name in ("bias", "gate", "residual") for suffix in ("", "_strides"))
     row_tiles, column_tiles = cdiv(p.m, 4), cdiv(p.n, 128)
     ending |= {"walk": tiles.walk(row_tiles, column_tiles, o), "splits": Scalar(splits), "ROWS": 4, "COLUMNS": 128}

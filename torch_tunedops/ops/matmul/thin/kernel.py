@@ -33,6 +33,7 @@ def tuned_matmul_thin(
     ACTIVATION: tl.constexpr,
     HALVES: tl.constexpr,
     ROUGH: tl.constexpr,
+    FLOAT16: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -59,4 +60,4 @@ def tuned_matmul_thin(
                 total += left.to(tl.float32) * blocks[i].to(tl.float32)
         acc = acc + (tl.sum(total, 2),)
     terms = (bias, bias_strides), (gate, gate_strides), (residual, residual_strides)
-    finish(acc, at, (batch, m, n), out, saved, *terms, ACTIVATION, ROUGH)
+    finish(acc, at, (batch, m, n), out, saved, *terms, ACTIVATION, ROUGH, FLOAT16)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torch_tunedops.ops import activations, checks, fused, transforms
+from torch_tunedops.ops.ranges import narrows, widened
 from torch_tunedops.ops.vector import autocast, shapes
 from torch_tunedops.ops.vector.elementwise.task import ElementwiseTask
 from torch_tunedops.ops.vector.gradients import Gradients, through_activation, training
@@ -29,6 +30,11 @@ def _add_outputs(input: torch.Tensor, other: torch.Tensor, alpha: Any) -> list[L
 
 
 def _add(input: torch.Tensor, other: torch.Tensor, alpha: Any) -> torch.Tensor:
+    rounds_alpha = alpha != 1 and input.is_cpu  # To the result's dtype.
+    if (rounds_alpha or narrows(input, other) or narrows(other, input)) and torch.result_type(
+        input, other
+    ) == torch.float16:
+        return torch.add(input.float(), other.float(), alpha=alpha).half()
     return torch.add(input, other, alpha=alpha)
 
 
@@ -62,7 +68,9 @@ def _gated_residual_outputs(residual: torch.Tensor, input: torch.Tensor, gate: t
 
 
 def _gated_residual(residual: torch.Tensor, input: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
-    return (residual + gate * input).to(residual.dtype)
+    if all(x.dim() and x.layout == torch.strided and not x.is_nested for x in (residual, input, gate)):
+        return torch.addcmul(residual, gate, input).to(residual.dtype)
+    return (widened(residual) + widened(gate) * widened(input)).to(residual.dtype)
 
 
 class _GatedResidual(torch.autograd.Function):
@@ -98,7 +106,9 @@ def _gated_activation_outputs(value: torch.Tensor, gate: torch.Tensor, activatio
 
 
 def _gated_activation(value: torch.Tensor, gate: torch.Tensor, activation: str) -> torch.Tensor:
-    return (value * activations.FUNCTIONS[activation](gate)).to(value.dtype)
+    return ((value if gate.dim() else widened(value)) * activations.FUNCTIONS[activation](widened(gate))).to(
+        value.dtype
+    )
 
 
 def _gated_activation_backward(grad: torch.Tensor, args: Sequence[Any], needed: Sequence[bool]) -> Gradients:
@@ -106,6 +116,7 @@ def _gated_activation_backward(grad: torch.Tensor, args: Sequence[Any], needed: 
     to_value = GATED_ACTIVATION.opaque(grad, gate, activation) if needed[0] else None
     if not needed[1]:
         return to_value, None, None
+    gate = widened(gate)
     to_activated = (grad.to(torch.promote_types(grad.dtype, gate.dtype)) * value).sum_to_size(gate.shape)
     return to_value, through_activation(to_activated.to(gate.device, gate.dtype), gate, activation), None
 
@@ -114,6 +125,6 @@ GATED_ACTIVATION = Operation("gated_activation", _gated_activation_outputs, _gat
 GATED_ACTIVATION.define(
     "gated_activation(Tensor value, Tensor gate, str activation) -> Tensor",
     lambda value, gate, activation: (value, gate, activation),
-    training(GATED_ACTIVATION, _gated_activation_backward),
+    training(GATED_ACTIVATION, _gated_activation_backward, lambda args, needed: [] if needed[1] else [0]),
     lambda dtype, value, gate, activation: (autocast.promoted(value, gate), gate, activation),
 )

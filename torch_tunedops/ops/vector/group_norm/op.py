@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torch_tunedops.ops import activations, checks
+from torch_tunedops.ops.ranges import widened
 from torch_tunedops.ops.vector import autocast
 from torch_tunedops.ops.vector.gradients import by_kernel, gradient_layouts, through_activation, training
 from torch_tunedops.ops.vector.group_norm.task import GroupNormBackwardTask, GroupNormTask, output_layout
@@ -16,6 +17,7 @@ from torch_tunedops.ops.vector.operation import Operation
 from torch_tunedops.tuning.calls import Layout
 
 Tensor = torch.Tensor
+_LEAST_EPS = 2.0**-30  # PyTorch keeps `rsqrt(variance + eps)` in the input's dtype, which may be float16.
 
 
 def _outputs(
@@ -31,10 +33,14 @@ def _outputs(
     return [output_layout(input)]
 
 
+def _in_range(input: Tensor, eps: float, activation: str | None) -> Tensor:
+    return input if activation is None and eps >= _LEAST_EPS else widened(input)
+
+
 def _reference(
     input: Tensor, num_groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, activation: str | None
 ) -> Tensor:
-    x, weight, bias = alike(input, weight, bias)
+    x, weight, bias = alike(_in_range(input, eps, activation), weight, bias)
     x = torch.group_norm(x, num_groups, weight, bias, eps)
     return (x if activation is None else activations.FUNCTIONS[activation](x)).to(input.dtype)
 
@@ -49,7 +55,8 @@ def _reference_backward(
     activation: str | None,
     wanted: int,
 ) -> list[Tensor]:
-    grad, x, w, b = (x if x is None else x.contiguous() for x in alike(grad, input, weight, bias))
+    tensors = alike(grad, _in_range(input, eps, activation), weight, bias)
+    grad, x, w, b = (x if x is None else x.contiguous() for x in tensors)
     if w is None:  # PyTorch's backward takes the options of the bias's gradient from the weight.
         w = x.new_ones(x.shape[1])
     sizes = (x.shape[0], x.shape[1], math.prod(x.shape[2:]), num_groups)

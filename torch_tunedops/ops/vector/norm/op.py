@@ -15,6 +15,7 @@ from torch_tunedops.ops.vector.operation import Operation
 from torch_tunedops.tuning.calls import Layout
 
 Tensor = torch.Tensor
+_SHIFT = 5  # Its place among the arguments.
 
 
 def _outputs(
@@ -63,6 +64,6 @@ LAYER_NORM.define(
     "layer_norm(Tensor input, Tensor? weight=None, Tensor? bias=None, float eps=1e-05, *, Tensor? scale=None,"
     " Tensor? shift=None) -> Tensor",
     lambda input, weight=None, bias=None, eps=1e-5, *, scale=None, shift=None: (input, weight, bias, eps, scale, shift),
-    training(LAYER_NORM, by_kernel(LAYER_NORM_BACKWARD)),
+    training(LAYER_NORM, by_kernel(LAYER_NORM_BACKWARD), lambda args, needed: [_SHIFT]),
     _layer_autocast,
 )

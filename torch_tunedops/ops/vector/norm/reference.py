@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from torch_tunedops.ops.ranges import widened
 from torch_tunedops.ops.vector.gradients import chosen
 
 Tensor = torch.Tensor
@@ -29,10 +30,10 @@ def rms_norm(input: Tensor, weight: Tensor | None, eps: float) -> Tensor:
 def layer_norm(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, scale: Tensor | None, shift: Tensor | None
 ) -> Tensor:
-    x, weight, bias = alike(input, weight, bias)
+    x, weight, bias = alike(input if scale is None and shift is None else widened(input), weight, bias)
     x = torch.layer_norm(x, x.shape[-1:], weight, bias, eps)
     if scale is not None:
-        x = x * (1 + scale)
+        x = x * (1 + scale.to(torch.promote_types(x.dtype, scale.dtype)))
     if shift is not None:
         x = x + shift
     return x.to(input.dtype)
@@ -62,12 +63,13 @@ def layer_norm_backward(
     shift: Tensor | None,
     wanted: int,
 ) -> list[Tensor]:
-    x, w, b = alike(input, weight, bias)
+    # On the CPU, PyTorch's kernel keeps its statistics and its sums over rows in the input's dtype.
+    x, w, b = alike(input if scale is None and input.is_cuda else widened(input), weight, bias)
     normed, mean, deviation = torch.native_layer_norm(x, x.shape[-1:], w, b, eps)
     to_normed, to_scale, to_shift = grad, None, None
     if scale is not None:
         wide = grad.to(torch.promote_types(x.dtype, scale.dtype))
-        to_normed, to_scale = wide * (1 + scale), (wide * normed).sum_to_size(scale.shape)
+        to_normed, to_scale = wide * (1 + scale.to(wide.dtype)), (wide * normed).sum_to_size(scale.shape)
     if shift is not None:
         to_shift = grad.to(torch.promote_types(x.dtype, shift.dtype), copy=True).sum_to_size(shift.shape)
     found = torch.ops.aten.native_layer_norm_backward(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torch_tunedops.ops import checks
+from torch_tunedops.ops.ranges import widened
 from torch_tunedops.ops.vector import autocast, shapes
 from torch_tunedops.ops.vector.gradients import Gradients, by_kernel, training
 from torch_tunedops.ops.vector.norm import reference as norms
@@ -55,7 +56,7 @@ def _is_half(table: Tensor, input: Tensor) -> bool:
 def _reference(
     input: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, norm_weight: Tensor | None, eps: float
 ) -> Tensor:
-    x = input if norm_weight is None else norms.rms_norm(input, norm_weight, eps)
+    x = widened(input) if norm_weight is None else norms.rms_norm(widened(input), norm_weight, eps)
     first, second = _split(x, interleaved)
     if _is_half(cos, input):
         return _join(first * cos - second * sin, second * cos + first * sin, interleaved).to(input.dtype)
@@ -68,18 +69,25 @@ def _backward(grad: Tensor, args: Sequence[Any], needed: Sequence[bool]) -> Grad
     if needed[0] or needed[4]:
         # Each pair's matrix, transposed.
         swapped = sin if _is_half(sin, input) else _join(*_split(sin, interleaved)[::-1], interleaved)
-        to_input = ROPE.opaque(grad, cos, -swapped, interleaved, None, eps)
+        to_input = ROPE.opaque(grad if weight is None else widened(grad), cos, -swapped, interleaved, None, eps)
         if weight is not None:
             wanted = (needed[0], needed[4], False)
             to_input, to_weight, _ = by_kernel(RMS_NORM_BACKWARD)(to_input, (input, weight, eps), wanted)
     if needed[1] or needed[2]:
-        x = input if weight is None else RMS_NORM.opaque(input, weight, eps)
+        x = input if weight is None else RMS_NORM.opaque(widened(input), weight, eps)
         wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
         first, second = _split(x, interleaved)
         to_cos, to_sin = wide * x, wide * _join(-second, first, interleaved)
         if _is_half(cos, input):
             to_cos, to_sin = (torch.add(*_split(table, interleaved)) for table in (to_cos, to_sin))
     return to_input, to_cos, to_sin, None, to_weight, None
+
+
+def _unneeded(args: Sequence[Any], needed: Sequence[bool]) -> list[int]:
+    """A rotation's own gradient needs only the tables, and theirs only the input."""
+    if args[4] is not None:
+        return []
+    return [0] * (not (needed[1] or needed[2])) + [1, 2] * (not needed[0])
 
 
 def _arguments(
@@ -104,6 +112,6 @@ ROPE.define(
     "rope(Tensor input, Tensor cos, Tensor sin, *, bool interleaved=True, Tensor? norm_weight=None, float eps=1e-06)"
     " -> Tensor",
     _arguments,
-    training(ROPE, _backward),
+    training(ROPE, _backward, _unneeded),
     _autocast,
 )
