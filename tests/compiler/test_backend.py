@@ -13,7 +13,7 @@ from torch._inductor.utils import fresh_cache
 from torch.utils.checkpoint import checkpoint
 
 import torch_tunedops as tt
-from tests.compiler.harness import applied, tensors
+from tests.compiler.harness import applied, assert_close, tensors
 from tests.integrations.tiny_models import randomised
 from torch_tunedops.compiler import backend
 
@@ -33,6 +33,10 @@ class Block(torch.nn.Module):
         heads = (value * F.gelu(gate)).unflatten(-1, (2, 16)).transpose(1, 2)
         mixed = F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(2)
         return x + g * (self.drop(self.down(mixed)) / self.rescale)
+
+
+def activated(x, w):
+    return F.gelu(F.linear(x, w))
 
 
 @pytest.fixture(autouse=True)
@@ -95,7 +99,7 @@ def test_one_dynamic_graph_serves_every_size_and_is_guarded_on_floats(block, dev
 
 def test_one_rewrite_can_be_turned_off(block, args):
     with tt.rewrites() as decisions:
-        assert ran(block, tuned(block, skip_rewrites="attention"), args) == ["layer_norm", "linear", "linear"]
+        assert ran(block, tuned(block, skip_rewrites=["attention", "split_linear"]), args) == ["layer_norm", "linear", "linear"]
     assert [(x.rewrite, x.reason) for x in decisions if not x.applied] == [("attention", "skip_rewrites turns it off")]
 
 
@@ -182,6 +186,44 @@ def test_training_under_autocast_and_checkpointing(device):
     for ours, theirs, exact in zip(got, gradients(forward), gradients(forward, autocast=False), strict=True):
         assert ours.dtype == theirs.dtype
         assert (ours - exact).norm() <= 2 * (theirs - exact).norm() + HALF * exact.norm()
+
+
+def test_a_compiled_block_trains_inside_a_checkpoint_and_its_shift_may_be_updated(device):
+    def block(x, h, w):
+        return F.gelu(F.linear(F.layer_norm(x, (32,)) + h, w))
+
+    leaves = [tensor.requires_grad_() for tensor in tensors(device, (5, 32), (5, 32), (32, 32))]
+
+    def gradients(function):
+        x, h, w = leaves
+        h = checkpoint(function, x, h, w, use_reentrant=False) * 2
+        h += function(x, h, w)
+        return torch.autograd.grad(h.square().sum(), leaves)
+
+    with tt.rewrites() as decisions:
+        got = gradients(tuned(block))
+    assert applied(decisions) == ["layer_norm + shift", "linear + gelu"]
+    for ours, theirs in zip(got, gradients(block), strict=True):
+        assert_close(ours, theirs, torch.finfo(torch.float32).eps)
+
+
+@pytest.mark.parametrize("way", ["option", "config"])  # The environment variable sets the config as torch is imported.
+def test_emulate_precision_casts_keeps_pytorchs_rounding(way, block, args, monkeypatch):
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda module, *_, **__: module.forward)
+    setting = {"emulate_precision_casts": True}
+    with torch._inductor.config.patch(setting if way == "config" else {}), tt.rewrites() as decisions:
+        tuned(block, **(setting if way == "option" else {}))(*args)
+    assert applied(decisions) == ["layer_norm", "attention"]
+
+
+def test_a_function_compiles_ahead_of_time(device, tmp_path):
+    args = tuple(tensors(device, (5, 32), (32, 32)))
+    with torch._dynamo.config.patch(enable_aot_compile=True), tt.settings(native="never"):
+        tuned(activated).aot_compile((args, {})).save_compiled_function(str(tmp_path / "saved"))
+        with (tmp_path / "saved").open("rb") as file, tt.trace() as calls:
+            got = torch.compiler.load_compiled_function(file)(*args)
+    assert [call.op for call in calls] == ["linear"]
+    assert_close(got, activated(*args), torch.finfo(torch.float32).eps)
 
 
 def test_repeated_blocks_share_one_graph(args, device):

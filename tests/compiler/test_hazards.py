@@ -3,8 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -212,37 +210,73 @@ def test_tensor_subclasses_are_left_alone(args):
     assert not applied(decisions) and "subclass" in declined(decisions)
 
 
-STEPS = [
-    lambda a, b, w: F.linear(a, w),
-    lambda a, b, w: F.linear(torch.cat([a, b], -1), torch.cat([w, w.t()], 1)),
-    lambda a, b, w: F.layer_norm(a, (4,), eps=0.1),
-    lambda a, b, w: a * torch.rsqrt(b.pow(2).mean(-1, keepdim=True) + 0.1),
-    lambda a, b, w: torch.cat([a[:1], b[1:]]),
-    lambda a, b, w: F.silu(a),
-    lambda a, b, w: a * b,
-    lambda a, b, w: a * (1 + b),
-    lambda a, b, w: a + b,
-    lambda a, b, w: a.t(),
-    lambda a, b, w: a.float().contiguous(),
-    lambda a, b, w: a.mul_(0.5),
-    lambda a, b, w: a.add_(b.clone()),
-    lambda a, b, w: F.relu(a, inplace=True),
-]
+def rejoined(y):
+    return torch.cat([y[:, :3], y[:, 3:]], 1)
 
 
-@settings(max_examples=30)
-@given(st.randoms(use_true_random=True))
-def test_random_programs_with_writes_and_shared_values_keep_their_results(device, random):
-    def operand():
-        return -1 if random.random() < 0.6 else -random.randint(1, 4)
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[1:].t()])
+def test_slices_that_leave_the_graph_are_not_rejoined(view, args):
+    assert "tensor of its own" in declined(check(lambda x: view(rejoined(x * 2)), args[:1], []))
 
-    program = [(random.choice(STEPS[:5] * 2 + STEPS), operand(), -random.randint(1, 4)) for _ in range(12)]
-    kept = random.randrange(16)
 
-    def run(w, *values):
-        values = list(values)
-        for step, a, b in program:
-            values.append(step(values[a], values[b], w))
-        return values[-1], values[kept]
+def test_slices_that_a_backward_pass_may_keep_are_not_rejoined(args):
+    compiled, decisions = rewritten(lambda x, r: rejoined(x) * r)
+    compiled(args[0], args[2].requires_grad_())
+    assert not applied(decisions) and "backward pass" in declined(decisions)
 
-    run_beside(run, rewritten(run)[0], tensors(device, *[(4, 4)] * 5))
+
+def test_a_result_stays_a_view_of_a_step_that_is_returned_too(args):
+    def block(x, table):
+        pairs = torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (8, 2))) * table)
+        return pairs, pairs.flatten(-2)
+
+    compiled, decisions = rewritten(block)
+    pairs, flat = compiled(args[0], torch.view_as_complex(args[2].unflatten(-1, (8, 2))))
+    flat.zero_()
+    assert not pairs.any() and "shares its memory" in declined(decisions)
+
+
+UNSAVED = {
+    "shift": (lambda x, h: F.layer_norm(x, (16,)) + h, True),
+    "scale": (lambda x, h: F.layer_norm(x, (16,)) * (1 + h), False),
+    "cast": (lambda x, h: F.layer_norm(h.float(), (16,)).half() + x, False),
+    "cast gate": (lambda x, h: (F.linear(x, x.new_ones(16, 16)).float() * h.float()).half(), False),
+    "residual": (lambda x, h: F.linear(x, x.new_ones(16, 16)) + h, True),
+    "rotated": (lambda x, h: h * x.detach() + torch.cat([-h[:, 8:], h[:, :8]], -1) * x.detach(), True),
+}
+
+
+@pytest.mark.parametrize("name", UNSAVED)
+def test_the_caller_may_write_to_what_pytorch_does_not_keep_for_backward(name, device):
+    block, fused = UNSAVED[name]
+    leaves = [x.requires_grad_() for x in tensors(device, (5, 16), (5, 16), dtype=torch.float16)]
+
+    def gradients(function):
+        h = leaves[1] * 2
+        h += function(leaves[0], h)
+        return torch.autograd.grad(h.square().sum(), leaves, materialize_grads=True)
+
+    compiled, decisions = rewritten(block)
+    with tt.settings(tune="off", native="never"):
+        for a, b in zip(gradients(compiled), gradients(block), strict=True):
+            assert_close(a, b, torch.finfo(torch.float16).eps)
+    assert applied(decisions) or not fused
+
+
+def test_the_callers_hooks_see_no_fake_tensor(args):
+    seen = []
+    compiled, decisions = rewritten(mlp)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: seen.append(type(x)), lambda x: x), tt.settings(tune="off"):
+        compiled(*(x.requires_grad_() for x in args[:2]))
+    assert set(seen) == {torch.Tensor} and applied(decisions) == ["layer_norm", "linear + gelu"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "expected"),
+    [(torch.bfloat16, ["layer_norm"]), (torch.float32, ["layer_norm + shift", "linear + gelu"])],
+)
+def test_steps_whose_rounding_is_to_be_kept_are_not_fused(dtype, expected, args):
+    def block(x, w, r):
+        return F.gelu(F.linear(F.layer_norm(x.float(), (16,)).to(dtype) + r, w))
+
+    check(block, [x.to(dtype) for x in args], expected, keep_rounding=True)

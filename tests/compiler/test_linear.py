@@ -97,22 +97,17 @@ def test_two_linears_of_a_gated_unit_share_the_work(device):
     check(lambda x, a, b: F.silu(F.linear(x, a)) * F.linear(x, b), args, ["linear + silu + gate"])
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_a_concatenation_is_split_and_frees_the_activation_before_it(device, dynamic):
-    def block(x, up, down, b, g):
-        return x + g * F.linear(torch.cat([x, F.gelu(F.linear(x, up))], dim=2), down, b)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("size", [4.0, 128.0])
+def test_a_linear_of_a_concatenation_rounds_no_partial_sum(size, dtype, device):
+    """The first part sums to 4096, or to more than float16 holds."""
 
-    args = tensors(device, (2, 5, 16), (24, 16), (16, 40), (16,), (2, 1, 16))
-    check(block, args, ["linear + gelu", "cat + linear + gate + residual"], dynamic=dynamic)
+    def block(a, b, w, bias, r):
+        return r + F.linear(torch.cat([a, b], -1), w, bias)
 
-
-def test_a_sum_is_not_split_under_an_activation_or_along_rows(device):
-    args = tensors(device, (5, 8), (5, 8), (16, 16), (16, 8))
-
-    def block(x, y, w, v):
-        return F.gelu(F.linear(torch.cat([x, y], -1), w)), F.linear(torch.cat([x, y]), v)
-
-    assert "needs the whole sum" in declined(check(block, args, ["linear + gelu"]))
+    values = [((4, 1024), size), ((4, 1024), -size), ((8, 2048), 1.0), ((8,), 0.75), ((4, 8), 1.0)]
+    args = [torch.full(shape, value, dtype=dtype, device=device) for shape, value in values]
+    check(block, args, ["linear + residual"])
 
 
 @pytest.mark.parametrize(
@@ -128,4 +123,4 @@ def test_a_sum_is_not_split_under_an_activation_or_along_rows(device):
     ],
 )
 def test_slices_are_rejoined_only_if_they_make_up_the_whole(join, rejoined, device):
-    check(join, tensors(device, (2, 6, 4)), ["two slices + cat"] * rejoined)
+    check(lambda x: join(x) + 1, tensors(device, (2, 6, 4)), ["two slices + cat"] * rejoined)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._functorch import config as functorch_config
 from torch._inductor import config as inductor_config
 
 from torch_tunedops import _settings
@@ -18,6 +19,8 @@ from torch_tunedops.compiler.rewrites import REWRITES
 
 _CACHE_KEYS = "unsafe_marked_cacheable_functions"
 """An option of Inductor's whose values go into the keys of the compile caches."""
+_WITHDRAWN = ("split_linear",)
+"""Names that `skip_rewrites` takes although no such rewrite runs."""
 
 
 class _Backend:
@@ -50,13 +53,15 @@ class _Backend:
                 decisions.Decision(name, False, 'the setting native is "always"', "everywhere") for name in REWRITES
             ]
         else:
-            found = rewrite(module, force=force, skip=skip)
+            with inductor_config.patch(inductor.config):  # Another option may imply this one.
+                keep_rounding = inductor_config.emulate_precision_casts
+            found = rewrite(module, force=force, skip=skip, keep_rounding=keep_rounding)
         # The rewritten graph is in those keys already. What our ops expand to, forward and backward, is not.
         keys = inductor.config.get(_CACHE_KEYS, getattr(inductor_config, _CACHE_KEYS))
         inductor.config[_CACHE_KEYS] = {**keys, __name__: source_digest()}
         compiled: Callable[..., Any] = inductor(module, inputs)
         decisions.publish(found)  # Not sooner: Inductor may make Dynamo trace the frame again.
-        return compiled
+        return _serializable(compiled)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""
@@ -74,9 +79,17 @@ def _skipped(names: Any) -> frozenset[str]:
     if not isinstance(names, list | tuple | set | frozenset):
         raise TypeError(f"skip_rewrites must be a name or a list of names, but is {names!r}")
     for name in names:
-        if not isinstance(name, str) or name not in REWRITES:
+        if not isinstance(name, str) or name not in (*REWRITES, *_WITHDRAWN):
             raise ValueError(f"skip_rewrites has {name!r}, but the rewrites are {', '.join(REWRITES)}")
     return frozenset(names)
+
+
+def _serializable(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a graph for `.aot_compile()`, which in torch 2.11 does so only for PyTorch's own backends."""
+    from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
+
+    ahead_of_time = functorch_config.force_autograd_cache and getattr(compiled, "serialize", None) is not None
+    return BundledAOTAutogradSerializableCallable(compiled) if ahead_of_time else compiled
 
 
 def is_off() -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.fx import GraphModule, Node
@@ -17,23 +17,28 @@ from torch_tunedops.compiler.values import example
 from torch_tunedops.tuning.progress import summarise
 
 # The bodies of other higher-order ops, such as a score function or a custom backward, are left as they were written.
-_WRAPPERS = ("tag_activation_checkpoint", "invoke_subgraph", "cond", "wrap")
+_CHECKPOINT = "tag_activation_checkpoint"
+_WRAPPERS = (_CHECKPOINT, "invoke_subgraph", "cond", "wrap")
 
 
 @dataclass(frozen=True)
 class _Choices:
     force: bool | None
     skip: Collection[str]
+    keep_rounding: bool
 
 
-def rewrite(module: GraphModule, *, force: bool | None = None, skip: Collection[str] = ()) -> list[Decision]:
+def rewrite(
+    module: GraphModule, *, force: bool | None = None, skip: Collection[str] = (), keep_rounding: bool = False
+) -> list[Decision]:
     """Rewrite one of Dynamo's graphs in place, and return the decisions in the graph's order.
 
     Args:
         force: apply each rewrite that matches, whether or not it pays. None: only in Triton's interpreter.
         skip: names of rewrites to leave out.
+        keep_rounding: fuse no steps between which PyTorch rounds to 16 bits.
     """
-    return _rewrite(module, effects.State.ambient(), _Choices(force, skip), None, set())
+    return _rewrite(module, effects.State.ambient(), _Choices(force, skip, keep_rounding), None, set())
 
 
 def _rewrite(
@@ -47,7 +52,9 @@ def _rewrite(
     for node in module.graph.nodes:
         for body in _bodies(module, node):
             if body not in seen:
-                found += [(graph.position[node], x) for x in _rewrite(body, graph.state[node], choices, veto, seen)]
+                inner = graph.state[node]
+                inner = replace(inner, recomputed=inner.recomputed or node.target.name() == _CHECKPOINT)
+                found += [(graph.position[node], x) for x in _rewrite(body, inner, choices, veto, seen)]
     for name, propose in REWRITES.items():
         refusal = "skip_rewrites turns it off" if name in choices.skip else veto
         for node in list(module.graph.nodes):
@@ -55,7 +62,7 @@ def _rewrite(
                 continue
             if offers := _offers(propose, graph, node):
                 where = place_of(node)
-                applied, reason = (False, refusal) if refusal else _take_first(graph, node, offers, choices.force)
+                applied, reason = (False, refusal) if refusal else _take_first(graph, node, offers, choices)
                 found.append((graph.position[node], Decision(name, applied, reason, where)))
     module.graph.lint()
     module.recompile()
@@ -69,20 +76,20 @@ def _offers(propose: Propose, graph: Graph, node: Node) -> list[editing.Offer]:
         return [f"the match could not be read: {summarise(error)}"]
 
 
-def _take_first(graph: Graph, anchor: Node, offers: list[editing.Offer], force: bool | None) -> tuple[bool, str]:
+def _take_first(graph: Graph, anchor: Node, offers: list[editing.Offer], choices: _Choices) -> tuple[bool, str]:
     """Apply the first proposal that can be. Otherwise explain what stopped the best."""
     arch = detect(example(anchor).device)
     if arch.obstacle:
         return False, arch.obstacle
     if graph.state[anchor].transforms:
         return False, "the call is under forward-mode AD or a torch.func transform"
-    reasons = []
+    force, reasons = arch.is_interpreter if choices.force is None else choices.force, []
     for offer in offers:
         if isinstance(offer, str):
             reasons.append(offer)
             continue
         try:
-            editing.apply(graph, anchor, offer, arch.is_interpreter if force is None else force)
+            editing.apply(graph, anchor, offer, force, choices.keep_rounding)
         except editing.Declined as declined:
             reasons.append(str(declined))
         else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node, map_arg
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torch_tunedops.compiler import calls, effects, replay
 from torch_tunedops.compiler.graph import Graph
 from torch_tunedops.compiler.values import example, memory_order, same_shape
 from torch_tunedops.ops.checks import estimate, known
@@ -49,11 +50,16 @@ class Declined(Exception):
 
 
 class Editor:
-    """Adds nodes after one place in a graph, and works out the fake value of each."""
+    """Adds nodes after one place in a graph, and works out the fake value of each.
+
+    Attributes:
+        saved: the memory that the new nodes keep for a backward pass.
+    """
 
     def __init__(self, graph: Graph, anchor: Node, place: Node) -> None:
         self.added: list[Node] = []
         self.fallback: str | None = None
+        self.saved: set[Hashable] = set()
         self._graph, self._anchor, self._place = graph, anchor, place
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
@@ -69,13 +75,10 @@ class Editor:
         for operand in node.all_input_nodes:
             require_ordinary(graph, operand)
 
-        from torch._dispatch.python import enable_python_dispatcher
-
-        function = getattr(torch.Tensor, target) if isinstance(target, str) else target
         watcher = _FallbackWatcher()
         try:
-            with graph.state[node].entered(fake.device.type), fake.fake_mode, enable_python_dispatcher(), watcher:
-                node.meta["example_value"] = function(*map_arg(args, example), **map_arg(kwargs, example))
+            with replay.faking(fake, graph.state[node], self.saved), watcher:
+                node.meta["example_value"] = replay.run(node, example)
         except Exception as error:
             raise Declined(f"the op refuses these arguments: {summarise(error)}") from error
         self.fallback = self.fallback or watcher.reason
@@ -91,10 +94,6 @@ class Editor:
         if node is None or not example(node).dim() or estimate(example(node).stride(-1)) <= 1:
             return node
         return node if estimate(example(node).shape[-1]) == 1 else self.call("contiguous", node)
-
-    def size(self, node: Node, dim: int) -> Node | int:
-        size = example(node).shape[dim]
-        return size if isinstance(size, int) else self.call("size", node, dim)
 
     def converted(self, node: Node, dtype: torch.dtype) -> Node:
         """Round a result to `dtype`. One that has been rounded further already cannot stand in."""
@@ -127,7 +126,7 @@ def require_ordinary(graph: Graph, node: Node) -> None:
         raise Declined("a tensor's shape is changed in place")
 
 
-def apply(graph: Graph, anchor: Node, proposal: Proposal, force: bool) -> None:
+def apply(graph: Graph, anchor: Node, proposal: Proposal, force: bool, keep_rounding: bool) -> None:
     """Replace the chain from `anchor` to the proposal's end, or raise `Declined` and leave the graph as it was."""
     end = proposal.end
     place = proposal.fills[-1] if proposal.fills else end
@@ -139,6 +138,10 @@ def apply(graph: Graph, anchor: Node, proposal: Proposal, force: bool) -> None:
         built = proposal.build(editor)
         result = _conform(editor, built, end)
         chain = _undisturbed_chain(graph, editor.added, [end, *proposal.fills])
+        _require_no_other_view(graph, chain, end)
+        _require_nothing_more_saved(graph, editor, chain, result, end)
+        if keep_rounding and any(_rounds(graph, node) for node in chain - {graph.origin(end)}):
+            raise Declined("emulate_precision_casts asks for the rounding between its steps")
         if editor.fallback and not force:
             raise Declined(f"the op would pass the call to PyTorch: {editor.fallback}")
         if result is not built and not (proposal.may_copy or force):
@@ -150,7 +153,7 @@ def apply(graph: Graph, anchor: Node, proposal: Proposal, force: bool) -> None:
     for fill in proposal.fills:
         graph.fx.erase_node(fill)
     end.replace_all_uses_with(result)
-    graph.inherit_writes(result, end)
+    graph.inherit(result, end)
     _clear_away(graph, chain.difference(proposal.fills))
 
 
@@ -179,12 +182,42 @@ def _undisturbed_chain(graph: Graph, added: list[Node], last: list[Node]) -> set
         for operand in operands.intersection(node.all_input_nodes):
             if graph.is_written(operand, node, last[-1]):
                 raise Declined("an operand is changed in place in the middle of the chain")
-    if example(last[0]).requires_grad and any(graph.is_overwritten(operand, last[-1]) for operand in operands):
-        raise Declined("an operand that the op may keep for its backward pass is changed in place later")
     steps = [node for node in chain if graph.origin(node) is node]
     if len({graph.state[node].region for node in [*steps, *last]}) > 1:
         raise Declined("the chain crosses the edge of a `with` block, such as autocast or no_grad")
     return chain
+
+
+def _require_no_other_view(graph: Graph, chain: set[Node], end: Node) -> None:
+    """The new result has memory of its own, so a write to it would no longer show in a step of the old chain."""
+    for node in chain - {end}:
+        if effects.storages(node) & effects.storages(end) and not chain.issuperset(graph.readers(node)):
+            raise Declined("the result shares its memory with a step that is read elsewhere")
+
+
+def _require_nothing_more_saved(graph: Graph, editor: Editor, chain: set[Node], result: Node, end: Node) -> None:
+    """A tensor that is kept for the backward pass may not be written to, by the graph or afterwards by its caller."""
+    if graph.state[end].recomputed:
+        return
+    operands = {x for node in editor.added for x in node.all_input_nodes}.difference(editor.added)
+    at_risk = [
+        old
+        for new, old in [(result, end), *((x, x) for x in operands)]
+        if effects.storages(new) & editor.saved and (graph.is_exposed(old) or graph.is_overwritten(old, end))
+    ]
+    try:
+        further = replay.not_saved_by(graph, chain, end, at_risk) if at_risk else []
+    except Exception as error:
+        raise Declined(f"the chain could not be run: {summarise(error)}") from error
+    if further:
+        raise Declined("the op would keep a tensor for its backward pass that PyTorch leaves free to change in place")
+
+
+def _rounds(graph: Graph, node: Node) -> bool:
+    """Say whether `node` rounds a new value to 16 bits."""
+    if calls.name_of(node) in (*calls.VIEWS, "contiguous") or graph.origin(node) is not node:
+        return False
+    return getattr(example(node), "dtype", None) in (torch.float16, torch.bfloat16)
 
 
 def _clear_away(graph: Graph, chain: set[Node]) -> None:

@@ -36,6 +36,7 @@ class State:
         autocast: the dtype for each kind of device on which it is on.
         math_only: whether `sdpa_kernel` has ruled out every fused attention kernel.
         transforms: how many `torch.func` transforms and levels of forward-mode AD are open.
+        recomputed: whether it is inside a checkpoint, which keeps nothing that its calls save for backward.
         region: differs between two nodes if anything that might change the state stands between them.
     """
 
@@ -43,6 +44,7 @@ class State:
     autocast: dict[str, torch.dtype] = field(default_factory=dict)
     math_only: bool = False
     transforms: int = 0
+    recomputed: bool = False
     region: int = 0
 
     @classmethod
@@ -109,7 +111,11 @@ def _may_change_state(node: Node) -> bool:
 
 def storages(node: Node) -> set[Hashable]:
     """Identify the memory of a node's tensors. A view has its base's."""
-    tensors = [_unwrapped(x) for x in tree_leaves(example(node)) if isinstance(x, torch.Tensor)]
+    return storages_of(example(node))
+
+
+def storages_of(value: Any) -> set[Hashable]:
+    tensors = [_unwrapped(x) for x in tree_leaves(value) if isinstance(x, torch.Tensor)]
     return {StorageWeakRef(x.untyped_storage()) for x in tensors if x.layout == torch.strided}
 
 

@@ -23,6 +23,7 @@ class Graph:
         position: orders the nodes. A new one takes that of the node that it replaces.
         retired: nodes of a rewritten chain that stay only because something reads their shape or dtype.
         has_convolutions: whether any node is a 2-D convolution.
+        records_gradients: whether any node is recorded for a backward pass.
     """
 
     def __init__(self, graph: torch.fx.Graph, state: effects.State) -> None:
@@ -35,6 +36,10 @@ class Graph:
         self._inputs = {
             key for node in nodes if node.op in ("placeholder", "get_attr") for key in effects.storages(node)
         }
+        self.records_gradients = any(
+            self.state[node].grad and getattr(example(node), "requires_grad", False) for node in nodes
+        )
+        self._exposed = self._inputs.union(*map(effects.storages, graph.output_node().all_input_nodes))
         self._writes: dict[Hashable, list[int]] = {}
         self._reshaped: set[Hashable] = set()
         for node in nodes:
@@ -83,8 +88,10 @@ class Graph:
                     pending.append(node)
         return found
 
-    def inherit_writes(self, new: Node, old: Node) -> None:
-        """Note that later writes to `old` now go to `new`."""
+    def inherit(self, new: Node, old: Node) -> None:
+        """Note that later writes to `old` now go to `new`, those of the caller too."""
+        if self.is_exposed(old):
+            self._exposed |= effects.storages(new)
         later = [at for key in self._memory(old) for at in self._writes.get(key, ()) if at > self.position[new]]
         for key in self._memory(new):
             self._writes.setdefault(key, []).extend(later)
@@ -97,6 +104,10 @@ class Graph:
     def is_overwritten(self, node: Node, since: Node) -> bool:
         """Say whether a later node writes to this very tensor or a view of it, which autograd would notice."""
         return any(at > self.position[since] for key in effects.storages(node) for at in self._writes.get(key, ()))
+
+    def is_exposed(self, node: Node) -> bool:
+        """Say whether the caller holds the memory of `node` after the call, and so may write to it."""
+        return not self._exposed.isdisjoint(effects.storages(node))
 
     def is_reshaped(self, node: Node) -> bool:
         return not self._reshaped.isdisjoint(effects.storages(node))

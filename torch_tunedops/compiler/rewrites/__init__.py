@@ -8,22 +8,12 @@ from torch.fx import Node
 
 from torch_tunedops.compiler.editing import Offer
 from torch_tunedops.compiler.graph import Graph
-from torch_tunedops.compiler.rewrites import (
-    attention,
-    group_norm,
-    layer_norm,
-    linear,
-    rejoin,
-    rms_norm,
-    rope,
-    split_linear,
-)
+from torch_tunedops.compiler.rewrites import attention, group_norm, layer_norm, linear, rejoin, rms_norm, rope
 
 Propose = Callable[[Graph, Node], Iterator[Offer]]
 
 REWRITES: dict[str, Propose] = {
     "rejoin": rejoin.propose,
-    "split_linear": split_linear.propose,
     "attention": attention.propose,
     "rope": rope.propose,
     "rms_norm": rms_norm.propose,

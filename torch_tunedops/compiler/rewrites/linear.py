@@ -45,7 +45,7 @@ class Epilogue:
 
 
 def propose(graph: Graph, node: Node) -> Iterator[Offer]:
-    call = read_linear(node)
+    call = _read_linear(node)
     if call is None:
         return
     found = epilogues(graph, node)
@@ -53,18 +53,18 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
         yield chains.why_alone(graph, node)
     for epilogue in reversed(found[1:]):
         end = chains.settled(graph, epilogue.last)
-        objection = objection_to(graph, node, epilogue) or payoff.fuses_onward(graph, end)
+        objection = _objection_to(graph, node, epilogue) or payoff.fuses_onward(graph, end)
         yield Proposal(str(epilogue), end, functools.partial(_build, call, epilogue), objection)
 
 
-def read_linear(node: Node) -> SimpleNamespace | None:
+def _read_linear(node: Node) -> SimpleNamespace | None:
     call = calls.read(node, "linear")
     if call is None or not is_float(node) or example(call.weight).dim() != 2:
         return None
     return call if call.bias is None or same_shape(example(call.bias).shape, example(node).shape[-1:]) else None
 
 
-def objection_to(graph: Graph, node: Node, epilogue: Epilogue) -> str | None:
+def _objection_to(graph: Graph, node: Node, epilogue: Epilogue) -> str | None:
     return (
         payoff.slow_product(node)
         or payoff.too_small(node, "activation" if epilogue.activation else "residual")

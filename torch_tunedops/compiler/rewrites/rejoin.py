@@ -27,5 +27,10 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
     if (head.dim, head.step) != (dim, 1) or (tail.dim, tail.step) != (dim, 1):
         return
     if same(head.start, 0) and same(head.stop, tail.start) and same(tail.stop, example(whole).shape[dim]):
-        # Inductor drops the copy unless something could tell.
-        yield Proposal("two slices + cat", node, lambda editor: editor.call("clone", whole))
+        # Inductor drops the copy unless a write inside the graph could tell. It does not allow for the caller's.
+        if graph.is_exposed(node):
+            yield "the graph returns the result, which has to be a tensor of its own"
+        elif graph.records_gradients:
+            yield "a backward pass may keep the result, which has to be a tensor of its own"
+        else:
+            yield Proposal("two slices + cat", node, lambda editor: editor.call("clone", whole))
