@@ -58,6 +58,6 @@ def check(function, args, expected, **choices):
     compiled, decisions = rewritten(function, **choices)
     ran = run_beside(function, compiled, args)
     assert applied(decisions) == expected, declined(decisions)
-    ops = {"attention": ["flash_attn"], "rejoin": []}
+    ops = {"attention": ["flash_attn"], "split_linear": ["linear"], "rejoin": []}
     assert set(ran) == {op for x in decisions if x.applied for op in ops.get(x.rewrite, [x.rewrite])}
     return decisions

@@ -99,7 +99,7 @@ def test_one_dynamic_graph_serves_every_size_and_is_guarded_on_floats(block, dev
 
 def test_one_rewrite_can_be_turned_off(block, args):
     with tt.rewrites() as decisions:
-        assert ran(block, tuned(block, skip_rewrites=["attention", "split_linear"]), args) == ["layer_norm", "linear", "linear"]
+        assert ran(block, tuned(block, skip_rewrites="attention"), args) == ["layer_norm", "linear", "linear"]
     assert [(x.rewrite, x.reason) for x in decisions if not x.applied] == [("attention", "skip_rewrites turns it off")]
 
 
@@ -149,6 +149,31 @@ def test_the_off_switch_works_before_and_after_compiling(block, args):
     with tt.settings(native="always"), tt.trace() as calls:
         assert_accurate(compiled(*args), block, args)
     assert all(call.implementation == "native" for call in calls)
+
+
+@pytest.mark.parametrize(("mode", "graphs"), [("default", 1), ("reduce-overhead", 4)])
+def test_each_precision_and_the_off_switch_have_cuda_graphs_of_their_own(mode, graphs, block, args, monkeypatch):
+    served = []
+
+    def compile_fx(module, *_, **__):
+        return lambda *inputs: served.append(module) or module.forward(*inputs)
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
+    compiled = tuned(block, mode=mode)
+    for values in 2 * [{"attention_precision": "fp8"}, {}, {"attention_precision": "int8"}, {"native": "always"}]:
+        with tt.settings(**values):
+            compiled(*args)
+    assert len(set(served)) == graphs and served[:4] == served[4:]
+
+
+def test_a_concatenation_is_split_through_inductor(device):
+    def joined(x, y, w):
+        return F.linear(torch.cat([x.sin(), y.t()], -1), w)
+
+    args = tensors(device, (5, 64), (8, 5), (16, 72), dtype=torch.float16)
+    with tt.rewrites() as decisions, tt.settings(native="never"), tt.trace() as calls:
+        assert_close(tuned(joined)(*args), joined(*args), HALF)
+    assert applied(decisions) == ["cat + linear"] and [call.op for call in calls] == ["linear"]
 
 
 def test_compile_caches_serve_only_the_same_source_and_choices(block, args, monkeypatch):
@@ -254,4 +279,22 @@ def test_cuda_graphs_replay_our_kernels_on_new_inputs(tune, block, args):
             with tt.trace() as calls:
                 assert_accurate(compiled(x, args[1]), block, (x, args[1]))
             assert [call.op for call in calls] == (OPS if step < 2 else [])
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.gpu
+def test_an_exact_call_never_replays_a_capture_in_8_bits(device):
+    def attention(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v)
+
+    args = tensors(device, *[(1, 24, 8192, 128)] * 3, dtype=torch.bfloat16)
+    compiled, wanted = tuned(attention, mode="reduce-overhead"), {}
+    for precision in ("fp8", "exact"):
+        with tt.settings(attention_precision=precision, tune="quick"):
+            wanted[precision] = torch.ops.tuned.flash_attn(*args)
+    if torch.equal(*wanted.values()):
+        pytest.skip("8 bits do not win on this GPU")
+    for precision in 3 * ["fp8"] + 3 * ["exact"] + ["fp8", "exact"]:
+        with tt.settings(attention_precision=precision, tune="quick"), torch.no_grad():
+            assert torch.equal(compiled(*args), wanted[precision]), precision
     assert not counters["inductor"]["cudagraph_skips"]

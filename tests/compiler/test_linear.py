@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.compiler.harness import check, declined, tensors
+import torch_tunedops as tt
+from tests.compiler.harness import applied, check, declined, rewritten, tensors
 
 
 def geglu(y, activation=F.gelu):
@@ -107,7 +108,45 @@ def test_a_linear_of_a_concatenation_rounds_no_partial_sum(size, dtype, device):
 
     values = [((4, 1024), size), ((4, 1024), -size), ((8, 2048), 1.0), ((8,), 0.75), ((4, 8), 1.0)]
     args = [torch.full(shape, value, dtype=dtype, device=device) for shape, value in values]
-    check(block, args, ["linear + residual"])
+    check(block, args, ["cat + linear + residual"])
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_concatenation_is_split_and_frees_the_activation_before_it(device, dynamic):
+    def block(x, up, down, b, g):
+        return x + g * F.linear(torch.cat([x, F.gelu(F.linear(x, up))], dim=2), down, b)
+
+    args = tensors(device, (2, 5, 64), (24, 64), (64, 88), (64,), (2, 1, 64))
+    check(block, args, ["linear + gelu", "cat + linear + gate + residual"], dynamic=dynamic)
+
+
+def test_only_a_concatenation_of_features_is_split(device):
+    def block(x, y, w, v):
+        return F.gelu(F.linear(torch.cat([x, y.t()], -1), w)), F.linear(torch.cat([x, y.t()]), v)
+
+    check(block, tensors(device, (5, 8), (8, 5), (16, 16), (16, 8)), ["cat + linear + gelu"])
+
+
+def test_a_concatenation_is_split_under_autocast(device):
+    def block(x, y, w, b):
+        with torch.autocast(device, torch.bfloat16):
+            return F.linear(torch.cat([x, y], -1), w, b)
+
+    check(block, tensors(device, (5, 64), (5, 8), (16, 72), (16,)), ["cat + linear"])
+
+
+@pytest.mark.parametrize("trained", range(4))
+def test_a_concatenation_is_not_split_while_gradients_are_recorded(trained, device):
+    args = tensors(device, (5, 64), (5, 8), (16, 72), (5, 16))
+    leaf = args[trained].requires_grad_()
+
+    def block(x, y, w, r):
+        return r + F.linear(torch.cat([x, y], -1), w)
+
+    compiled, decisions = rewritten(block)
+    with tt.settings(tune="off"):
+        torch.testing.assert_close(*(torch.autograd.grad(run(*args).square().sum(), leaf) for run in (compiled, block)))
+    assert applied(decisions) == ["linear + residual"] and "gradients are recorded" in declined(decisions)
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,14 @@ def test_a_small_block_is_left_to_inductor_but_attention_is_not():
     assert applied(decide(attention, rows=77)) == ["attention"]
 
 
+def test_a_wide_concatenation_is_split_and_the_activation_before_it_is_fused():
+    def single_stream(x, w, g):
+        joined = torch.cat([x, F.gelu(F.linear(x, w))], -1)
+        return x + g * F.linear(joined, w.repeat(1, 2))
+
+    assert applied(decide(single_stream)) == ["linear + gelu", "cat + linear + gate + residual"]
+
+
 def test_float32_products_stay_with_cublas():
     decisions = decide(block, dtype=torch.float32)
     assert applied(decisions) == ["layer_norm + scale + shift"] and "float32" in declined(decisions)

@@ -145,7 +145,7 @@ class Program:
 
 def assert_as_accurate(ours, eager, exact):
     """Stop at the first overflow in eager mode, which may spoil what follows without making it infinite."""
-    for got, theirs, wanted in zip(ours, eager, exact, strict=True):
+    for got, theirs in zip(ours, eager, strict=True):
         assert (got.dtype, got.shape) == (theirs.dtype, theirs.shape)
     if not all(x.isfinite().all() for x in eager):
         return

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from triton.language import bfloat16, float8e4nv, float16, float32, int8, int16, int32, int64, uint32  # noqa: F401
+from triton.language import PropagateNan, bfloat16, float8e4nv, float16, float32, int8, int16, int32, int64, uint32  # noqa: F401
 
 from tests.emulator.shared import Buffer
 from tests.emulator.tensors import Pointer, Tensor, promote, to_tensor
@@ -70,7 +70,11 @@ def _unary(function):
     return lambda x, *axis: x.like(function(x.data, *axis))
 
 
-maximum, minimum = _pairwise(np.fmax), _pairwise(np.fmin)
+def maximum(a, b, propagate_nan=PropagateNan.NONE):
+    return _pairwise(np.maximum if propagate_nan == PropagateNan.ALL else np.fmax)(a, b)
+
+
+minimum = _pairwise(np.fmin)
 abs, exp2, log2, sum, max, min = map(_unary, (np.abs, np.exp2, np.log2, np.sum, np.fmax.reduce, np.fmin.reduce))
 
 
@@ -119,4 +123,6 @@ _ASSEMBLY = {
 def inline_asm_elementwise(code, constraints, args, dtype, is_pure, pack):
     found = [meaning for text, meaning in _ASSEMBLY.items() if text in code]
     assert len(found) == 1, f"the emulator does not know {code!r}"
-    return found[0](*args)
+    result = found[0](*args)
+    moved = code.startswith("mov.b32") and result.dtype != dtype
+    return result.to(dtype, bitcast=True) if moved else result

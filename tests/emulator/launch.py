@@ -21,6 +21,7 @@ from tests.emulator.warps import Block
 from torch_tunedops import _compat
 from torch_tunedops.arch import Arch, detection
 from torch_tunedops.ops.attention.hopper_backward import kernel as backward
+from torch_tunedops.ops.matmul.hopper import pipeline
 from torch_tunedops.tuning import launch as launches
 
 _SCALARS = {"i32": tl.int32, "i64": tl.int64, "fp32": tl.float32}
@@ -37,6 +38,7 @@ _STAND_INS = {
         (hopper.warpgroup_mma_wait, shared.warpgroup_mma_wait),
         (_load, shared.async_load),
         (_store, shared.async_store),
+        (pipeline._reinterpret, shared.Buffer.reinterpret),
         (backward._tma_add, functools.partial(shared.async_store, adds=True)),
     ]
 }

@@ -33,6 +33,10 @@ class Buffer:
     def reshape(self, shape):
         return Buffer(self.dtype, self.data.reshape(shape), self.stamps.reshape(-1, *shape))
 
+    def reinterpret(self, dtype, shape, layout):
+        assert dtype == self.dtype
+        return self.reshape(shape)
+
     def permute(self, order):
         return Buffer(self.dtype, self.data.transpose(order), self.stamps.transpose(0, *(1 + i for i in order)))
 
@@ -77,10 +81,17 @@ def fence_async_shared():
 
 
 class Pending:
-    """An operation in flight, with the buffers that it reads."""
+    """An operation in flight, with the buffers that it reads. A product may only be the accumulator of the next."""
+
+    shape = property(lambda self: self.result.shape)
 
     def __init__(self, buffers, result=None):
         self.buffers, self.result, self.done = buffers, result, False
+
+    def _use(self, *_):
+        raise Fault("a product is used while it may still be in flight")
+
+    __getattr__ = __getitem__ = __add__ = __sub__ = __mul__ = __truediv__ = _use
 
 
 def _retire(queue, left):
@@ -109,9 +120,8 @@ def warpgroup_mma(a, b, acc, *, use_acc=True, is_async):
 
 def warpgroup_mma_wait(left, deps):
     _retire(Block.running.partition.products, left)
-    if not all(x.done for x in deps):
-        raise Fault("a product is used while it may still be in flight")
-    return deps[0].result if len(deps) == 1 else tuple(x.result for x in deps)
+    found = tuple(x.result if x.done else x for x in deps)
+    return found[0] if len(found) == 1 else found
 
 
 class Descriptor:
@@ -131,7 +141,9 @@ class Descriptor:
         return Pointer(self._base.memory, offsets), Tensor(inside, tl.int1)
 
 
-def async_load(descriptor, corner, full, buffer):
+def async_load(descriptor, corner, full, buffer, when=True):
+    if not when:
+        return
     pointer, inside = descriptor.block(corner)
     buffer.write(pointer.load(inside).data, full.mbarrier.number, full.mbarrier.phases + 1)
     full.mbarrier.update(0, -descriptor.block_type.nbytes)
@@ -144,7 +156,9 @@ def async_store(descriptor, corner, buffer, adds=False):
     Block.running.partition.copies.append(Pending([buffer]))
 
 
-def _expect(buffer, size):
+def _expect(buffer, size, when=True):
+    if not when:
+        return
     Block.running.partition.release(buffer.mbarrier.gathered)
     buffer.mbarrier.update(1, size)
 

@@ -22,8 +22,9 @@ PYTHON_ONLY = {
     "tuned::_layer_norm_backward",
     "tuned::_linear_backward",
     "tuned::_rms_norm_backward",
+    "tuned::_split_linear",
 }
-"""A new op belongs in csrc_stub/registration.cpp, or here if only training runs it."""
+"""A new op belongs in csrc_stub/registration.cpp, or here if only training or `torch.compile` runs it."""
 
 PUBLIC = sorted(name.removeprefix("tuned::") for name in registered() if "::_" not in name)
 SOURCE = "registration.cpp"

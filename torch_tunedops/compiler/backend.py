@@ -19,8 +19,6 @@ from torch_tunedops.compiler.rewrites import REWRITES
 
 _CACHE_KEYS = "unsafe_marked_cacheable_functions"
 """An option of Inductor's whose values go into the keys of the compile caches."""
-_WITHDRAWN = ("split_linear",)
-"""Names that `skip_rewrites` takes although no such rewrite runs."""
 
 
 class _Backend:
@@ -44,11 +42,14 @@ class _Backend:
             raise TypeError(f"force_rewrites must be True or False, but is {force!r}")
         # `torch.compile` refuses `mode` beside `options`, so the mode can be an option too.
         inductor = torch._TorchCompileInductorWrapper(rest.pop("mode", mode), rest, None, **others)
+        # Our ops obey the settings as they run. But a replay calls no op, and a graph compiled while off has none.
         if inductor.config.get("triton.cudagraphs", inductor_config.triton.cudagraphs):
             self._with_cudagraphs = inductor
+            _guard_on(captured_settings)
+        elif is_off():
+            _guard_on(is_off)
 
         if is_off():
-            _recompile_once_on()
             found = [
                 decisions.Decision(name, False, 'the setting native is "always"', "everywhere") for name in REWRITES
             ]
@@ -79,7 +80,7 @@ def _skipped(names: Any) -> frozenset[str]:
     if not isinstance(names, list | tuple | set | frozenset):
         raise TypeError(f"skip_rewrites must be a name or a list of names, but is {names!r}")
     for name in names:
-        if not isinstance(name, str) or name not in (*REWRITES, *_WITHDRAWN):
+        if not isinstance(name, str) or name not in REWRITES:
             raise ValueError(f"skip_rewrites has {name!r}, but the rewrites are {', '.join(REWRITES)}")
     return frozenset(names)
 
@@ -96,14 +97,20 @@ def is_off() -> bool:
     return _settings.current().native == "always"
 
 
-def _recompile_once_on() -> None:
-    """A graph with our ops obeys the off switch as it runs. One that was compiled without them needs a guard."""
+def captured_settings() -> tuple[bool, str]:
+    """Return the settings that a replay of a CUDA graph must share with its capture."""
+    now = _settings.current()
+    return now.native == "always", now.attention_precision
+
+
+def _guard_on(function: Callable[[], object]) -> None:
+    """Compile the frame again whenever `function`, which is one of this module's, returns something new."""
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, ImportSource
 
     if torch._guards.TracingContext.try_get() is not None:
         source: Any = ImportSource("torch_tunedops")
-        for name in (*__name__.split(".")[1:], is_off.__name__):
+        for name in (*__name__.split(".")[1:], function.__name__):
             source = AttrSource(source, name)
         install_guard(CallFunctionNoArgsSource(source).make_guard(GuardBuilder.EQUALS_MATCH))
 

@@ -215,7 +215,7 @@ def _require_nothing_more_saved(graph: Graph, editor: Editor, chain: set[Node], 
 
 def _rounds(graph: Graph, node: Node) -> bool:
     """Say whether `node` rounds a new value to 16 bits."""
-    if calls.name_of(node) in (*calls.VIEWS, "contiguous") or graph.origin(node) is not node:
+    if calls.name_of(node) in (*calls.VIEWS, "contiguous", "cat") or graph.origin(node) is not node:
         return False
     return getattr(example(node), "dtype", None) in (torch.float16, torch.bfloat16)
 

@@ -42,6 +42,10 @@ def _linear(input: Shape, weight: Shape, *others: Any, out_shape: Any) -> int:
     return 2 * math.prod(input[:-1]) * math.prod(weight)
 
 
+def _split_linear(input: Shape, rest: Shape, weight: Shape, *others: Any, out_shape: Any) -> int:
+    return _linear(input, weight, out_shape=out_shape)
+
+
 def register() -> None:
     when_imported("torch.utils.flop_counter", _register)
 
@@ -55,3 +59,4 @@ def _register() -> None:
     register_flop_formula(tuned._flash_attn_backward)(_attention_backward)
     register_flop_formula(tuned._matmul_infer)(_matmul)
     register_flop_formula([tuned._linear_infer, tuned._linear_train])(_linear)
+    register_flop_formula(tuned._split_linear)(_split_linear)

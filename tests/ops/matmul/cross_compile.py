@@ -6,6 +6,7 @@ python -m tests.ops.matmul.cross_compile sm90 gfx942:0,2
 import json
 import re
 import sys
+from dataclasses import replace
 
 import torch
 
@@ -58,4 +59,6 @@ if __name__ == "__main__":
         rows = served(name)
         for config, task in [rows[int(number)] for number in numbers.split(",")] if numbers else rows:
             kernels += inspect(task, config)
+            if config.implementation == "hopper" and task.key()["fused"]:
+                kernels += inspect(replace(task, problem=replace(task.problem, seam=64)), config)
     print(json.dumps(kernels, indent=1))

@@ -8,12 +8,22 @@ from torch.fx import Node
 
 from torch_tunedops.compiler.editing import Offer
 from torch_tunedops.compiler.graph import Graph
-from torch_tunedops.compiler.rewrites import attention, group_norm, layer_norm, linear, rejoin, rms_norm, rope
+from torch_tunedops.compiler.rewrites import (
+    attention,
+    group_norm,
+    layer_norm,
+    linear,
+    rejoin,
+    rms_norm,
+    rope,
+    split_linear,
+)
 
 Propose = Callable[[Graph, Node], Iterator[Offer]]
 
 REWRITES: dict[str, Propose] = {
     "rejoin": rejoin.propose,
+    "split_linear": split_linear.propose,
     "attention": attention.propose,
     "rope": rope.propose,
     "rms_norm": rms_norm.propose,

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -43,9 +44,14 @@ class Epilogue:
         """The op's own gated units activate the second half, with the exact GELU or SiLU."""
         return self.activated_half is not None and (self.activated_half == 0 or self.activation not in _GATED)
 
+    def arguments(self, editor: Editor) -> dict[str, Any]:
+        """Return what the op takes after the bias, if one call will do."""
+        activation = self.activation if self.activated_half is None else _GATED[str(self.activation)]
+        return dict(activation=activation, gate=self.gate, residual=editor.with_rows(self.residual))
+
 
 def propose(graph: Graph, node: Node) -> Iterator[Offer]:
-    call = _read_linear(node)
+    call = read_linear(node)
     if call is None:
         return
     found = epilogues(graph, node)
@@ -53,18 +59,18 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
         yield chains.why_alone(graph, node)
     for epilogue in reversed(found[1:]):
         end = chains.settled(graph, epilogue.last)
-        objection = _objection_to(graph, node, epilogue) or payoff.fuses_onward(graph, end)
+        objection = objection_to(graph, node, epilogue) or payoff.fuses_onward(graph, end)
         yield Proposal(str(epilogue), end, functools.partial(_build, call, epilogue), objection)
 
 
-def _read_linear(node: Node) -> SimpleNamespace | None:
+def read_linear(node: Node) -> SimpleNamespace | None:
     call = calls.read(node, "linear")
     if call is None or not is_float(node) or example(call.weight).dim() != 2:
         return None
     return call if call.bias is None or same_shape(example(call.bias).shape, example(node).shape[-1:]) else None
 
 
-def _objection_to(graph: Graph, node: Node, epilogue: Epilogue) -> str | None:
+def objection_to(graph: Graph, node: Node, epilogue: Epilogue) -> str | None:
     return (
         payoff.slow_product(node)
         or payoff.too_small(node, "activation" if epilogue.activation else "residual")
@@ -123,9 +129,7 @@ def _multiplied_and_added(graph: Graph, node: Node) -> tuple[Node, Node, Node] |
 def _build(call: SimpleNamespace, epilogue: Epilogue, editor: Editor) -> Node:
     op, activation = torch.ops.tuned.linear.default, epilogue.activation
     if not epilogue.takes_two_calls:
-        activation = activation if epilogue.activated_half is None else _GATED[str(activation)]
-        rest = dict(activation=activation, gate=epilogue.gate, residual=editor.with_rows(epilogue.residual))
-        return editor.call(op, call.input, call.weight, call.bias, **rest)
+        return editor.call(op, call.input, call.weight, call.bias, **epilogue.arguments(editor))
 
     def half(index: int) -> list[Node | None]:
         return [

@@ -49,6 +49,11 @@ def reference(
     return finish(F.linear(input, weight, bias), activation, gate, residual)
 
 
+def joined(input: torch.Tensor, rest: torch.Tensor | None) -> torch.Tensor:
+    """Concatenate along the features, in rows. `torch.cat` would keep a channels-last layout."""
+    return input if rest is None else torch.cat([input, rest], -1).contiguous()
+
+
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return torch.matmul(a, b).contiguous()
 
@@ -61,9 +66,10 @@ def linear(
     gate: torch.Tensor | None,
     residual: torch.Tensor | None,
     saves: bool = False,
+    rest: torch.Tensor | None = None,
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     """Work in place where that is possible. With `saves`, return the pre-activation too."""
-    x = F.linear(input, weight, bias)
+    x = F.linear(joined(input, rest), weight, bias)
     if saves:
         return finish(x, activation, gate, residual).contiguous(), x.contiguous()
     dtype = linear_dtype(x, residual)
@@ -89,8 +95,10 @@ def linear_with_lt_epilogue(
     gate: torch.Tensor | None,
     residual: torch.Tensor | None,
     saves: bool = False,
+    rest: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """cuBLASLt's GELU is the tanh form."""
+    input = joined(input, rest)
     x = torch._addmm_activation(bias, input.reshape(-1, input.shape[-1]), weight.t(), use_gelu=activation != "relu")
     return _scale_and_add(x.view(*input.shape[:-1], -1), gate, residual, linear_dtype(x, residual))
 

@@ -1,4 +1,4 @@
-"""`torch.ops.tuned.matmul` and `torch.ops.tuned.linear`."""
+"""`torch.ops.tuned.matmul`, `torch.ops.tuned.linear`, and the private forms of the latter."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 from torch_tunedops._trace import record
 from torch_tunedops.ops import fused, registry, transforms
 from torch_tunedops.ops.matmul import gradients, native, shapes, task
+from torch_tunedops.ops.matmul.problem import readable_apart
 from torch_tunedops.tuning.dispatch import Dispatcher
 
 matmul = Dispatcher("matmul", task.describe_matmul, native.matmul)
@@ -86,4 +87,19 @@ registry.define_opaque(
     " -> (Tensor, Tensor)",
     lambda *args: _run_linear(*args, True),
     lambda *args: (_allocate_linear(*args), args[0].new_empty(shapes.saved_shape(*args[:2]))),
+)
+
+
+def _run_split_linear(input: torch.Tensor, rest: torch.Tensor, weight: torch.Tensor, *others: Any) -> Any:
+    if weight.numel() and readable_apart(input, rest):
+        return _run_linear(input, weight, *others, False, rest)
+    return _run_linear(native.joined(input, rest), weight, *others)
+
+
+# `linear` of `cat([input, rest], -1)`, without gradients. Only the `torch.compile` backend calls it.
+registry.define_opaque(
+    "_split_linear(Tensor input, Tensor rest, Tensor weight, Tensor? bias, str? activation, Tensor? gate,"
+    " Tensor? residual) -> Tensor",
+    _run_split_linear,
+    lambda input, rest, *others: _allocate_linear(input, *others, rest),
 )

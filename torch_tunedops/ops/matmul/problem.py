@@ -12,8 +12,11 @@ import torch
 from torch_tunedops.tuning.calls import ALIGNMENT, Layout
 from torch_tunedops.tuning.contract import Unsupported, bucket
 
-A, B, BIAS, GATE, RESIDUAL, OUT, SAVED, PARTIAL = range(8)
+A, B, BIAS, GATE, RESIDUAL, OUT, SAVED, PARTIAL, REST = range(9)
 """The order of a launch's tensors."""
+
+SEAM_UNIT = 64
+"""A step along K never straddles a multiple of this."""
 
 GATED = {"geglu": "gelu", "swiglu": "silu"}
 """The activations that multiply the first half of the columns by a function of the second."""
@@ -74,6 +77,8 @@ class Problem:
     saves: bool = False
     """Whether the pre-activation is stored too, for a backward pass."""
     tf32: bool = False
+    seam: int = 0
+    """If not 0, `a` describes a concatenation that is not written out: of this many columns, and then the rest."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -107,6 +112,13 @@ class Problem:
         """Whether TMA descriptors can describe `a`, `b` and the output."""
         factors = ((self.a, self.m, self.k), (self.b, self.k, self.halves * self.n))
         return self.outer == 1 and self.out_aligned and all(describable(*factor) for factor in factors)
+
+
+def readable_apart(first: torch.Tensor, rest: torch.Tensor) -> bool:
+    """Say whether a `Problem` can describe the concatenation of these two by its `seam`."""
+    if first.shape[-1] % SEAM_UNIT or rest.shape[-1] * rest.element_size() % ALIGNMENT:
+        return False
+    return all(x.numel() and x.is_contiguous() and not x.data_ptr() % ALIGNMENT for x in (first, rest))
 
 
 def fine(size: int) -> int:

@@ -33,14 +33,17 @@ def linear_shape(
     activation: str | None,
     gate: torch.Tensor | None,
     residual: torch.Tensor | None,
+    rest: torch.Tensor | None = None,
 ) -> tuple[int, ...]:
+    """`rest` holds further features, which follow those of `input`."""
     activations.require_known(activation, ACTIVATIONS)
     _check_factors(input=input, weight=weight)
     check_devices(input=input, bias=bias, gate=gate, residual=residual)
     if weight.dim() > 2:
         raise RuntimeError(f"weight must have 1 or 2 dims, but has shape {tuple(weight.shape)}")
-    if known(input.shape[-1] != weight.shape[-1]):
-        shapes = f"input of shape {tuple(input.shape)} and weight of shape {tuple(weight.shape)}"
+    whole = tuple(input.shape) if rest is None else joined_shape(input, rest)
+    if known(whole[-1] != weight.shape[-1]):
+        shapes = f"input of shape {whole} and weight of shape {tuple(weight.shape)}"
         raise RuntimeError(f"{shapes} must agree in their last dim")
     if bias is not None and bias.dtype != input.dtype:
         raise RuntimeError(f"bias must have the dtype of input, {input.dtype}, but is {bias.dtype}")
@@ -54,6 +57,14 @@ def linear_shape(
         check_floating(input=input, gate=gate, residual=residual)
     check_expands(shape, gate=gate, residual=residual)
     return shape
+
+
+def joined_shape(input: torch.Tensor, rest: torch.Tensor) -> tuple[int, ...]:
+    _check_factors(input=input, rest=rest)
+    if input.dim() != rest.dim() or any(known(a != b) for a, b in zip(input.shape[:-1], rest.shape, strict=False)):
+        shapes = f"input of shape {tuple(input.shape)} and rest of shape {tuple(rest.shape)}"
+        raise RuntimeError(f"{shapes} must agree in all but their last dim")
+    return (*input.shape[:-1], input.shape[-1] + rest.shape[-1])
 
 
 def linear_dtype(input: torch.Tensor, residual: torch.Tensor | None) -> torch.dtype:

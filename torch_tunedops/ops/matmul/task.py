@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
@@ -15,9 +15,10 @@ from torch_tunedops.ops.matmul import native, shapes
 from torch_tunedops.ops.matmul.hopper import plan as hopper
 from torch_tunedops.ops.matmul.portable import plan as portable
 from torch_tunedops.ops.matmul.portable import space as portable_space
-from torch_tunedops.ops.matmul.problem import Problem, coarse, fine, reduce_call
+from torch_tunedops.ops.matmul.problem import Problem, coarse, fine, readable_apart, reduce_call
 from torch_tunedops.ops.matmul.thin import plan as thin
 from torch_tunedops.ops.matmul.trial import MatmulTrial
+from torch_tunedops.ops.vector.shapes import dense
 from torch_tunedops.tuning.calls import Layout
 from torch_tunedops.tuning.contract import NATIVE, Config, Key, Runner, Unsupported, bucket
 from torch_tunedops.tuning.launch import Launch
@@ -64,17 +65,23 @@ def linear_task(
     gate: torch.Tensor | None,
     residual: torch.Tensor | None,
     saves: bool = False,
+    rest: torch.Tensor | None = None,
 ) -> MatmulTask:
-    """Likewise."""
-    shape = shapes.linear_shape(input, weight, bias, activation, gate, residual)
+    """Likewise. `rest` holds further features, which follow those of `input`."""
+    shape = shapes.linear_shape(input, weight, bias, activation, gate, residual, rest)
     _require_covered(arch, input, weight, bias, gate, residual)
     if weight.dim() != 2 or (bias is not None and bias.dim() > 1):
         raise Unsupported("the kernels take a weight of two dims and a bias of one")
     biased, gated, added = (None if x is None else Layout.of(x) for x in (bias, gate, residual))
     left, right = _as_matrix(input), _transposed(Layout.of(weight))
+    if rest is not None:
+        if not readable_apart(input, rest):
+            raise Unsupported("the kernels cannot read the two parts of this input where they are")
+        left = dense((*left.shape[:-1], weight.shape[1]), input.dtype)
     dtype, tf32 = shapes.linear_dtype(input, residual), _tf32(arch, input)
     problem = reduce_call((1, *shape), left, right, dtype, biased, gated, added, activation, bool(saves), tf32)
-    return MatmulTask(problem, arch, device, shape, is_linear=True)
+    seam = 0 if rest is None else input.shape[-1]
+    return MatmulTask(replace(problem, seam=seam), arch, device, shape, is_linear=True)
 
 
 def _require_covered(arch: Arch, *tensors: torch.Tensor | None) -> None:
@@ -112,13 +119,13 @@ class MatmulTask:
             "kind": "fp32" if p.dtype == torch.float32 else "default",
             "dtype": tasks.dtype_name(p.dtype),
             "tf32": p.tf32,
-            "layout": f"{p.a},{p.b}",
+            "layout": f"{p.a}+{p.a},{p.b}" if p.seam else f"{p.a},{p.b}",
             "aligned": p.a.aligned and p.b.aligned and p.out_aligned,
             "descriptors": portable.has_descriptors(p, self.arch),
             "kernels": "+".join(self._kernels()),
             "activation": p.activation or "none",
             **{name: f"{tasks.dtype_name(x.dtype)}:{x}" if x else "none" for name, x in terms.items()},
-            "fused": bool(p.activation or p.gate or p.residual),
+            "fused": bool(p.activation or p.gate or p.residual or p.seam),
             "saves": p.saves,
             "slices": bucket(p.slices),
             "m": coarse(p.m),
@@ -180,15 +187,25 @@ class MatmulTask:
         sums = IMPLEMENTATIONS[config.implementation].partial_sums(p, self.arch, config.as_dict())
         saved_shape = (*shape[:-1], p.halves * p.n) if p.saves else None
         dtype, out_dtype = p.dtype, p.out_dtype
+        joins = bool(p.seam) and config.implementation != hopper.NAME
 
         def run(
-            a: Any, b: Any, bias: Any = None, _: Any = None, gate: Any = None, residual: Any = None, *__: Any
+            a: Any,
+            b: Any,
+            bias: Any = None,
+            _activation: Any = None,
+            gate: Any = None,
+            residual: Any = None,
+            _saves: Any = None,
+            rest: Any = None,
         ) -> Any:
+            if joins:
+                a = native.joined(a, rest)
             out = empty(shape, dtype=out_dtype, device=device)
             saved = empty(saved_shape, dtype=dtype, device=device) if saved_shape else None
             partial = empty(sums, dtype=torch.float32, device=device) if sums else None
             for launch in launches:
-                launch(a, b, bias, gate, residual, out, saved, partial)
+                launch(a, b, bias, gate, residual, out, saved, partial, rest)
             return out if saved is None else (out, saved)
 
         return run

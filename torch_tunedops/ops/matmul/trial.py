@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torch_tunedops.ops.matmul import native
-from torch_tunedops.ops.matmul.problem import Operand, Problem
+from torch_tunedops.ops.matmul.problem import SEAM_UNIT, Operand, Problem
 from torch_tunedops.tuning.contract import NATIVE, Config, Resources, WrongAnswer
 from torch_tunedops.tuning.resources import resources
 
@@ -99,10 +99,14 @@ class _StandIn:
         strided: dict[str, Any] = {
             name: _restrided(getattr(p, name), x) for name, x in operands.items() if x is not None
         }
-        self.task = replace(task, problem=replace(p, **strided), out_shape=(p.outer, p.batch, p.m, p.n))
+        seam = real.seam and max(real.seam * p.k // real.k // SEAM_UNIT, 1) * SEAM_UNIT
+        self.task = replace(task, problem=replace(p, seam=seam, **strided), out_shape=(p.outer, p.batch, p.m, p.n))
         if task.is_linear:
             vector = None if bias is None else bias[0, 0, 0]
             self.args: tuple[Any, ...] = (a, b[0, 0].t(), vector, p.activation, gate, residual, p.saves)
+            if seam:
+                first, rest = (x.clone(memory_format=torch.contiguous_format) for x in a.tensor_split([seam], -1))
+                self.args = (first, *self.args[1:], rest)
         else:
             self.args = (a if p.a.batch or p.a.outer else a[0, 0], b if p.b.batch or p.b.outer else b[0, 0])
 

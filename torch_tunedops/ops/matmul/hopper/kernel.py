@@ -144,6 +144,7 @@ def _consume(
 @gluon.jit
 def tuned_matmul_hopper(
     a: gl.tensor,
+    rest: gl.tensor,
     b: gl.tensor,
     half_b: gl.tensor,
     out: gl.tensor,
@@ -158,6 +159,7 @@ def tuned_matmul_hopper(
     batch: gl.tensor,
     m: gl.tensor,
     n: gl.tensor,
+    seam: gl.tensor,
     walk: gl.tuple,
     work: gl.tuple,
     ACTIVATION: gl.constexpr,
@@ -168,7 +170,11 @@ def tuned_matmul_hopper(
     A_TRANSPOSED: gl.constexpr,
     B_TRANSPOSED: gl.constexpr,
 ) -> None:
-    """`batched` is 1 or 0 for each of `a`, `b` and the residual: whether it moves with the batch."""
+    """`batched` is 1 or 0 for each of `a`, `b` and the residual: whether it moves with the batch.
+
+    If there is a `rest`, it holds the left factor's columns from `seam` on, and `a` only those before.
+    """
+    beyond = () if rest is None else (rest, seam)
     factors = (a, b) if half_b is None else (a, b, half_b)
     ring = pipeline.allocate(a, STAGES * GROUPS), pipeline.allocate(b, STAGES), warpgroups.arrival_barriers(STAGES, 1)
     terms = (
@@ -188,7 +194,7 @@ def tuned_matmul_hopper(
         gl.warp_specialize(
             [
                 (_consume, (shared, 0, COLUMNS, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED)),
-                (pipeline.produce, (factors, ring, batched, walk, work, WIDTH, A_TRANSPOSED, B_TRANSPOSED)),
+                (pipeline.produce, (factors, beyond, ring, batched, walk, work, WIDTH, A_TRANSPOSED, B_TRANSPOSED)),
             ],
             [1],
             [40],
@@ -198,7 +204,7 @@ def tuned_matmul_hopper(
             [
                 (_consume, (shared, 0, COLUMNS, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED)),
                 (_consume, (shared, 1, COLUMNS, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED)),
-                (pipeline.produce, (factors, ring, batched, walk, work, WIDTH, A_TRANSPOSED, B_TRANSPOSED)),
+                (pipeline.produce, (factors, beyond, ring, batched, walk, work, WIDTH, A_TRANSPOSED, B_TRANSPOSED)),
             ],
             [4, 1],
             [232, 40],

@@ -3,6 +3,8 @@
 `work` is the number of whole tiles, the number of pieces of tiles that follow them, and the steps along K. When the
 last wave would leave half of the GPU idle, its tiles are cut into a left and a right half, or else split along K. In
 that case `work` also has the parts in a tile, and the steps in a part.
+
+`beyond` is empty, or holds a second descriptor for the left factor and the depth from which that serves.
 """
 
 from triton.experimental import gluon
@@ -53,6 +55,7 @@ def place(tile: gl.tensor, side: gl.tensor, walk: gl.tuple, HEIGHT: gl.constexpr
 @gluon.jit
 def _load_tile(
     a: gl.tensor,
+    beyond: gl.tuple,
     b: gl.tensor,
     ring: gl.tuple,
     slot: gl.tensor,
@@ -75,7 +78,12 @@ def _load_tile(
         for group in gl.static_range(GROUPS):
             row = at[1] + group * ROWS
             corner = [a_number, 0, depth, row] if A_TRANSPOSED else [a_number, 0, row, depth]
-            tma_load(a, corner, arrived, a_smem.index(slot * GROUPS + group))
+            buffer = a_smem.index(slot * GROUPS + group)
+            if len(beyond):
+                tma_load(a, corner, arrived, buffer, depth < beyond[1])
+                tma_load(beyond[0], [a_number, 0, row, depth - beyond[1]], arrived, buffer, depth >= beyond[1])
+            else:
+                tma_load(a, corner, arrived, buffer)
         slot = warpgroups.advance((slot, slot), full.shape[0])[0]
     return slot
 
@@ -83,6 +91,7 @@ def _load_tile(
 @gluon.jit
 def produce(
     factors: gl.tuple,
+    beyond: gl.tuple,
     ring: gl.tuple,
     batched: gl.tuple,
     walk: gl.tuple,
@@ -91,21 +100,21 @@ def produce(
     A_TRANSPOSED: gl.constexpr,
     B_TRANSPOSED: gl.constexpr,
 ) -> None:
-    tiles, pieces, steps = work[0], work[1], work[2]
+    a, tiles, pieces, steps = factors[0], work[0], work[1], work[2]
     STAGES: gl.constexpr = ring[2].shape[0]
     GROUPS: gl.constexpr = ring[0].shape[0] // STAGES
     slot, program = gl.to_tensor(0), gl.program_id(0)
     for tile in range(program, tiles, gl.num_programs(0)):
         at = place(tile, 0, walk, GROUPS * ROWS, WIDTH)
-        slot = _load_tile(factors[0], factors[1], ring, slot, at, batched, 0, steps, A_TRANSPOSED, B_TRANSPOSED)
+        slot = _load_tile(a, beyond, factors[1], ring, slot, at, batched, 0, steps, A_TRANSPOSED, B_TRANSPOSED)
     if len(factors) == 3:
         if program < pieces:
             at = place(tiles + program // 2, program % 2, walk, GROUPS * ROWS, WIDTH)
-            _load_tile(factors[0], factors[2], ring, slot, at, batched, 0, steps, A_TRANSPOSED, B_TRANSPOSED)
+            _load_tile(a, beyond, factors[2], ring, slot, at, batched, 0, steps, A_TRANSPOSED, B_TRANSPOSED)
     if len(work) == 5:
         if program < pieces:
             at, first = place(tiles + program // work[3], 0, walk, GROUPS * ROWS, WIDTH), program % work[3] * work[4]
-            _load_tile(factors[0], factors[1], ring, slot, at, batched, first, work[4], A_TRANSPOSED, B_TRANSPOSED)
+            _load_tile(a, beyond, factors[1], ring, slot, at, batched, first, work[4], A_TRANSPOSED, B_TRANSPOSED)
 
     # Leave no barrier half full.
     for i in gl.static_range(STAGES):

@@ -14,7 +14,7 @@ from torch_tunedops.arch import Arch
 from torch_tunedops.ops import launching
 from torch_tunedops.ops.matmul import arguments, tiles
 from torch_tunedops.ops.matmul.hopper.last_wave import MOST_PARTS, STRIP, tuned_matmul_last_wave
-from torch_tunedops.ops.matmul.problem import PARTIAL, RESIDUAL, A, B, Problem, describable
+from torch_tunedops.ops.matmul.problem import PARTIAL, RESIDUAL, REST, A, B, Problem, describable
 from torch_tunedops.tuning.launch import Descriptor, Launch, Pointer, Scalar
 
 NAME = "hopper"
@@ -145,7 +145,8 @@ def launches(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> list[L
 
     subtile = (_ROWS, width // o["subtiles"])
     descriptors = {
-        "a": arguments.by_descriptor(p, A, p.a, (p.m, p.k), (_ROWS, _DEPTH)),
+        "a": _part(p, A, p.seam) if p.seam else arguments.by_descriptor(p, A, p.a, (p.m, p.k), (_ROWS, _DEPTH)),
+        "rest": _part(p, REST, p.k - p.seam) if p.seam else None,
         "b": _halves_of_b(p, width),
         "half_b": _halves_of_b(p, width // 2) if o["last_wave"] == "halved" else None,
         "out": arguments.out_by_descriptor(p, subtile),
@@ -166,6 +167,7 @@ def launches(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> list[L
     values = shared | {name: x and swizzled(x) for name, x in descriptors.items()}
     values |= {
         "batched": Scalar(tuple(int(bool(x and x.batch)) for x in (p.a, p.b, p.residual))),
+        "seam": Scalar(p.seam) if p.seam else None,
         "GROUPS": o["rows"] // _ROWS,
         "STAGES": _stages(p, arch, o),
         "A_TRANSPOSED": p.a.transposed,
@@ -180,6 +182,12 @@ def launches(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> list[L
             launching.early(arch, tuned_matmul_last_wave, strips, shared | {"ROWS": o["rows"]}, {"num_warps": 4})
         )
     return found
+
+
+def _part(p: Problem, tensor: int, width: int) -> Descriptor:
+    """Describe one of the two contiguous tensors that make up `a`."""
+    dense = p.a._replace(batch=p.a.batch and p.m * width, row=width)
+    return arguments.by_descriptor(p, tensor, dense, (p.m, width), (_ROWS, _DEPTH))
 
 
 def _halves_of_b(p: Problem, width: int) -> Descriptor:
