@@ -13,7 +13,7 @@ from torch._inductor.utils import fresh_cache
 from torch.utils.checkpoint import checkpoint
 
 import torch_tunedops as tt
-from tests.compiler.harness import applied, tensors
+from tests.compiler.harness import applied, assert_close, tensors
 from tests.integrations.tiny_models import randomised
 from torch_tunedops.compiler import backend
 
@@ -33,6 +33,10 @@ class Block(torch.nn.Module):
         heads = (value * F.gelu(gate)).unflatten(-1, (2, 16)).transpose(1, 2)
         mixed = F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(2)
         return x + g * (self.drop(self.down(mixed)) / self.rescale)
+
+
+def activated(x, w):
+    return F.gelu(F.linear(x, w))
 
 
 @pytest.fixture(autouse=True)
@@ -147,6 +151,31 @@ def test_the_off_switch_works_before_and_after_compiling(block, args):
     assert all(call.implementation == "native" for call in calls)
 
 
+@pytest.mark.parametrize(("mode", "graphs"), [("default", 1), ("reduce-overhead", 4)])
+def test_each_precision_and_the_off_switch_have_cuda_graphs_of_their_own(mode, graphs, block, args, monkeypatch):
+    served = []
+
+    def compile_fx(module, *_, **__):
+        return lambda *inputs: served.append(module) or module.forward(*inputs)
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
+    compiled = tuned(block, mode=mode)
+    for values in 2 * [{"attention_precision": "fp8"}, {}, {"attention_precision": "int8"}, {"native": "always"}]:
+        with tt.settings(**values):
+            compiled(*args)
+    assert len(set(served)) == graphs and served[:4] == served[4:]
+
+
+def test_a_concatenation_is_split_through_inductor(device):
+    def joined(x, y, w):
+        return F.linear(torch.cat([x.sin(), y.t()], -1), w)
+
+    args = tensors(device, (5, 64), (8, 5), (16, 72), dtype=torch.float16)
+    with tt.rewrites() as decisions, tt.settings(native="never"), tt.trace() as calls:
+        assert_close(tuned(joined)(*args), joined(*args), HALF)
+    assert applied(decisions) == ["cat + linear"] and [call.op for call in calls] == ["linear"]
+
+
 def test_compile_caches_serve_only_the_same_source_and_choices(block, args, monkeypatch):
     def hits(**options):
         torch.compiler.reset()
@@ -184,6 +213,44 @@ def test_training_under_autocast_and_checkpointing(device):
         assert (ours - exact).norm() <= 2 * (theirs - exact).norm() + HALF * exact.norm()
 
 
+def test_a_compiled_block_trains_inside_a_checkpoint_and_its_shift_may_be_updated(device):
+    def block(x, h, w):
+        return F.gelu(F.linear(F.layer_norm(x, (32,)) + h, w))
+
+    leaves = [tensor.requires_grad_() for tensor in tensors(device, (5, 32), (5, 32), (32, 32))]
+
+    def gradients(function):
+        x, h, w = leaves
+        h = checkpoint(function, x, h, w, use_reentrant=False) * 2
+        h += function(x, h, w)
+        return torch.autograd.grad(h.square().sum(), leaves)
+
+    with tt.rewrites() as decisions:
+        got = gradients(tuned(block))
+    assert applied(decisions) == ["layer_norm + shift", "linear + gelu"]
+    for ours, theirs in zip(got, gradients(block), strict=True):
+        assert_close(ours, theirs, torch.finfo(torch.float32).eps)
+
+
+@pytest.mark.parametrize("way", ["option", "config"])  # The environment variable sets the config as torch is imported.
+def test_emulate_precision_casts_keeps_pytorchs_rounding(way, block, args, monkeypatch):
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda module, *_, **__: module.forward)
+    setting = {"emulate_precision_casts": True}
+    with torch._inductor.config.patch(setting if way == "config" else {}), tt.rewrites() as decisions:
+        tuned(block, **(setting if way == "option" else {}))(*args)
+    assert applied(decisions) == ["layer_norm", "attention"]
+
+
+def test_a_function_compiles_ahead_of_time(device, tmp_path):
+    args = tuple(tensors(device, (5, 32), (32, 32)))
+    with torch._dynamo.config.patch(enable_aot_compile=True), tt.settings(native="never"):
+        tuned(activated).aot_compile((args, {})).save_compiled_function(str(tmp_path / "saved"))
+        with (tmp_path / "saved").open("rb") as file, tt.trace() as calls:
+            got = torch.compiler.load_compiled_function(file)(*args)
+    assert [call.op for call in calls] == ["linear"]
+    assert_close(got, activated(*args), torch.finfo(torch.float32).eps)
+
+
 def test_repeated_blocks_share_one_graph(args, device):
     class Stack(diffusers.ModelMixin):
         _repeated_blocks = ("Block",)
@@ -212,4 +279,22 @@ def test_cuda_graphs_replay_our_kernels_on_new_inputs(tune, block, args):
             with tt.trace() as calls:
                 assert_accurate(compiled(x, args[1]), block, (x, args[1]))
             assert [call.op for call in calls] == (OPS if step < 2 else [])
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.gpu
+def test_an_exact_call_never_replays_a_capture_in_8_bits(device):
+    def attention(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v)
+
+    args = tensors(device, *[(1, 24, 8192, 128)] * 3, dtype=torch.bfloat16)
+    compiled, wanted = tuned(attention, mode="reduce-overhead"), {}
+    for precision in ("fp8", "exact"):
+        with tt.settings(attention_precision=precision, tune="quick"):
+            wanted[precision] = torch.ops.tuned.flash_attn(*args)
+    if torch.equal(*wanted.values()):
+        pytest.skip("8 bits do not win on this GPU")
+    for precision in 3 * ["fp8"] + 3 * ["exact"] + ["fp8", "exact"]:
+        with tt.settings(attention_precision=precision, tune="quick"), torch.no_grad():
+            assert torch.equal(compiled(*args), wanted[precision]), precision
     assert not counters["inductor"]["cudagraph_skips"]

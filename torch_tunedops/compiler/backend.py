@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._functorch import config as functorch_config
 from torch._inductor import config as inductor_config
 
 from torch_tunedops import _settings
@@ -41,22 +42,27 @@ class _Backend:
             raise TypeError(f"force_rewrites must be True or False, but is {force!r}")
         # `torch.compile` refuses `mode` beside `options`, so the mode can be an option too.
         inductor = torch._TorchCompileInductorWrapper(rest.pop("mode", mode), rest, None, **others)
+        # Our ops obey the settings as they run. But a replay calls no op, and a graph compiled while off has none.
         if inductor.config.get("triton.cudagraphs", inductor_config.triton.cudagraphs):
             self._with_cudagraphs = inductor
+            _guard_on(captured_settings)
+        elif is_off():
+            _guard_on(is_off)
 
         if is_off():
-            _recompile_once_on()
             found = [
                 decisions.Decision(name, False, 'the setting native is "always"', "everywhere") for name in REWRITES
             ]
         else:
-            found = rewrite(module, force=force, skip=skip)
+            with inductor_config.patch(inductor.config):  # Another option may imply this one.
+                keep_rounding = inductor_config.emulate_precision_casts
+            found = rewrite(module, force=force, skip=skip, keep_rounding=keep_rounding)
         # The rewritten graph is in those keys already. What our ops expand to, forward and backward, is not.
         keys = inductor.config.get(_CACHE_KEYS, getattr(inductor_config, _CACHE_KEYS))
         inductor.config[_CACHE_KEYS] = {**keys, __name__: source_digest()}
         compiled: Callable[..., Any] = inductor(module, inputs)
         decisions.publish(found)  # Not sooner: Inductor may make Dynamo trace the frame again.
-        return compiled
+        return _serializable(compiled)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""
@@ -79,18 +85,32 @@ def _skipped(names: Any) -> frozenset[str]:
     return frozenset(names)
 
 
+def _serializable(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a graph for `.aot_compile()`, which in torch 2.11 does so only for PyTorch's own backends."""
+    from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
+
+    ahead_of_time = functorch_config.force_autograd_cache and getattr(compiled, "serialize", None) is not None
+    return BundledAOTAutogradSerializableCallable(compiled) if ahead_of_time else compiled
+
+
 def is_off() -> bool:
     return _settings.current().native == "always"
 
 
-def _recompile_once_on() -> None:
-    """A graph with our ops obeys the off switch as it runs. One that was compiled without them needs a guard."""
+def captured_settings() -> tuple[bool, str]:
+    """Return the settings that a replay of a CUDA graph must share with its capture."""
+    now = _settings.current()
+    return now.native == "always", now.attention_precision
+
+
+def _guard_on(function: Callable[[], object]) -> None:
+    """Compile the frame again whenever `function`, which is one of this module's, returns something new."""
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, ImportSource
 
     if torch._guards.TracingContext.try_get() is not None:
         source: Any = ImportSource("torch_tunedops")
-        for name in (*__name__.split(".")[1:], is_off.__name__):
+        for name in (*__name__.split(".")[1:], function.__name__):
             source = AttrSource(source, name)
         install_guard(CallFunctionNoArgsSource(source).make_guard(GuardBuilder.EQUALS_MATCH))
 

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -42,6 +43,11 @@ class Epilogue:
     def takes_two_calls(self) -> bool:
         """The op's own gated units activate the second half, with the exact GELU or SiLU."""
         return self.activated_half is not None and (self.activated_half == 0 or self.activation not in _GATED)
+
+    def arguments(self, editor: Editor) -> dict[str, Any]:
+        """Return what the op takes after the bias, if one call will do."""
+        activation = self.activation if self.activated_half is None else _GATED[str(self.activation)]
+        return dict(activation=activation, gate=self.gate, residual=editor.with_rows(self.residual))
 
 
 def propose(graph: Graph, node: Node) -> Iterator[Offer]:
@@ -123,9 +129,7 @@ def _multiplied_and_added(graph: Graph, node: Node) -> tuple[Node, Node, Node] |
 def _build(call: SimpleNamespace, epilogue: Epilogue, editor: Editor) -> Node:
     op, activation = torch.ops.tuned.linear.default, epilogue.activation
     if not epilogue.takes_two_calls:
-        activation = activation if epilogue.activated_half is None else _GATED[str(activation)]
-        rest = dict(activation=activation, gate=epilogue.gate, residual=editor.with_rows(epilogue.residual))
-        return editor.call(op, call.input, call.weight, call.bias, **rest)
+        return editor.call(op, call.input, call.weight, call.bias, **epilogue.arguments(editor))
 
     def half(index: int) -> list[Node | None]:
         return [

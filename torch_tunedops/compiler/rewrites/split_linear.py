@@ -1,4 +1,4 @@
-"""A linear of concatenated features becomes one `linear` for each part, each adding to the one before.
+"""A linear of two concatenated tensors reads each where it is, and sums over both in one accumulator.
 
 The concatenation is then never written, and an activation that feeds it can be fused with its own linear.
 """
@@ -18,8 +18,10 @@ from torch_tunedops.compiler.graph import Graph
 from torch_tunedops.compiler.rewrites.linear import Epilogue, epilogues, objection_to, read_linear
 from torch_tunedops.compiler.values import example, is_last_dim
 from torch_tunedops.ops.checks import estimate
+from torch_tunedops.ops.matmul.problem import SEAM_UNIT
+from torch_tunedops.ops.tasks import FLOATS
 
-_NARROWEST_PART = 1024  # Below this, passing the sum on costs more than the copy that it saves.
+_NARROWEST_PART = 1024  # No narrower one has been timed.
 
 
 def propose(graph: Graph, node: Node) -> Iterator[Offer]:
@@ -27,35 +29,37 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
     joined = call and calls.read(call.input, "cat")
     if not (call and joined) or not calls.is_pair(joined.tensors) or not is_last_dim(joined.dim, node):
         return
-    parts = [example(part) for part in joined.tensors]
-    if any(x.dim() != example(node).dim() or x.dtype != example(call.input).dtype for x in parts):
+    parts, dtype = [example(part) for part in joined.tensors], example(node).dtype
+    if dtype not in FLOATS or any(
+        x.dim() != example(node).dim() or x.dtype != example(call.input).dtype for x in parts
+    ):
         return
-    widths = [x.shape[-1] for x in parts]
     found = epilogues(graph, node)
     if graph.sole_reader(call.input) is not node:
         yield "the concatenation is read elsewhere too"
-    elif found[-1].activation:
-        yield "an activation needs the whole sum"
+    elif any(example(epilogue.last).requires_grad for epilogue in found):
+        yield "gradients are recorded, and the op has none"
+    elif found[-1].takes_two_calls:
+        yield "its gated unit takes two calls"
     else:
         for epilogue in reversed(found):
-            objection = objection_to(graph, node, epilogue) or _objection(node, widths)
-            build = functools.partial(_build, call, list(joined.tensors), epilogue)
+            objection = objection_to(graph, node, epilogue) or _objection(*(estimate(x.shape[-1]) for x in parts))
+            build = functools.partial(_build, call, list(joined.tensors), dtype, epilogue)
             yield Proposal(f"cat + {epilogue}", chains.settled(graph, epilogue.last), build, objection)
 
 
-def _objection(node: Node, widths: list[int]) -> str | None:
-    if example(node).requires_grad:
-        return "in training each part would keep a product of its own"
-    if any(estimate(width) < _NARROWEST_PART or estimate(width) % 8 for width in widths):
+def _objection(first: int, rest: int) -> str | None:
+    if min(first, rest) < _NARROWEST_PART or first % SEAM_UNIT or rest % 8:
         return "a part is narrow or unaligned"
     return None
 
 
-def _build(call: SimpleNamespace, parts: list[Node], epilogue: Epilogue, editor: Editor) -> Node:
-    op = torch.ops.tuned.linear.default
-    first, second = (editor.size(part, -1) for part in parts)
-    weights = editor.call("narrow", call.weight, 1, 0, first), editor.call("narrow", call.weight, 1, first, second)
-    total = editor.call(
-        op, parts[0], weights[0], call.bias, gate=epilogue.gate, residual=editor.with_rows(epilogue.residual)
-    )
-    return editor.call(op, parts[1], weights[1], gate=epilogue.gate, residual=total)
+def _build(call: SimpleNamespace, parts: list[Node], dtype: torch.dtype, epilogue: Epilogue, editor: Editor) -> Node:
+    def cast(x: Node) -> Node:
+        """Autocast leaves a private op's arguments alone."""
+        return x if example(x).dtype == dtype else editor.call("to", x, dtype)
+
+    inputs = (x if example(x).is_contiguous() else editor.call("contiguous", x) for x in map(cast, parts))
+    factors = *inputs, cast(call.weight)
+    others = call.bias and cast(call.bias), *epilogue.arguments(editor).values()
+    return editor.call(torch.ops.tuned._split_linear.default, *factors, *others)
