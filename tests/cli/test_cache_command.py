@@ -72,11 +72,14 @@ def test_list_shows_each_gain_and_whose_it_is(tunedops):
         ({"torch": f"{torch.__version__}.other"}, ["torch"], "other torch"),
         ({"triton": "0.1"}, ["triton"], "other Triton (0.1)"),
         ({"fingerprint": "old"}, ["code"], "outdated"),
+        ({"conditions": ()}, ["code"], "outdated"),
     ],
 )
 def test_an_entry_that_cannot_serve_here_is_imported_and_marked(tunedops, tmp_path, device, change, differs, status):
     task = registry.task_for(workloads.load("flux")[0], torch.device(device))
-    identity = replace(cache.Identity.of("flash_attn", task), **change)
+    identity = replace(
+        cache.Identity.of("flash_attn", task, registry.dispatcher_for("flash_attn").conditions), **change
+    )
     out = tunedops("cache", "import", save(tmp_path / "w.json", transfer.encode([(identity, SAMPLE_ENTRY)]))).out
     assert ("will not serve here" in out) == bool(differs)
     assert status in tunedops("cache", "list").out

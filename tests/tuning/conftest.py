@@ -4,7 +4,6 @@ import multiprocessing
 import pytest
 
 from tests.tuning.fake_op import FakeOp, FakeStopwatch
-from torch_tunedops._settings import settings
 from torch_tunedops.arch import detection, tables
 from torch_tunedops.tuning import exclusion, timing
 
@@ -23,8 +22,9 @@ def op(monkeypatch, tmp_path, cache_dir):
     monkeypatch.setattr(exclusion, "lock_folder", lambda: tmp_path)
     op = FakeOp()
     op.dispatcher.forget()
-    with settings(cache_dir=cache_dir, tune="quick", native="race"):
-        yield op
+    for name, value in {"CACHE_DIR": cache_dir, "TUNE": "quick", "NATIVE": "race"}.items():
+        monkeypatch.setenv(f"TUNEDOPS_{name}", str(value))  # Unlike a block, these reach a test's threads.
+    return op
 
 
 @pytest.fixture

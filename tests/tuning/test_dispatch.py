@@ -242,12 +242,13 @@ def test_what_fails_in_a_capture_is_tried_again_outside(op, monkeypatch):
     assert op.choice(7) == (B, "cache")
 
 
-def test_no_plan_is_kept_if_the_settings_changed_while_it_was_made(op):
-    with settings(attention_precision="exact", tune="off"):
-        op.hooks["describe"] = lambda: settings(attention_precision="int8")
+def test_no_plan_is_kept_if_the_settings_changed_while_it_was_made(op, monkeypatch):
+    with settings(tune="off"):
+        monkeypatch.setenv("TUNEDOPS_ATTENTION_PRECISION", "exact")
+        op.hooks["describe"] = lambda: monkeypatch.setenv("TUNEDOPS_ATTENTION_PRECISION", "int8")
         op()
         op.hooks.clear()
-        settings(attention_precision="exact")
+        monkeypatch.setenv("TUNEDOPS_ATTENTION_PRECISION", "exact")
         op()
         op()
     assert len(op.seen("describe")) == 2

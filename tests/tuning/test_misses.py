@@ -1,3 +1,4 @@
+import contextvars
 import os
 import signal
 import time
@@ -76,7 +77,8 @@ def test_processes_and_their_threads_lose_no_miss_and_repeat_none(op, file, fork
         with ranks.get_lock():
             own, ranks.value = 2 ** (5 + ranks.value), ranks.value + 1
         with ThreadPoolExecutor(4) as pool:
-            return {source for _, source in pool.map(op.choice, [2, own, 4, 8, 2, 16])}
+            futures = [pool.submit(contextvars.copy_context().run, op.choice, n) for n in (2, own, 4, 8, 2, 16)]
+            return {future.result()[1] for future in futures}
 
     assert answers(fork, 6, serve) == [{"default"}] * 6
     assert sorted(lengths(file)) == [2**power for power in range(1, 11)]

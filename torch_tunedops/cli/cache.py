@@ -54,7 +54,7 @@ def _list(args: argparse.Namespace) -> int:
 def _row(machine: Machine, identity: Identity, entry: Entry) -> list[str]:
     microseconds = common.winning_microseconds(entry)
     time = "" if microseconds is None else f"{microseconds:.1f}"
-    key = " ".join(f"{name}={value}" for name, value in identity.key)
+    key = " ".join(f"{name}={value}" for name, value in (*identity.key, *identity.conditions))
     cells = [identity.op, common.gain(entry), time, entry.tune, machine.status(identity), common.winner(entry), key]
     return [printable(cell) for cell in cells]
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 import triton
 
 from torch_tunedops.arch import detect, interpreting
-from torch_tunedops.ops import surveys
+from torch_tunedops.ops import registry, surveys
+from torch_tunedops.tuning import conditions
 from torch_tunedops.tuning.cache import Identity
-from torch_tunedops.tuning.contract import Unsupported
+from torch_tunedops.tuning.contract import Unsupported, Value
 
 
 def devices() -> list[torch.device]:
@@ -19,6 +22,11 @@ def devices() -> list[torch.device]:
     return [torch.device(accelerator.type, index) for index in range(torch.accelerator.device_count())]
 
 
+class _Conditions(NamedTuple):
+    switches: dict[str, Value]
+    libraries: dict[str, Value]
+
+
 class Machine:
     def __init__(self) -> None:
         archs = {detect(device): device for device in devices()}
@@ -26,12 +34,17 @@ class Machine:
         self._fingerprints: dict[tuple[str, torch.device], str | None] = {}
 
     def differences(self, identity: Identity) -> list[str]:
-        """Name what keeps an entry from serving here: any of "gpu", "torch", "triton" and "code"."""
+        """Name what keeps an entry from serving here: any of "gpu", "torch", "triton", "code" and "libraries".
+
+        Switches do not, since a program may set them.
+        """
+        other = self._other_conditions(identity)
         same = {
             "gpu": self._device(identity) is not None,
             "torch": identity.torch == str(torch.__version__),
             "triton": identity.triton == str(triton.__version__),
-            "code": self.fingerprint(identity) in (None, identity.fingerprint),
+            "code": self.fingerprint(identity) in (None, identity.fingerprint) and other is not None,
+            "libraries": not (other and other.libraries),
         }
         return [name for name, equal in same.items() if not equal]
 
@@ -45,15 +58,32 @@ class Machine:
         return self._fingerprints[identity.op, device]
 
     def status(self, identity: Identity) -> str:
+        other = self._other_conditions(identity) or _Conditions({}, {})
         wording = {
             "gpu": f"other GPU ({identity.gpu}, {identity.processors} processors)",
             "torch": f"other torch ({identity.torch})",
             "triton": f"other Triton ({identity.triton})",
             "code": "outdated (other kernel code)",
+            "libraries": ", ".join(f"other {name} ({value})" for name, value in other.libraries.items()),
         }
         if differences := self.differences(identity):
             return ", ".join(wording[name] for name in differences)
+        if other.switches:
+            return f"usable with {' '.join(f'{name}={value}' for name, value in other.switches.items())}"
         return "usable" if self.fingerprint(identity) else "usable if its source is unchanged"
+
+    def _other_conditions(self, identity: Identity) -> _Conditions | None:
+        """Return the entry's conditions that do not hold in this process. None if it lacks some, or has others."""
+        device = self._device(identity)
+        if device is None or self.fingerprint(identity) is None:
+            return _Conditions({}, {})
+        declared = registry.dispatcher_for(identity.op).conditions
+        here = dict(conditions.read(declared, dict(identity.key), device))
+        if here.keys() != dict(identity.conditions).keys():
+            return None
+        other = tuple((name, value) for name, value in identity.conditions if value != here[name])
+        switches = dict(conditions.switches(declared, other))
+        return _Conditions(switches, {name: value for name, value in other if name not in switches})
 
     def _device(self, identity: Identity) -> torch.device | None:
         return self._gpus.get((identity.gpu, identity.arch, identity.processors))

@@ -19,7 +19,7 @@ from torch_tunedops.cli import common
 from torch_tunedops.cli.common import CommandError, printable
 from torch_tunedops.cli.machine import devices
 from torch_tunedops.ops import registry, workloads
-from torch_tunedops.tuning import cache, calls
+from torch_tunedops.tuning import cache, calls, conditions
 from torch_tunedops.tuning.calls import RecordedCall
 from torch_tunedops.tuning.contract import Unsupported
 from torch_tunedops.tuning.progress import logger, summarise
@@ -124,7 +124,8 @@ def _tune(call: RecordedCall, device: torch.device, root: Path) -> tuple[str, st
     # A miss is tuned as it was met. A workload follows this process's setting.
     precision = call.precision or (current().attention_precision if call.key is None else "exact")
     try:
-        with _search_log() as log, settings(attention_precision=precision):
+        switches = conditions.imposed(dispatcher.conditions, call.switches, device)
+        with _search_log() as log, settings(attention_precision=precision), switches:
             tuned = dispatcher.tune(registry.task_for(call, device))
     except Unsupported as unsupported:
         return "skipped", f"PyTorch serves it, since {unsupported}"

@@ -11,6 +11,7 @@ from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad, profiler
 
 from torch_tunedops.ops import profiling, stub, transforms
+from torch_tunedops.ops.conditions import CONDITIONS
 from torch_tunedops.tuning.calls import RecordedCall
 from torch_tunedops.tuning.contract import Task, Unsupported
 from torch_tunedops.tuning.dispatch import Dispatcher
@@ -102,7 +103,8 @@ def subclass_rule(args: Sequence[Any]) -> Callable[..., torch.Tensor] | None:
 
 
 def enrol(dispatcher: Dispatcher) -> Dispatcher:
-    """Let the command line find a dispatcher by its op's name, to tune its recorded calls."""
+    """Let the command line find a dispatcher by its op's name, to tune its recorded calls. Give it its conditions."""
+    dispatcher.depend_on(CONDITIONS.get(dispatcher.op, ()))
     _dispatchers[dispatcher.op] = dispatcher
     dispatcher.tunable_offline = True
     return dispatcher

@@ -1,6 +1,7 @@
 """Winners on disk: one JSON file per key, replaced atomically and validated on read.
 
-The lock only saves duplicate work. Nothing is promised of it on NFS, so nothing else depends on it.
+A key's lock only saves duplicate work. The writers' lock, held briefly, keeps a worse entry from replacing a better
+one that has just arrived. Nothing is promised of either on NFS, so no file's validity depends on them.
 """
 
 from __future__ import annotations
@@ -9,8 +10,10 @@ import contextlib
 import errno
 import hashlib
 import json
+import os
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,13 +23,16 @@ import torch
 import triton
 
 from torch_tunedops.arch import detect
-from torch_tunedops.tuning import documents
+from torch_tunedops.tuning import conditions, documents
+from torch_tunedops.tuning.conditions import Condition, Readings
 from torch_tunedops.tuning.contract import NATIVE, Config, Task, Value
-from torch_tunedops.tuning.documents import BadDocument, field, text_field
+from torch_tunedops.tuning.documents import BadDocument, field, text_field, values_field
 from torch_tunedops.tuning.progress import logger, summarise, warn_once
 
 FORMAT = 1
 MAX_BYTES = 64 * 1024
+WRITE_TIMEOUT = 5.0
+"""Seconds to wait for the writers' lock. A search holds it for a millisecond, and an import for longer."""
 
 
 @dataclass(frozen=True)
@@ -41,16 +47,21 @@ class Identity:
     torch: str
     triton: str
     fingerprint: str
+    conditions: Readings = ()
 
     @classmethod
-    def of(cls, op: str, task: Task) -> Identity:
+    def of(cls, op: str, task: Task, depends_on: Sequence[Condition] = ()) -> Identity:
         arch = detect(task.device)
         key = tuple(sorted(task.key().items()))
         releases = str(torch.__version__), str(triton.__version__)
-        return cls(op, key, arch.gpu, arch.name, arch.processors, *releases, task.fingerprint())
+        readings = conditions.read(depends_on, dict(key), task.device)
+        return cls(op, key, arch.gpu, arch.name, arch.processors, *releases, task.fingerprint(), readings)
 
     def as_json(self) -> dict[str, Any]:
-        return {**vars(self), "key": dict(self.key)}
+        document = {**vars(self), "key": dict(self.key), "conditions": dict(self.conditions)}
+        if not self.conditions:
+            del document["conditions"]
+        return document
 
 
 @dataclass(frozen=True)
@@ -80,8 +91,8 @@ class Entry:
         return f"{theirs} {'beats' if self.native_microseconds < self.microseconds else 'is level with'} {ours}"
 
 
-class LockTimeout(Exception):
-    """Another process has held a key's lock for too long."""
+class LockTimeout(TimeoutError):
+    """Another process has held a lock for too long."""
 
 
 def entry_path(root: Path, identity: Identity) -> Path:
@@ -93,16 +104,27 @@ def entry_path(root: Path, identity: Identity) -> Path:
 
 def make_folder(path: Path) -> None:
     """Create the folders of an entry's `path`. The cache itself may be a link, but no folder in it may."""
-    for folder in (path.parent.parent, path.parent):
-        if folder.is_symlink():
-            raise OSError(errno.ELOOP, "a folder in the cache is a symbolic link", str(folder))
+    _refuse_link(path.parent.parent)
+    _refuse_link(path.parent)
     path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _refuse_link(folder: Path) -> None:
+    if folder.is_symlink():
+        raise OSError(errno.ELOOP, "a folder in the cache is a symbolic link", str(folder))
 
 
 def read(root: Path | None, identity: Identity) -> Entry | None:
     """Return the entry for `identity`. A file that is missing, unreadable or not exactly right is a miss."""
-    if root is None:
+    try:
+        return None if root is None else present(root, identity)
+    except OSError as error:
+        logger.debug("ignoring an entry of %s: %s", identity.op, summarise(error))
         return None
+
+
+def present(root: Path, identity: Identity) -> Entry | None:
+    """Return what a writer would replace. Raises `OSError` for a file that cannot be read, since it may be sound."""
     path = entry_path(root, identity)
     try:
         document = documents.parse(documents.read(path, MAX_BYTES))
@@ -112,22 +134,71 @@ def read(root: Path | None, identity: Identity) -> Entry | None:
     except FileNotFoundError:
         return None
     except (OSError, BadDocument) as error:
+        if isinstance(error, OSError) and path.is_file():
+            raise
         logger.debug("ignoring %s: %s", path, summarise(error))
         return None
 
 
-def write(root: Path | None, identity: Identity, entry: Entry) -> None:
-    """Save `entry`, or warn once for each folder that cannot take it."""
+def write(
+    root: Path | None, identity: Identity, entry: Entry, usable: Callable[[Entry], bool] = lambda entry: True
+) -> Entry:
+    """Save `entry`, unless a `usable` one that is as thorough has got there first. Return the one that stands.
+
+    Warns once for each folder that cannot take it.
+    """
     advice = "so the next process will search again. Set TUNEDOPS_CACHE_DIR to a writable folder."
     if root is None:
         warn_once(("unwritable", root), f"there is no home folder to save winners in, {advice}")
-        return
+        return entry
     path = entry_path(root, identity)
     try:
-        make_folder(path)
-        documents.replace(path, encode(identity, entry))
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(LockTimeout):  # A stopped writer must not cost every search its result.
+                stack.enter_context(writing(root, WRITE_TIMEOUT))
+            make_folder(path)
+            with documents.draft(path, encode(identity, entry)) as draft:
+                rival = present(root, identity)
+                if rival is not None and rival.satisfies(entry.tune) and usable(rival):
+                    return rival
+                os.replace(draft, path)
     except OSError as error:
         warn_once(("unwritable", root), f"cannot save winners in {root} ({summarise(error)}), {advice}")
+    return entry
+
+
+@contextlib.contextmanager
+def writing(root: Path, timeout: float) -> Iterator[bool]:
+    """Keep other writers out of the whole cache, and say whether there is a lock for that. Raises `LockTimeout`."""
+    folder = root / f"v{FORMAT}"
+    _refuse_link(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        yield _lock_folder(folder, timeout, stack)
+
+
+def _lock_folder(folder: Path, timeout: float, stack: contextlib.ExitStack) -> bool:
+    """Lock the folder itself until `stack` closes. A lock file would outlast a failed import, and have one owner."""
+    try:
+        import fcntl
+
+        descriptor = os.open(folder, os.O_RDONLY)
+    except (ImportError, OSError):
+        return False
+    stack.callback(os.close, descriptor)
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                raise LockTimeout(f"another process has been writing to {folder} for over {timeout:g} s") from None
+            time.sleep(0.005)
+        except OSError:
+            return False
+        else:
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A child forked meanwhile shares the descriptor.
+            return True
 
 
 @contextlib.contextmanager
@@ -136,8 +207,11 @@ def locked(root: Path | None, identity: Identity, timeout: float) -> Iterator[No
     with contextlib.ExitStack() as stack:
         if root is not None:
             path = entry_path(root, identity).with_suffix(".lock")
-            with contextlib.suppress(OSError):  # `write` gives the warning.
+            try:
                 make_folder(path)
+            except OSError:
+                pass  # `write` gives the warning.
+            else:
                 stack.enter_context(holding(path, timeout))
         yield
 
@@ -194,7 +268,8 @@ def from_json(document: Any) -> tuple[Identity, Entry]:
     fields = field(document, "identity", "an object", lambda x: isinstance(x, dict))
     with documents.inside("identity"):
         identity = Identity(
-            key=_values(fields, "key"),
+            key=values_field(fields, "key"),
+            conditions=values_field(fields, "conditions") if "conditions" in fields else (),
             gpu=field(fields, "gpu", "text", lambda x: isinstance(x, str)),  # Whatever the driver calls it.
             processors=field(fields, "processors", "a whole number", lambda x: type(x) is int and x >= 0),
             **{name: text_field(fields, name) for name in ("op", "arch", "torch", "triton", "fingerprint")},
@@ -207,22 +282,14 @@ def _entry(document: Any) -> Entry:
     if implementation == NATIVE.implementation:
         raise BadDocument("'implementation' must name one of our kernels")
     return Entry(
-        Config(implementation, _values(document, "config")),
+        Config(implementation, values_field(document, "config")),
         field(document, "tune", "'quick' or 'max'", lambda x: x in ("quick", "max")),
         field(document, "microseconds", "a time", _is_time),
         field(document, "native_microseconds", "a time or null", lambda x: x is None or _is_time(x)),
         field(document, "native_wins", "true or false", lambda x: isinstance(x, bool)),
         field(document, "untuned_microseconds", "a time or null", lambda x: x is None or _is_time(x)),
-        Config(NATIVE.implementation, _values(document, "native_config") if "native_config" in document else ()),
+        Config(NATIVE.implementation, values_field(document, "native_config") if "native_config" in document else ()),
     )
-
-
-def _values(document: Any, name: str) -> tuple[tuple[str, Value], ...]:
-    values = field(document, name, "an object", lambda x: isinstance(x, dict))
-    with documents.inside(name):
-        for option in values:
-            field(values, option, "a whole number, text, true or false", lambda x: isinstance(x, int | str))
-    return tuple(sorted(values.items()))
 
 
 def _is_time(value: Any) -> bool:

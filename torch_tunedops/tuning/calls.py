@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from torch_tunedops.tuning import documents
+from torch_tunedops.tuning.conditions import Readings
 from torch_tunedops.tuning.documents import BadDocument, field
 
 KIND = "torch_tunedops calls"
@@ -118,18 +119,24 @@ class RecordedCall:
     Attributes:
         key: a digest that calls with one winner share, if known.
         precision: the value of `attention_precision`, if that is part of the key.
+        switches: how the switches that concern the call were set, if known.
     """
 
     op: str
     arguments: tuple[Argument, ...]
     key: str | None = None
     precision: str | None = None
+    switches: Readings = ()
 
     @classmethod
-    def of(cls, op: str, args: Sequence[Any], key: str | None = None, precision: str | None = None) -> RecordedCall:
+    def of(
+        cls, op: str, args: Sequence[Any], key: str | None = None, precision: str | None = None, switches: Readings = ()
+    ) -> RecordedCall:
         """Describe real arguments. Raises `BadDocument` for one that could not be read back."""
         arguments = [Layout.of(x).as_json() if isinstance(x, torch.Tensor) else x for x in args]
-        return cls.from_json({"op": op, "arguments": arguments, "key": key, "precision": precision})
+        return cls.from_json(
+            {"op": op, "arguments": arguments, "key": key, "precision": precision, "switches": dict(switches)}
+        )
 
     @classmethod
     def from_json(cls, document: Any) -> RecordedCall:
@@ -142,11 +149,12 @@ class RecordedCall:
             None if document.get(name) is None else documents.text_field(document, name)
             for name in ("key", "precision")
         )
-        return cls(op, tuple(arguments), key, precision)
+        switches = documents.values_field(document, "switches") if "switches" in document else ()
+        return cls(op, tuple(arguments), key, precision, switches)
 
     def as_json(self) -> dict[str, Any]:
         document = {"op": self.op, "arguments": [x.as_json() if isinstance(x, Layout) else x for x in self.arguments]}
-        optional = {"key": self.key, "precision": self.precision}
+        optional = {"key": self.key, "precision": self.precision, "switches": dict(self.switches) or None}
         return document | {name: value for name, value in optional.items() if value is not None}
 
     def stand_ins(self, device: torch.device) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from torch_tunedops._settings import Settings
 from torch_tunedops.arch import detect, lookup
 from torch_tunedops.tuning import cache
 from torch_tunedops.tuning.cache import Entry, Identity
-from torch_tunedops.tuning.contract import NATIVE, Approximate, Config, Task
+from torch_tunedops.tuning.conditions import Condition
+from torch_tunedops.tuning.contract import NATIVE, Approximate, Config, Doubting, Task
 from torch_tunedops.tuning.progress import summarise, warn_once
 from torch_tunedops.tuning.search import search
 
@@ -73,6 +74,7 @@ class Knowledge:
     entry: Entry | None
     attempted: set[str] = field(default_factory=set)  # Values of `tune` that have had their one search.
     broken: dict[Config, str] = field(default_factory=dict)
+    postponed: int = 0  # Searches whose data could show nothing.
 
     def wants_search(self, tune: str) -> bool:
         return tune != "off" and tune not in self.attempted and not (self.entry and self.entry.satisfies(tune))
@@ -84,14 +86,15 @@ class Chooser:
     `on_change` is told when a key has been searched, or has a new entry.
     """
 
-    def __init__(self, op: str, on_change: Callable[[Knowledge], None]) -> None:
+    def __init__(self, op: str, on_change: Callable[[Knowledge], None], conditions: Sequence[Condition] = ()) -> None:
         self._op = op
+        self._conditions = conditions
         self._on_change = on_change
         self._known: dict[tuple[Path | None, Identity], Knowledge] = {}
 
     def recall(self, task: Task, settings: Settings) -> Knowledge:
         """Look the key up. Only the first time reads a file."""
-        identity = Identity.of(self._op, task)
+        identity = Identity.of(self._op, task, self._conditions)
         known = self._known.get((settings.cache_dir, identity))
         if known is None:
             make_room(self._known, MAX_KEYS)
@@ -109,7 +112,10 @@ class Chooser:
                 turn.enter_context(_turn.taken(LOCK_TIMEOUTS[settings.tune]))
                 if not known.wants_search(settings.tune):
                     return False
+                postponed = known.postponed
                 found = self._tune_once(known, task, settings)
+                if known.postponed > postponed:
+                    return False
             except Exception as error:
                 self._warn_untuned(summarise(error))
             known.attempted.add(settings.tune)
@@ -166,14 +172,27 @@ class Chooser:
             untuned = (config for config, _ in ranked if not config.is_native and task.accepts(config))
             outcome = search(self._op, task, next(untuned, None), tune)
             known.broken.update(outcome.rejected)
+            known.postponed += outcome.inconclusive
             if outcome.failure is not None:
                 self._warn_untuned(outcome.failure)
             if outcome.entry is None:
                 return False
             known.broken.pop(outcome.entry.config, None)
             known.entry = outcome.entry
-            cache.write(root, known.identity, outcome.entry)
+            if self._may_save(known, task):
+                # An import does not wait for a search, so an entry may have arrived meanwhile.
+                known.entry = cache.write(
+                    root,
+                    known.identity,
+                    outcome.entry,
+                    lambda x: task.accepts(x.config) and x.config not in known.broken,
+                )
             return True
+
+    def _may_save(self, known: Knowledge, task: Task) -> bool:
+        """PyTorch's switches hold for the whole process, so another thread may have flipped one under the search."""
+        in_doubt = isinstance(task, Doubting) and task.in_doubt()
+        return not in_doubt and Identity.of(self._op, task, self._conditions) == known.identity
 
 
 def _read(root: Path | None, identity: Identity, task: Task) -> Entry | None:

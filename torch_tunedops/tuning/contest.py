@@ -16,7 +16,7 @@ import torch
 
 from torch_tunedops.arch import detect
 from torch_tunedops.tuning import timing
-from torch_tunedops.tuning.contract import Config, Resources, Task, Trial
+from torch_tunedops.tuning.contract import Config, Inconclusive, Resources, Task, Trial
 from torch_tunedops.tuning.progress import Progress, logger, summarise
 
 HARMLESS_SPILL = 256
@@ -168,6 +168,8 @@ class Contest:
     def _rejecting(self, config: Config) -> Iterator[None]:
         try:
             yield
+        except Inconclusive:
+            raise
         except Exception as error:
             # Lack of memory says nothing about a config, and a winner among the rest would be saved for good.
             if isinstance(error, torch.OutOfMemoryError) and not config.is_native:

@@ -47,6 +47,10 @@ class WrongAnswer(Exception):
     """A candidate's result is too far from the reference."""
 
 
+class Inconclusive(Exception):
+    """A trial's data cannot tell a right result from a wrong one. The search ends, and a later call may search."""
+
+
 @dataclass(frozen=True)
 class Resources:
     """What a compiled kernel needs, in bytes: shared memory for a block, and spilled registers for a thread."""
@@ -108,6 +112,14 @@ class Cautious(Protocol):
 
     def lead_needed(self, seconds: float) -> float:
         """Say by how many seconds ours has to beat a kernel of PyTorch's that takes `seconds`."""
+
+
+@runtime_checkable
+class Doubting(Protocol):
+    """A `Task` whose trial may be unsure of the right result."""
+
+    def in_doubt(self) -> bool:
+        """Say whether the search just made was. Its winner then serves this process, but is not saved."""
 
 
 @runtime_checkable

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,16 +11,17 @@ import torch
 
 from torch_tunedops._settings import Settings, current
 from torch_tunedops._trace import open_traces, record
-from torch_tunedops.tuning import misses, timing
+from torch_tunedops.tuning import conditions, misses, timing
 from torch_tunedops.tuning.cache import Entry, Identity
 from torch_tunedops.tuning.choices import Chooser, Knowledge, inside_search, make_room
+from torch_tunedops.tuning.conditions import Condition
 from torch_tunedops.tuning.contract import NATIVE, Approximate, Config, Remarking, Runner, Task, Unsupported
 from torch_tunedops.tuning.progress import forget_warnings, logger, summarise, warn_once
 
 MAX_PLANS = 4096
-"""For each combination of settings."""
+"""For each combination of settings and switches."""
 
-_MAX_COMBINATIONS = 16
+MAX_COMBINATIONS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +57,7 @@ class Dispatcher:
 
     Attributes:
         tunable_offline: whether another process can find this op by its name. Only then are its misses recorded.
+        conditions: what its winners depend on beside the call, as `depend_on` was told.
     """
 
     def __init__(self, op: str, describe: Callable[..., Task], native: Runner) -> None:
@@ -64,21 +66,32 @@ class Dispatcher:
         self.tunable_offline = False
         self._native = native
         self._forced: Config | None = None
+        self.conditions: Sequence[Condition] = ()
+        self._getters: list[Callable[[], object]] = []
         self._chooser = Chooser(op, self._drop_plans)
-        self._plans: dict[tuple[Settings, Config | None], _Plans] = {}
-        # One attribute, so that no thread pairs these settings with the plans of others.
-        self._active: tuple[Settings | None, _Plans] = (None, {})
+        self._plans: dict[tuple[Settings, str, Config | None], _Plans] = {}
+        # By the settings' id, which is quicker than their hash. Threads with different settings each keep their own.
+        self._active: dict[int, tuple[Settings, list[object], _Plans]] = {}
+
+    def depend_on(self, conditions: Sequence[Condition]) -> None:
+        """Keep winners and plans apart by `conditions` from now on."""
+        self.conditions = conditions
+        self._getters = [getter for condition in conditions for getter in condition.getters]
+        self._start_afresh()
 
     def __call__(self, signature: Hashable, *args: Any) -> Any:
         """Run the op. `signature` must differ between any two calls that need different plans."""
         settings = current()
-        planned_for, plans = self._active
-        if settings is not planned_for:
-            plans = self._activate(settings)
+        switches = []
+        for getter in self._getters:  # Quicker than a comprehension or a method.
+            switches.append(getter())
+        active = self._active.get(id(settings))
+        plans = active[2] if active is not None and active[1] == switches else self._activate(settings, switches)
         plan = plans.get(signature)
         if plan is None:
             result, plan = self._first_call(settings, args)
-            if plan is not None and current() is settings:  # Or it may have been described under other settings.
+            # Or it may have been described under other settings or switches.
+            if plan is not None and current() is settings and [get() for get in self._getters] == switches:
                 make_room(plans, MAX_PLANS)
                 plans[signature] = plan
             return result
@@ -103,27 +116,33 @@ class Dispatcher:
     def force(self, config: Config) -> Iterator[None]:
         """Run `config` in every thread for the length of the block, whatever the settings, and hide no failure."""
         before, self._forced = self._forced, config
-        self._active = (None, {})
+        self._active = {}
         try:
             yield
         finally:
             self._forced = before
-            self._active = (None, {})
+            self._active = {}
 
     def forget(self) -> None:
         """Drop everything held in memory, as if the process were new. The disk cache stays."""
-        self._chooser = Chooser(self.op, self._drop_plans)
-        self._plans = {}
-        self._active = (None, {})
+        self._start_afresh()
         misses.forget()
         forget_warnings()
 
-    def _activate(self, settings: Settings) -> _Plans:
-        combination = (settings, self._forced)
-        if combination not in self._plans:
-            make_room(self._plans, _MAX_COMBINATIONS)
+    def _start_afresh(self) -> None:
+        self._chooser = Chooser(self.op, self._drop_plans, self.conditions)
+        self._plans = {}
+        self._active = {}
+
+    def _activate(self, settings: Settings, switches: list[object]) -> _Plans:
+        active = self._active  # Before `_forced` is read, since `force` changes that and then replaces this.
+        combination = (settings, repr(switches), self._forced)  # A getter's result need not be hashable.
+        if combination not in self._plans and len(self._plans) >= MAX_COMBINATIONS:
+            make_room(self._plans, MAX_COMBINATIONS)
+            active.clear()  # `_drop_plans` no longer reaches some of these.
         plans = self._plans.setdefault(combination, {})
-        self._active = (settings, plans)
+        make_room(active, MAX_COMBINATIONS)
+        active[id(settings)] = (settings, switches, plans)
         return plans
 
     def _drop_plans(self, known: Knowledge) -> None:
@@ -153,10 +172,12 @@ class Dispatcher:
         known = self._chooser.recall(task, settings)
         if settings.misses_file and settings.tune == "off" and known.entry is None and self.tunable_offline:
             precision = settings.attention_precision if isinstance(task, Approximate) else None
-            misses.record(settings.misses_file, known.identity, args, precision)
+            switches = conditions.switches(self.conditions, known.identity.conditions)
+            misses.record(settings.misses_file, known.identity, args, precision, switches)
         # Such a call cannot search, and what fails in it may work elsewhere. So it leaves nothing behind.
         provisional = inside_search() or timing.capturing(task.device)
         searched = not provisional and self._chooser.tune(known, task, settings)
+        provisional = provisional or known.wants_search(settings.tune)  # Its search was inconclusive.
         broken = dict(known.broken) if provisional else known.broken
         failure = None
         for config, source in self._chooser.choices(known, task, settings):

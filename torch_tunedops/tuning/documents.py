@@ -76,6 +76,15 @@ def text_field(document: Any, name: str) -> str:
     return field(document, name, "a line of text with no space around it", _is_name)
 
 
+def values_field(document: Any, name: str) -> tuple[tuple[str, int | str], ...]:
+    """Return the items of an object of plain values, sorted by name."""
+    values = field(document, name, "an object", lambda x: isinstance(x, dict))
+    with inside(name):
+        for option in values:
+            field(values, option, "a whole number, text, true or false", lambda x: isinstance(x, int | str))
+    return tuple(sorted(values.items()))
+
+
 def _is_name(value: Any) -> bool:
     return isinstance(value, str) and value.isprintable() and value == value.strip() != ""
 

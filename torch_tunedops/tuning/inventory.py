@@ -46,14 +46,23 @@ def clear(root: Path) -> int:
 
     Lock files stay: they are empty, and removing one that is held would let a second search start beside the first.
     """
-    entries = [path for path in _files(root, _ENTRY) if _is_ours(path)]
-    doomed = [*entries, *_files(root, _DRAFT)]
-    for path in doomed:
-        path.unlink(missing_ok=True)
-    for folder in {path.parent for path in doomed}:
-        with contextlib.suppress(OSError):  # It holds something else.
-            folder.rmdir()
-            folder.parent.rmdir()
+    if not _children(root / f"v{cache.FORMAT}"):
+        return 0
+    with contextlib.ExitStack() as stack:
+        try:
+            alone = stack.enter_context(cache.writing(root, cache.WRITE_TIMEOUT))
+        except cache.LockTimeout:
+            alone = False
+        entries = [path for path in _files(root, _ENTRY) if _is_ours(path)]
+        for path in entries:
+            path.unlink(missing_ok=True)
+        if alone:  # Otherwise a draft or an empty folder may be a running writer's.
+            drafts = list(_files(root, _DRAFT))
+            for path in drafts:
+                path.unlink(missing_ok=True)
+            for folder in {path.parent for path in (*entries, *drafts)}:
+                with contextlib.suppress(OSError):  # It holds something else.
+                    folder.rmdir()
     return len(entries)
 
 
@@ -87,4 +96,12 @@ def _is_ours(path: Path) -> bool:
 
 def _order(identity: Identity) -> tuple[object, ...]:
     key = [(name, isinstance(value, str), value) for name, value in identity.key]  # Text and numbers never meet.
-    return identity.op, identity.gpu, identity.torch, identity.triton, identity.fingerprint, key
+    return (
+        identity.op,
+        identity.gpu,
+        identity.torch,
+        identity.triton,
+        identity.fingerprint,
+        key,
+        str(identity.conditions),
+    )

@@ -13,6 +13,7 @@ from typing import Any
 from torch_tunedops.tuning import cache, calls, documents
 from torch_tunedops.tuning.cache import Identity
 from torch_tunedops.tuning.calls import RecordedCall
+from torch_tunedops.tuning.conditions import Readings
 from torch_tunedops.tuning.progress import summarise, warn_once
 
 LOCK_TIMEOUT = 5.0
@@ -22,15 +23,17 @@ _noted: set[tuple[Path, Identity]] = set()
 _stuck: set[Path] = set()
 
 
-def record(path: Path, identity: Identity, args: Sequence[Any], precision: str | None = None) -> None:
-    """Add the call to the file, unless it has one with the same key. Never raises, and tries each key once."""
+def record(
+    path: Path, identity: Identity, args: Sequence[Any], precision: str | None = None, switches: Readings = ()
+) -> None:
+    """Add the call to the file, unless it has one with the same key and switches. Never raises, and tries once."""
     if (path, identity) in _noted:
         return
     _noted.add((path, identity))
     try:
         # Not the whole identity: machines that share the file would each add the same call.
-        key = hashlib.sha256(json.dumps([identity.op, identity.key]).encode()).hexdigest()[:16]
-        _add(Path(os.path.realpath(path)), RecordedCall.of(identity.op, args, key, precision))
+        key = hashlib.sha256(json.dumps([identity.op, identity.key, *switches]).encode()).hexdigest()[:16]
+        _add(Path(os.path.realpath(path)), RecordedCall.of(identity.op, args, key, precision, switches))
     except Exception as error:
         warn_once(("misses", path), f"cannot record misses in {path} ({summarise(error)})")
 

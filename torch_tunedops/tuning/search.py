@@ -12,7 +12,7 @@ from torch_tunedops.arch import detect
 from torch_tunedops.tuning import timing, verdict
 from torch_tunedops.tuning.cache import Entry
 from torch_tunedops.tuning.contest import Contest, dismiss
-from torch_tunedops.tuning.contract import NATIVE, Approximate, Cautious, Config, Task
+from torch_tunedops.tuning.contract import NATIVE, Approximate, Cautious, Config, Inconclusive, Task
 from torch_tunedops.tuning.exclusion import exclusive
 from torch_tunedops.tuning.progress import Progress, logger
 
@@ -50,6 +50,7 @@ class Outcome:
     entry: Entry | None
     rejected: dict[Config, str]
     failure: str | None
+    inconclusive: bool = False
 
 
 def search(op: str, task: Task, incumbent: Config | None, tune: str) -> Outcome:
@@ -65,6 +66,9 @@ def search(op: str, task: Task, incumbent: Config | None, tune: str) -> Outcome:
                 with timing.on_device(task.device):
                     entry = _Search(task, tune, progress, rejected).run(configs, variants)
             progress.outcome = "no candidate works" if entry is None else str(entry)
+        except Inconclusive as error:
+            progress.outcome = f"left to a later call ({dismiss(error)})"
+            return Outcome(None, rejected, None, inconclusive=True)
         except Exception as error:
             failure = dismiss(error)
             progress.outcome = f"gave up ({failure})"

@@ -15,6 +15,8 @@ from torch_tunedops.tuning.cache import Entry, Identity
 KIND = "torch_tunedops winners"
 FORMAT = 1
 MAX_BYTES = 16 * 1024 * 1024
+LOCK_TIMEOUT = 60.0
+"""Seconds to wait for another import."""
 
 Winner = tuple[Identity, Entry]
 
@@ -59,10 +61,11 @@ def install(root: Path, winners: Sequence[Winner]) -> Tally:
             incoming[identity] = entry
     tally = Tally()
     with contextlib.ExitStack() as stack:
+        stack.enter_context(cache.writing(root, LOCK_TIMEOUT))
         # Every draft is written before any is renamed: it is the writing that a full or read-only disk fails.
         renames = []
         for identity, entry in incoming.items():
-            present = cache.read(root, identity)
+            present = cache.present(root, identity)
             if present == entry:
                 tally.unchanged += 1
             elif _outranks(present, entry):
@@ -72,11 +75,15 @@ def install(root: Path, winners: Sequence[Winner]) -> Tally:
                 cache.make_folder(path)
                 if path.is_dir():
                     raise IsADirectoryError(errno.EISDIR, "a folder is in an entry's place", str(path))
-                renames.append((stack.enter_context(documents.draft(path, cache.encode(identity, entry))), path))
+                renames.append((identity, stack.enter_context(documents.draft(path, cache.encode(identity, entry)))))
+        for identity, draft in renames:
+            present = cache.read(root, identity)  # Again, since a search does not wait for long, or has no lock.
+            if _outranks(present, incoming[identity]):
+                tally.kept += 1
+            else:
+                os.replace(draft, cache.entry_path(root, identity))
                 tally.added += present is None
                 tally.replaced += present is not None
-        for draft, path in renames:
-            os.replace(draft, path)
     return tally
 
 
