@@ -7,6 +7,7 @@ import torch
 
 from tests.ops.attention import layouts
 from tests.ops.attention.oracle import as_mask, formula, holes, noise, random_call, same_bits
+from tests.ops.attention.quantised.conftest import Kernel
 from torch_tunedops.tuning.contract import WrongAnswer
 
 BF16 = torch.bfloat16
@@ -62,13 +63,36 @@ def test_hidden_keys_set_no_mean_and_no_scale(small, hidden, visible):
 
 @pytest.mark.parametrize("height", [5, 12, 25, 45])
 @pytest.mark.parametrize("blocks", [[0], [3], [4, 2, 0]], ids=str)
-def test_spikes_after_the_reference_has_settled(small, make, height, blocks):
+def test_spikes_after_the_reference_has_settled(small, make, height, blocks, always_rounded):
     """In int8 they fall on lazy steps. Each is higher than the one before, and the last has several keys."""
     call = make(70, 8 * 128 - 9)
     call.q[..., 0], call.k[..., 0] = 4, 0
     for count, block in enumerate(blocks, 1):
         call.k[..., block * 128 + 8 : block * 128 + 16, 0] = count * height * call.q.shape[-1] ** 0.5 / 4
     small.check(call._replace(mask=as_mask(torch.arange(8 * 128 - 9, device=call.q.device) != 200, torch.bool)))
+
+
+@pytest.mark.parametrize("height", [3, 9, 30])
+def test_the_largest_bf16_value_behind_a_spike_stays_finite(small, height, always_rounded):
+    """A running maximum gives no key a weight above 1, so it cannot overflow on one value."""
+    call = random_call(40, 4 * 128, dtype=BF16, dim=128)
+    call.q.div_(16)
+    call.q[..., 0], call.k[..., 0] = 4, 0
+    call.k[..., 128 + 5, 0], call.v[..., 128 + 5, :] = height * 128**0.5 / 4, 2.0**127
+    small.check(call, exact=[0] * ("fp8" in small.name))
+
+
+@pytest.mark.hopper
+def test_int8_takes_lazy_steps_and_redoes_none_on_normal_inputs(make, device, monkeypatch):
+    if device != "cpu":
+        pytest.skip("only the emulator can count steps")
+    from tests.emulator.launch import translated
+
+    softmax, votes = translated("torch_tunedops.ops.attention.hopper.softmax"), []
+    overflowed = softmax.overflowed
+    monkeypatch.setattr(softmax, "overflowed", lambda *args: votes.append(overflowed(*args)) or votes[-1])
+    Kernel("hopper_int8").check(make(40, 6 * 128))
+    assert len(votes) == 4 and not any(vote.data.any() for vote in votes)
 
 
 def test_a_bias_for_each_key(small):
@@ -84,20 +108,6 @@ def test_outlier_channels_and_a_common_offset(small, make, in_query, in_key):
     call.k[..., 3:5] *= in_key
     call.v[..., 9] *= 20
     small.check(call._replace(k=call.k + 30 * noise(call.k.shape[-1], dtype=call.k.dtype, seed=8)))
-
-
-def test_documented_limit_of_very_sharp_scores(small):
-    call = random_call(130, 1024, dtype=BF16, dim=64)
-    call.q.add_(30)
-    assert small.compare(small.run(call), call)[0] > 0.97
-
-
-def test_documented_limit_beside_a_sink_without_a_value(small):
-    call = random_call(130, 1024, dtype=BF16, dim=64)
-    call.q[..., 0], call.k[..., 0] = 4, 0
-    call.k[..., 0, :] = call.v[..., 0, :] = 0
-    call.k[..., 0, 0] = 11 * 64**0.5 / 4
-    assert small.compare(small.run(call), call)[0] > (0.985 if "fp8" in small.name else 0.995)
 
 
 def test_an_offset_that_dwarfs_the_keys(small):

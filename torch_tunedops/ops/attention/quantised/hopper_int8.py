@@ -1,7 +1,8 @@
 """A warpgroup of the int8 kernel. Its stream of steps is the exact kernel's, and its weights have 16 bits.
 
-A step finds its block's maximum, but a row's reference moves only when that passes it by `_HEADROOM`. Once the
-reference has settled, lazy steps follow: they find no maximum, and a block whose weights overflow is done again.
+A row's reference starts `softmax.headroom` above its maximum. A step finds its block's maximum, but the reference moves
+only by more than `_SLACK`. Once it has settled, lazy steps follow: they find no maximum, and a block whose weights
+overflow is done again.
 """
 
 from triton.experimental import gluon
@@ -16,9 +17,7 @@ from torch_tunedops.ops.attention.quantised.hopper_tiles import THREADS
 from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK, SCALES
 from torch_tunedops.ops.warpgroups import accumulator_layout
 
-_HEADROOM = gl.constexpr(8.0)
-_COARSEST = gl.constexpr(4.0)
-"""With a larger scale, a score and its rounded maximum could differ by enough to overflow a weight."""
+_SLACK = gl.constexpr(8.0)
 
 
 @gluon.jit
@@ -89,14 +88,14 @@ def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTE
             if careful:
                 x, tops = small.biased(x, scale, small.bias(mask, block, kv_len, F))
                 scale = gl.full_like(scale, 1.0)
-            top = gl.maximum(gl.max(tops, 1), softmax.NO_KEY_YET)
-            raised = gl.where(top - reference > _HEADROOM, top, reference)
+            wanted = gl.maximum(gl.max(tops, 1), softmax.NO_KEY_YET) + softmax.headroom(dtype)
+            raised = gl.where(wanted - reference > _SLACK, wanted, reference)
             e = _weights(x, scale, raised)
             sums, shrink = softmax.thread_sums(e), gl.exp2(reference - raised)
             scale, mask = q_scale[:, None] * next_scale[None, :], next_mask
             # One vote asks both for this step's rescaling and for a careful next one. No sum is negative: they are read
             # so that ptxas cannot hoist the next wait above the exponentials.
-            unusual = gl.maximum(gl.maximum(scale - _COARSEST, -sums), (raised - reference)[:, None])
+            unusual = gl.maximum(-sums, (raised - reference)[:, None])
             careful = barriers.any_thread(softmax.thread_maximum(unusual) > 0, GROUP)
             o = warpgroup_mma_wait(0, deps=[pending])
             warpgroups.arrive(barriers.STAGE_FREE + ring[0], THREADS)
