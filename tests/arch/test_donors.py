@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import warnings
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +10,7 @@ import pytest
 from tests.arch.gpus import gpu
 from tests.ops.attention.cross_compile import task_for
 from torch_tunedops._settings import current, settings
-from torch_tunedops.arch import load, lookup, probe, serialise
+from torch_tunedops.arch import load, lookup, probe
 from torch_tunedops.tuning import choices
 from torch_tunedops.tuning.contract import NATIVE
 from torch_tunedops.tuning.progress import forget_warnings
@@ -128,8 +127,7 @@ def test_a_probe_that_cannot_run_sends_calls_to_pytorch(trials, monkeypatch, mod
 
 
 def test_a_new_gpu_is_one_file(data, compiles, choose):
-    table = load("gfx1201")
-    (data / "gfx1300.json").write_text(serialise(replace(table, facts=replace(table.facts, family="next"))))
+    (data / "gfx1300.json").write_text('{"format": 1, "extends": "gfx1201", "facts": {"family": "next"}}')
     arch = gpu("gfx1300")
     found, given = choose(arch, native="never")
     assert (arch.has_matrix_units, arch.facts.family, found[0][1], given, compiles) == (True, "next", "table", [], [])

@@ -81,30 +81,32 @@ def test_a_file_saved_on_windows_loads(path, encoding):
 
 
 MALFORMED = {
-    "Expecting value": "",
-    "codec can't decode": b'{"format": "\xff"}',
+    "the file is empty": "",
+    "not UTF-8": b'{"format": "\xff"}',
     "nested too deeply": "[" * 200_000,
-    "the table must be an object": "[]",
-    "format is 2, not 1": '{"format": 2, "entries": {}}',
-    'lacks "ops"': '{"format": 1}',
-    '"op" appears twice': '{"format": 1, "ops": {"op": [], "op": []}}',
-    "op must be a list": '{"format": 1, "ops": {"op": {}}}',
-    'row 2 of op lacks "origin"': with_rows(ROW, {"implementation": "k"}),
+    "expected an object, not []": "[]",
+    "written in format 2, but this release reads 1": '{"format": 2, "entries": {}}',
+    "'ops' is missing": '{"format": 1}',
+    "'op' appears twice": '{"format": 1, "ops": {"op": [], "op": []}}',
+    "'op' must be a list": '{"format": 1, "ops": {"op": {}}}',
+    "row 2 of op: 'origin' is missing": with_rows(ROW, {"implementation": "k"}),
     "not 'wen'": with_rows(ROW | {"wen": {}}),
-    "not 'minimum'": table({"dim": {"minimum": 1}}),
-    "must be an integer": table({"dim": {"min": "1"}}),
-    'not {"min": 2, "max": 1}': table({"dim": {"min": 2, "max": 1}}),
-    "or a range, not []": table({"dim": []}),
-    "or a range, not null": table({"dim": None}),
+    "from min to max, not {'minimum': 1}": table({"dim": {"minimum": 1}}),
+    "not {'min': '1'}": table({"dim": {"min": "1"}}),
+    "not {'max': 1, 'min': 2}": table({"dim": {"min": 2, "max": 1}}),
+    "to max, not []": table({"dim": []}),
+    "to max, not None": table({"dim": None}),
     "a row serves one kind": table({"kind": ["dropout", "fp32"]}),
     "not ['dropout', 'fp32']": with_rows(ROW | {"kind": ["dropout", "fp32"]}),
     "measured, published, inherited, not 'guessed'": with_rows(ROW | {"origin": "guessed"}),
-    'is published, so it needs a "note"': with_rows(ROW | {"origin": "published"}),
-    'option "block" in row 1': with_rows(ROW | {"config": {"block": 1.5}}),
-    'facts lacks "family"': with_rows(facts={"vendor": "amd"}),
-    "not 'tensor_cores'": with_rows(facts=FACTS | {"features": ["tensor_cores"]}),
-    "wave_size must be an integer": with_rows(facts=FACTS | {"wave_size": True}),
-    "shared_memory is negative": with_rows(facts=FACTS | {"shared_memory": -1}),
+    "is published, so it needs a 'note'": with_rows(ROW | {"origin": "published"}),
+    "row 1 of op: config: 'block' must be": with_rows(ROW | {"config": {"block": 1.5}}),
+    "facts: 'family' is missing": with_rows(facts={"vendor": "amd"}),
+    "not ['tensor_cores']": with_rows(facts=FACTS | {"features": ["tensor_cores"]}),
+    "'wave_size' must be a whole number": with_rows(facts=FACTS | {"wave_size": True}),
+    "0 or more, not -1": with_rows(facts=FACTS | {"shared_memory": -1}),
+    "not 'extend'": with_rows(extend="sm80"),
+    "'extends' must be a line of text": with_rows(extends=["sm80"]),
 }
 
 
@@ -138,5 +140,5 @@ def test_what_is_written_reads_back_the_same():
 
 
 def test_a_table_that_would_not_load_is_not_written():
-    with pytest.raises(ValueError, match='needs a "note"'):
+    with pytest.raises(ValueError, match="needs a 'note'"):
         serialise(Table(None, {"op": [Row({}, "k", (), "inherited")]}))

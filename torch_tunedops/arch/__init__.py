@@ -2,7 +2,7 @@
 
 from torch_tunedops.arch.description import Arch, lookup
 from torch_tunedops.arch.detection import detect, interpreting
-from torch_tunedops.arch.table_format import Facts, Row, Table, parse, serialise
-from torch_tunedops.arch.tables import load, shipped
+from torch_tunedops.arch.table_format import Facts, Row, Table, serialise
+from torch_tunedops.arch.tables import load, parse, shipped
 
 __all__ = ["Arch", "Facts", "Row", "Table", "detect", "interpreting", "load", "lookup", "parse", "serialise", "shipped"]

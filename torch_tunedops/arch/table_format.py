@@ -5,9 +5,12 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from torch_tunedops import _json
+from torch_tunedops._json import BadDocument, check_names, choice_field, field, inside, values_field
 
 FORMAT = 1
 KINDS = ("default", "unequal_dims", "dropout", "fp32")
@@ -44,13 +47,13 @@ class Row:
     def matches(self, key: Mapping[str, object]) -> bool:
         """A key that names no kind is of the default one."""
         return key.get("kind", "default") == self.kind and all(
-            field in key and _meets(key[field], condition) for field, condition in self.when.items()
+            name in key and _meets(key[name], condition) for name, condition in self.when.items()
         )
 
 
 @dataclass(frozen=True)
 class Table:
-    """One file: the architecture's facts, and each op's rows in the order in which they are tried."""
+    """An architecture's facts, and each op's rows in the order in which they are tried, inherited ones included."""
 
     facts: Facts | None
     ops: Mapping[str, Sequence[Row]]
@@ -62,32 +65,30 @@ def _meets(value: object, condition: Any) -> bool:
     return value in (condition if isinstance(condition, list) else [condition])
 
 
-def parse(text: str | bytes) -> Table:
-    """Read a table, whatever its byte order mark and line endings. Raises `ValueError`, which names the cause."""
-    try:
-        table = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text, object_pairs_hook=_unique)
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    # Before the fields, which another format may name differently.
-    if isinstance(table, dict) and table.get("format", FORMAT) != FORMAT:
-        raise ValueError(f"its format is {table['format']!r}, not {FORMAT}")
-    _check_fields(table, "the table", required=("format", "ops"), optional=("facts",))
-    ops = {
-        op: tuple(_row(row, f"row {number} of {op}") for number, row in enumerate(_typed(rows, list, op), 1))
-        for op, rows in _typed(table["ops"], dict, "ops").items()
-    }
-    return Table(_facts(table["facts"]) if "facts" in table else None, ops)
+def decode(text: str | bytes, load_base: Callable[[str], Table]) -> Table:
+    """Read a table. `load_base` returns the one that it extends. Raises `BadDocument`, which names the cause."""
+    document = _json.parse(text)
+    _json.check_format(document, FORMAT)  # Before the fields, which another format may name differently.
+    check_names(document, ("format", "extends", "facts", "ops"))
+    base = Table(None, {})
+    if "extends" in document:
+        base = load_base(_json.text_field(document, "extends"))
+        document.setdefault("ops", {})
+    with inside("facts"):
+        facts = _facts(document["facts"], base.facts) if "facts" in document else base.facts
+    ops = field(document, "ops", "an object", lambda x: isinstance(x, dict))
+    return Table(facts, {**base.ops, **{op: _rows(ops, op) for op in ops}})
 
 
 def serialise(table: Table) -> str:
-    """Write a table with a few short lines for each row. Raises `ValueError` for one that `parse` would refuse."""
+    """Write a table in full, so that it extends no other. Raises `ValueError` for one that `parse` would refuse."""
     parts = [f'"format": {FORMAT}']
     if table.facts is not None:
         facts = [f'"{name}": {json.dumps(value)}' for name, value in dataclasses.asdict(table.facts).items()]
         parts.append(f'"facts": {_block("{}", facts)}')
     ops = [f"{json.dumps(op)}: {_block('[]', [_row_text(row) for row in rows])}" for op, rows in table.ops.items()]
     text = _block("{}", [*parts, f'"ops": {_block("{}", ops)}']) + "\n"
-    parse(text)
+    decode(text, load_base=lambda _: Table(None, {}))
     return text
 
 
@@ -105,78 +106,55 @@ def _row_text(row: Row) -> str:
     return "{" + ",\n ".join(json.dumps(line)[1:-1] for line in lines) + "}"
 
 
-def _facts(facts: Any) -> Facts:
-    _check_fields(facts, "facts", required=[field.name for field in dataclasses.fields(Facts)])
-    for name in ("wave_size", "shared_memory"):
-        if _typed(facts[name], int, name) < 0:
-            raise ValueError(f"{name} is negative")
+def _facts(document: Any, base: Facts | None) -> Facts:
+    check_names(document, [fact.name for fact in dataclasses.fields(Facts)])
+    facts = document if base is None else dataclasses.asdict(base) | document
     return Facts(
-        _one_of(facts["vendor"], VENDORS, "vendor"),
-        _typed(facts["family"], str, "family"),
-        facts["wave_size"],
-        facts["shared_memory"],
-        tuple(_one_of(feature, FEATURES, "a feature") for feature in _typed(facts["features"], list, "features")),
+        choice_field(facts, "vendor", VENDORS),
+        field(facts, "family", "text", lambda x: isinstance(x, str)),
+        field(facts, "wave_size", "a whole number, 0 or more", _is_size),
+        field(facts, "shared_memory", "a whole number, 0 or more", _is_size),
+        tuple(field(facts, "features", f"a list of any of {', '.join(FEATURES)}", _are_features)),
     )
 
 
-def _row(row: Any, place: str) -> Row:
-    _check_fields(row, place, required=("implementation", "origin"), optional=("kind", "when", "config", "note"))
-    when = _typed(row.get("when", {}), dict, f'"when" in {place}')
-    config = _typed(row.get("config", {}), dict, f'"config" in {place}')
+def _is_size(value: Any) -> bool:
+    return type(value) is int and value >= 0
+
+
+def _are_features(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(feature in FEATURES for feature in value)
+
+
+def _rows(ops: Mapping[str, Any], op: str) -> tuple[Row, ...]:
+    rows = []
+    for number, document in enumerate(field(ops, op, "a list of rows", lambda x: isinstance(x, list)), 1):
+        with inside(f"row {number} of {op}"):
+            rows.append(_row(document))
+    return tuple(rows)
+
+
+def _row(document: Any) -> Row:
+    # A misspelt field is refused, since ignoring it would let a row match calls that it was not meant for.
+    check_names(document, ("kind", "when", "implementation", "config", "origin", "note"))
+    row = {"kind": "default", "when": {}, "config": {}, "note": ""} | document
+    when = field(row, "when", "an object", lambda x: isinstance(x, dict))
     if "kind" in when:
-        raise ValueError(f'{place} has "kind" inside "when": it goes beside it, since a row serves one kind')
-    for field, condition in when.items():
-        _check_condition(condition, f'the condition on "{field}" in {place}')
-    for name, value in config.items():
-        if not isinstance(value, int | str):
-            raise ValueError(f'option "{name}" in {place} must be a boolean, an integer or a string, not {value!r}')
-    origin = _one_of(row["origin"], ORIGINS, f'"origin" in {place}')
-    note = _typed(row.get("note", ""), str, f'"note" in {place}')
+        raise BadDocument("'kind' goes beside 'when' and not inside it, since a row serves one kind")
+    with inside("when"):
+        for name in when:
+            field(when, name, "a value, a list of values, or a range of whole numbers from min to max", _is_condition)
+    origin = choice_field(row, "origin", ORIGINS)
+    note = field(row, "note", "text", lambda x: isinstance(x, str))
     if origin != "measured" and not note.strip():
-        raise ValueError(f'{place} is {origin}, so it needs a "note" that names its source')
-    implementation = _typed(row["implementation"], str, f'"implementation" in {place}')
-    kind = _one_of(row.get("kind", "default"), KINDS, f'"kind" in {place}')
-    return Row(when, implementation, tuple(sorted(config.items())), origin, note, kind)
+        raise BadDocument(f"it is {origin}, so it needs a 'note' that names its source")
+    implementation = field(row, "implementation", "text", lambda x: isinstance(x, str))
+    return Row(when, implementation, values_field(row, "config"), origin, note, choice_field(row, "kind", KINDS))
 
 
-def _check_condition(condition: Any, place: str) -> None:
+def _is_condition(condition: Any) -> bool:
     if isinstance(condition, dict):
-        _check_fields(condition, place, optional=("min", "max"))
-        bounds = [_typed(condition[name], int, f"a bound of {place}") for name in ("min", "max") if name in condition]
-        valid = bool(bounds) and bounds == sorted(bounds)
-    else:
-        values = condition if isinstance(condition, list) else [condition]
-        valid = bool(values) and all(isinstance(value, int | str) for value in values)
-    if not valid:
-        raise ValueError(f"{place} must be a value, a list of values or a range, not {json.dumps(condition)}")
-
-
-def _check_fields(value: Any, place: str, required: Collection[str] = (), optional: Collection[str] = ()) -> None:
-    """A misspelt field is refused, since ignoring it would let a row match calls that it was not meant for."""
-    for name in _typed(value, dict, place):
-        _one_of(name, (*required, *optional), f"a field of {place}")
-    for name in required:
-        if name not in value:
-            raise ValueError(f'{place} lacks "{name}"')
-
-
-def _one_of(value: Any, legal: Sequence[str], place: str) -> str:
-    if value not in legal:
-        raise ValueError(f"{place} must be one of {', '.join(legal)}, not {value!r}")
-    return str(value)
-
-
-def _typed(value: Any, expected: type, place: str) -> Any:
-    if type(value) is not expected:
-        noun = {dict: "an object", list: "a list", str: "a string", int: "an integer"}[expected]
-        raise ValueError(f"{place} must be {noun}, not {json.dumps(value)[:60]}")
-    return value
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in fields:
-            raise ValueError(f'"{name}" appears twice in one object')
-        fields[name] = value
-    return fields
+        bounds = [condition[name] for name in ("min", "max") if type(condition.get(name)) is int]
+        return len(bounds) == len(condition) > 0 and bounds == sorted(bounds)
+    values = condition if isinstance(condition, list) else [condition]
+    return bool(values) and all(isinstance(value, int | str) for value in values)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 from pathlib import Path
 
-from torch_tunedops.arch.table_format import Table, parse
+from torch_tunedops._json import BadDocument, inside
+from torch_tunedops.arch.table_format import Table, decode
 
 DATA = Path(__file__).parent / "data"
 
 
 def shipped() -> tuple[str, ...]:
-    """Name the architectures that have a file."""
+    """Name the architectures that have a file. One whose name starts with "_" is only there to be extended."""
     return _names(DATA)
 
 
@@ -19,22 +20,39 @@ def load(name: str) -> Table | None:
     """Return the table shipped for the architecture `name`, or None if it has no file.
 
     Raises:
-        OSError: if the file cannot be read. The next call tries again.
-        ValueError: if it is malformed. Likewise.
+        OSError: if its file, or one that it extends, cannot be read. The next call tries again.
+        ValueError: if one of them is malformed. Likewise.
     """
-    return _read(DATA / f"{name}.json")
+    return _load(DATA / f"{name}.json")
+
+
+def parse(text: str | bytes) -> Table:
+    """Read a table, which may extend a shipped one. Raises what `load` does."""
+    return decode(text, _base)
 
 
 @functools.cache
 def _names(folder: Path) -> tuple[str, ...]:
-    return tuple(sorted(path.stem for path in folder.glob("*.json")))
+    return tuple(sorted(path.stem for path in folder.glob("[!_]*.json")))
 
 
 @functools.cache
-def _read(path: Path) -> Table | None:
+def _load(path: Path) -> Table | None:
     try:
-        return parse(path.read_bytes())
+        return _read(path)
     except FileNotFoundError:
         return None
-    except ValueError as error:
-        raise ValueError(f"{path} is not a valid table: {error}") from None
+
+
+def _read(path: Path, extended_by: tuple[str, ...] = ()) -> Table:
+    with inside(f"{path} is not a valid table"):
+        return decode(path.read_bytes(), functools.partial(_base, extended_by=(*extended_by, path.stem)))
+
+
+def _base(name: str, extended_by: tuple[str, ...] = ()) -> Table:
+    if name in extended_by:
+        raise BadDocument(f"'extends' forms a cycle: {' -> '.join((*extended_by, name))}")
+    paths = {path.stem: path for path in sorted(DATA.glob("*.json"))}
+    if name not in paths:
+        raise BadDocument(f"it extends {name!r}, but there is no such table; the tables are {', '.join(paths)}")
+    return _read(paths[name], extended_by)
