@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import statistics
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from benchmarks.results import Json
-from benchmarks.verdicts import Verdict
-from torch_tunedops.cli.table import table
 
 
 @dataclass(frozen=True)
@@ -17,19 +16,20 @@ class Report:
     Attributes:
         sections: each section's title, and what turns its rows into tables.
         labels: the contenders' names in print.
+        details: the fields that the docs do not show. A published file lacks them, so the tables must do without.
     """
 
     title: str
     sections: Mapping[str, tuple[str, Callable[[list[Json]], str]]]
     labels: Mapping[str, str]
-    judge: Callable[[Json], list[Verdict]]
+    details: Collection[str]
 
     def heading(self, results: Json) -> str:
         return f"# {self.title} on {describe(results['environment'])}"
 
     def document(self, results: Json) -> str:
         sections = [self.section(name, body) for name, body in results["sections"].items()]
-        return "\n\n".join([self.heading(results), *sections, self.verdicts(results)])
+        return "\n\n".join([self.heading(results), *sections])
 
     def section(self, name: str, body: Json) -> str:
         title, render = self.sections[name]
@@ -48,18 +48,36 @@ class Report:
                 if "failure" in entry:
                     yield f"{row['name']}, {self.labels.get(name, name)}: {entry['failure']}"
 
-    def verdicts(self, results: Json) -> str:
-        words = {True: "met", False: "MISSED", None: "not measured"}
-        rows = [[verdict.target, words[verdict.met], verdict.found] for verdict in self.judge(results)]
-        note = "Miniatures miss most of these, which is no fault.\n\n" * results["environment"]["smoke"]
-        return f"## Targets\n\n{note}" + table(["Target", "Verdict", "Found (the worst, of several)"], rows)
-
 
 def describe(environment: Json) -> str:
     parts = [environment["gpu"], f"torch {environment['torch']}", f"Triton {environment['triton']}"]
     if version := environment["cudnn"]:
         parts.append(f"cuDNN {version // 10000}.{version // 100 % 100}")
     return ", ".join(parts) + " (a smoke run on miniatures: its times mean nothing)" * environment["smoke"]
+
+
+def mean_speedup(rows: Sequence[Json], name: str) -> tuple[float, int] | None:
+    """Return the geometric mean over the calls that a contender ran, and how many those are."""
+    entries = [row.get("contenders", {}).get(name, {}) for row in rows]
+    speedups = [entry["speedup"] for entry in entries if "speedup" in entry]
+    return (statistics.geometric_mean(speedups), len(speedups)) if speedups else None
+
+
+def mean_cell(rows: Sequence[Json], name: str) -> str:
+    if (found := mean_speedup(rows, name)) is None:
+        return "n/a"
+    mean, count = found
+    return f"{mean:.2f}x" + (f" ({count} of {len(rows)})" if count < len(rows) else "")
+
+
+def error_cells(entry: Json, baseline: Json) -> list[str]:
+    """Give the relative L2 error, its ratio to the baseline's, and the largest error of one element."""
+    error, theirs = entry.get("error", {}), baseline.get("error", {}).get("relative_l2")
+    return [
+        f"{error['relative_l2']:.2e}" if error else "n/a",
+        f"{error['relative_l2'] / theirs:.2f}x" if error and theirs else "n/a",
+        f"{error['max_abs']:.2e}" if "max_abs" in error else "n/a",
+    ]
 
 
 def mebibytes(size: int | None) -> str:

@@ -6,7 +6,6 @@ import argparse
 import datetime
 import math
 import sys
-import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -102,12 +101,11 @@ class Run:
         self._report, self._only = report, options.only
 
     def measure(self, parser: argparse.ArgumentParser, names: Sequence[str], start: Callable[[str], Section]) -> int:
-        """Run and print the sections, then the targets. Returns the exit status."""
+        """Run and print the sections. Returns the exit status."""
         print(self._report.heading(self.results), end="\n\n")
         measured = [body for name in names if (body := self._section(name, start))]
         if not measured:
             parser.error(f"no call's name has any of: {', '.join(self._only)}")
-        print(self._report.verdicts(self.results), flush=True)
         if self.output:
             print(f"Wrote {self.output}", file=sys.stderr)
         return int(any(failure for body in measured for failure in self._report.failures(body)))
@@ -115,15 +113,13 @@ class Run:
     def _section(self, name: str, start: Callable[[str], Section]) -> Json | None:
         """It is saved after each row, so that a run that is cut short keeps what it had."""
         print(f"Measuring: {name}", file=sys.stderr, flush=True)
-        started = time.perf_counter()
         method, rows = start(name)
         body: Json = {"date": datetime.date.today().isoformat(), "method": method, "rows": []}
 
         def keep() -> None:
             self.results["sections"][name] = body
-            body["seconds"] = round(time.perf_counter() - started, 1)
             if self.output:
-                store.save(self.results, self.output)
+                store.save(self.results, self.output, self._report.details)
 
         try:
             for row in rows:

@@ -178,8 +178,12 @@ MEMORY = tuple(
 
 HUNYUAN = Case("HunyuanVideo", (1, 24, 119056, 119056, 128), BF16, mask="bool", prompts=Prompts(256, (128,), True))
 
-FIRST_KEY, FURTHER_KEY, OTHER_KERNELS = "first key", "other lengths", "another head dim and dtype"
-SEARCHES = {FLUX: FIRST_KEY, WAN_CROSS: FURTHER_KEY, WAN_SELF: FURTHER_KEY, SDXL: OTHER_KERNELS}
+SEARCHES = {
+    FLUX: "first key",
+    WAN_CROSS: "other lengths",
+    WAN_SELF: "other lengths",
+    SDXL: "another head dim and dtype",
+}
 
 TRAINING = (SDXL, SD35, FLUX)
 OTHER_TRAINING = (

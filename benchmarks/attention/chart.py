@@ -10,8 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from benchmarks.attention.contenders import LABELS
-from benchmarks.attention.speed import mean_speedup
-from benchmarks.report import describe
+from benchmarks.report import describe, mean_speedup
 from benchmarks.results import Json
 
 COLORS = {"ours": "#0b62a4", "default": "#7fb8e0", "flash2": "#b9bec4"}

@@ -1,4 +1,4 @@
-"""Measure attention beside PyTorch's SDPA, print tables and targets, write JSON and draw the README's chart."""
+"""Measure attention beside PyTorch's SDPA, print tables, write JSON and draw the README's chart."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from benchmarks import results as store
 from benchmarks import runner
 from benchmarks.attention import sections
 from benchmarks.attention.report import REPORT
-from benchmarks.attention.speed import mean_speedup
+from benchmarks.report import mean_speedup
 from benchmarks.results import Json
 from benchmarks.timing import Effort
 
@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _draw(results: Json, source: Path | None, path: Path | None) -> None:
-    if path is None and source and source.resolve().parent == store.RESULTS:
+    if path is None and source and store.is_published(source):
         path = README_CHART
     if path is None:
         return

@@ -29,4 +29,5 @@ def measure(case: Case, device: str, *, effort: Effort) -> Json:
         for tune, samples in race(runnables, effort, device).items():
             median = statistics.median(samples)
             entries[tune] |= {"us": median, "spread": (max(samples) - min(samples)) / median}
-    return {"contenders": entries}
+    quick, best = ((entry["implementation"], entry["config"]) for entry in entries.values())
+    return {"same_winner": quick == best, "contenders": entries}

@@ -1,4 +1,4 @@
-"""What a mask costs our kernel: one call with it and without it, in the same race."""
+"""What a mask costs our kernel: one call with it and without it, timed by turns."""
 
 from __future__ import annotations
 

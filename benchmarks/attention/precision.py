@@ -19,7 +19,7 @@ from torch_tunedops.ops.attention.op import dispatcher
 from torch_tunedops.tuning.contract import Config
 
 PRECISIONS = ("int8", "fp8")
-METHOD = "A forced kernel is the fastest of its candidates in an earlier, shorter race"
+METHOD = "A forced kernel is the fastest of its candidates in an earlier, shorter run"
 
 
 def measure(case: Case, device: str, *, effort: Effort) -> Json:

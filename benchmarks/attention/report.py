@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from benchmarks.attention import targets
 from benchmarks.attention.contenders import LABELS
 from benchmarks.attention.precision import PRECISIONS
-from benchmarks.attention.speed import mean_speedup
-from benchmarks.report import Report, mebibytes
+from benchmarks.report import Report, error_cells, mean_cell, mean_speedup, mebibytes
 from benchmarks.results import Json
-from benchmarks.verdicts import values
 from torch_tunedops.cli.table import table
 
 _SHARE = "Of the matmul rate"
@@ -49,16 +46,15 @@ def _speedups(rows: list[Json]) -> str:
     names = [name for name in LABELS if name != "sdpa" and mean_speedup(rows, name)]
     lines = []
     for row in rows:
-        time = values([row], "sdpa", "us")
-        line = [row["name"], ", ".join(map(str, row["shape"])), f"{time[0]:.1f}" if time else "n/a"]
+        entries = row["contenders"]
+        time = entries["sdpa"].get("us")
+        line = [row["name"], ", ".join(map(str, row["shape"])), f"{time:.1f}" if time else "n/a"]
         for name in names:
-            speedup = values([row], name, "speedup")
-            line.append(f"{speedup[0]:.2f}x" + _remark(name, row["contenders"][name]) if speedup else "n/a")
+            entry = entries.get(name, {})
+            line.append(f"{entry['speedup']:.2f}x" + _remark(name, entry) if "speedup" in entry else "n/a")
         lines.append(line)
     if len(rows) > 1:
-        means = filter(None, (mean_speedup(rows, name) for name in names))
-        cells = [f"{mean:.2f}x" + f" ({count} of {len(rows)})" * (count < len(rows)) for mean, count in means]
-        lines.append(["Geometric mean", "", "", *cells])
+        lines.append(["Geometric mean", "", "", *(mean_cell(rows, name) for name in names)])
     return table(["Call", "B, H, Sq, Sk, D", "SDPA, µs", *(LABELS[name] for name in names)], lines)
 
 
@@ -71,8 +67,7 @@ def _details(rows: list[Json]) -> str:
             f"{entry['spread']:.1%}",
             f"{entry['tflops']:.0f}",
             _share(row, entry),
-            f"{entry['error']['relative_l2']:.2e}",
-            f"{entry['error']['max_abs']:.2e}",
+            *error_cells(entry, row["contenders"].get("sdpa", {})),
             mebibytes(entry["extra_bytes"]),
             _kernel(entry),
         ]
@@ -80,12 +75,17 @@ def _details(rows: list[Json]) -> str:
         for name, entry in row["contenders"].items()
         if "us" in entry
     ]
-    header = ["Call", "Contender", "µs", "Spread", "TFLOP/s", _SHARE, "Relative L2 error", "Max error", "Extra MiB"]
-    return table([*header, "Kernel"], lines)
+    errors = ["Relative L2 error", "Beside SDPA's", "Max error"]
+    return table(["Call", "Contender", "µs", "Spread", "TFLOP/s", _SHARE, *errors, "Extra MiB", "Kernel"], lines)
 
 
 def _mask(rows: list[Json]) -> str:
-    return _with_rate(rows, _details(rows))
+    costs = [
+        f"{row['name']}: the mask costs {1 / speedup - 1:+.1%}."
+        for row in rows
+        if (speedup := row["contenders"]["ours"].get("speedup"))
+    ]
+    return _with_rate(rows, *costs, _details(rows))
 
 
 def _precision(rows: list[Json]) -> str:
@@ -139,9 +139,8 @@ def _efforts(rows: list[Json]) -> str:
     lines = []
     for row in rows:
         quick, best = row["contenders"]["quick"], row["contenders"]["max"]
-        same = (quick["implementation"], quick["config"]) == (best["implementation"], best["config"])
         times = [f"{quick['us']:.1f}", f"{best['us']:.1f}", f"{quick['us'] / best['us'] - 1:+.1%}"]
-        lines.append([row["name"], *times, _kernel(quick), "the same" if same else _kernel(best)])
+        lines.append([row["name"], *times, _kernel(quick), "the same" if row["same_winner"] else _kernel(best)])
     return table(["Call", "quick, µs", "max, µs", "Gap", "quick's winner", "max's winner"], lines)
 
 
@@ -200,4 +199,5 @@ _SECTIONS: dict[str, tuple[str, Callable[[list[Json]], str]]] = {
     "precision": ("8 bits, with their rounding pass", _precision),
     "efforts": ("A quick search beside an exhaustive one", _efforts),
 }
-REPORT = Report("Attention", _SECTIONS, LABELS, targets.judge)
+_DETAILS = ("samples_us", "least_us", "search_seconds", "max_abs", "config", "reason", "candidates")
+REPORT = Report("Attention", _SECTIONS, LABELS, _DETAILS)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import traceback
 from collections.abc import Mapping, Sequence
 
@@ -13,7 +12,6 @@ from benchmarks.attention.reference import Reference
 from benchmarks.memory import extra_bytes
 from benchmarks.results import Json
 from benchmarks.timing import Effort, Runnable, race, summary
-from benchmarks.verdicts import values
 
 
 def measure(case: Case, device: str, *, names: Sequence[str], effort: Effort) -> Json:
@@ -46,9 +44,3 @@ def compare(
     for name in runnables if baseline in runnables else ():
         entries[name]["speedup"] = entries[baseline]["us"] / entries[name]["us"]
     return entries
-
-
-def mean_speedup(rows: Sequence[Json], name: str) -> tuple[float, int] | None:
-    """Return the geometric mean over the calls that a contender ran, and how many those are."""
-    speedups = [found[0] for row in rows if (found := values([row], name, "speedup"))]
-    return (statistics.geometric_mean(speedups), len(speedups)) if speedups else None

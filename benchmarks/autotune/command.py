@@ -1,4 +1,4 @@
-"""Tune three kernels with `max_autotune` and with `triton.autotune`, from empty caches, and race the winners."""
+"""Tune three kernels with `max_autotune` and with `triton.autotune`, from empty caches, and time the winners."""
 
 from __future__ import annotations
 
@@ -19,10 +19,6 @@ from benchmarks import results
 from benchmarks.autotune.cases import CASES
 from benchmarks.results import Json
 from torch_tunedops.cli.table import table
-
-SLOWDOWN = 1.02
-COLD_SHARE = 1 / 3
-ERROR = 1e-2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -113,20 +109,14 @@ def _reply(worker: subprocess.Popen[str]) -> Any:
 
 
 def report(rows: Json) -> str:
-    lines, winners, targets = [], [], []
+    lines, winners = [], []
     for name, row in rows.items():
         ours, theirs = row["ours"], row["triton"]
         share, slowdown = (ours[field] / theirs[field] for field in ("cold_seconds", "microseconds"))
         cold = [f"{ours['cold_seconds']:.1f}", f"{theirs['cold_seconds']:.1f}", f"{share:.2f}"]
         warm = [f"{ours['microseconds']:.1f}", f"{theirs['microseconds']:.1f}", f"{slowdown:.3f}"]
         gain = "-" if ours["gain"] is None else f"{ours['gain']:.2f}x"
-        lines.append([ours["label"], str(ours["configs"]), *cold, *warm, gain])
+        lines.append([ours["label"], str(ours["configs"]), *cold, *warm, gain, f"{ours['error']:.1e}"])
         winners += [f"{name}, {tuner}: {result['winner']}" for tuner, result in row.items()]
-        verdicts = {
-            "a right result, from a search": ours["error"] <= ERROR and ours["source"] == "search",
-            f"a winner within 2% of triton.autotune's ({slowdown:.3f})": slowdown <= SLOWDOWN,
-            f"at most a third of its cold time ({share:.2f})": share <= COLD_SHARE,
-        }
-        targets += [f"{'met' if met else 'MISSED':6} {name}: {target}" for target, met in verdicts.items()]
-    header = ["Kernel", "Configs", "Cold, s", "Triton's", "Ratio", "Winner, us", "Triton's", "Ratio", "Gain"]
-    return "\n\n".join([table(header, lines), "\n".join(winners), "\n".join(targets)])
+    header = ["Kernel", "Configs", "Cold, s", "Triton's", "Ratio", "Winner, us", "Triton's", "Ratio", "Gain", "Error"]
+    return "\n\n".join([table(header, lines), "\n".join(winners)])

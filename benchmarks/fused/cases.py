@@ -72,17 +72,13 @@ _SDXL_IMAGE = tensor(FP16, 2, 320, 128, 128)
 _SDXL_HALF = tensor(FP16, 2, 4096, 2560, strides=(4096 * 5120, 5120, 1))
 _SD35_HEADS = tensor(BF16, 2, 38, 4096, 64, strides=(4096 * 2432, 64, 2432, 1))
 
-GELU = [
-    _linear("FLUX.1 GELU", tensor(BF16, 1, 4608, 3072), 12288, "gelu_tanh"),
-    _linear("Wan 1.3B GELU", _WAN_TOKENS, 8960, "gelu_tanh"),
-]
-GEGLU = [
-    _linear("SDXL GEGLU, 1280 wide", tensor(FP16, 2, 1024, 1280), 10240, "geglu"),
-    _linear("SDXL GEGLU, 640 wide", tensor(FP16, 2, 4096, 640), 5120, "geglu"),
-]
+_GELU = _linear("FLUX.1 GELU", tensor(BF16, 1, 4608, 3072), 12288, "gelu_tanh")
+_GEGLU = _linear("SDXL GEGLU, 640 wide", tensor(FP16, 2, 4096, 640), 5120, "geglu")
 EPILOGUES = [
-    *GELU,
-    *GEGLU,
+    _GELU,
+    _linear("Wan 1.3B GELU", _WAN_TOKENS, 8960, "gelu_tanh"),
+    _linear("SDXL GEGLU, 1280 wide", tensor(FP16, 2, 1024, 1280), 10240, "geglu"),
+    _GEGLU,
     Case(
         "FLUX.1 gate and residual",
         "linear",
@@ -90,7 +86,7 @@ EPILOGUES = [
     ),
     _linear("FLUX.2 SwiGLU", tensor(BF16, 1, 4096, 6144), 36864, "swiglu", bias=False),
 ]
-SUBTILING = [GELU[0], GEGLU[1]]
+SUBTILING = [_GELU, _GEGLU]
 
 _LAYER_NORM = _modulated("LayerNorm and modulate", _WAN_TOKENS, BF16)
 _GROUP_NORM = _group_norm("GroupNorm and SiLU, NCHW", tensor(BF16, 1, 128, 1024, 1024))

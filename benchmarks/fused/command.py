@@ -1,4 +1,4 @@
-"""Measure the linear and the vector ops beside PyTorch's, print tables and targets, and write JSON."""
+"""Measure the linear and the vector ops beside PyTorch's, print tables and write JSON."""
 
 from __future__ import annotations
 

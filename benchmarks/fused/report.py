@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from benchmarks.fused import cases, subtiling, targets
+from benchmarks.fused import cases, subtiling
 from benchmarks.fused.contenders import LABELS, is_pytorchs
-from benchmarks.report import Report, mebibytes
+from benchmarks.report import Report, error_cells, mean_cell, mebibytes
 from benchmarks.results import Json
 from torch_tunedops.cli.table import table
 
@@ -25,8 +25,8 @@ def _kernels(entry: Json) -> str:
     for kernel in entry["kernels"]:
         words = [f"{kernel['op']}:"] if len(entry["kernels"]) > 1 else []
         words += ["PyTorch's"] if is_pytorchs(kernel) else []
-        words += [kernel["implementation"], *(f"{name}={value}" for name, value in kernel["config"].items())]
-        described.append(" ".join(words) + (f" ({kernel['reason']})" if kernel["reason"] else ""))
+        words += [kernel["implementation"], *(f"{name}={value}" for name, value in kernel.get("config", {}).items())]
+        described.append(" ".join(words) + (f" ({kernel['reason']})" if kernel.get("reason") else ""))
     return "; ".join(described)
 
 
@@ -49,6 +49,8 @@ def _speedups(rows: Sequence[Json], baseline: str, label: str) -> str:
         ]
         for row in rows
     ]
+    if len(rows) > 1:
+        lines.append(["Geometric mean", "", "", "", *(mean_cell(rows, name) for name in names)])
     return table(["Call", "Shape", "Dtype", f"{label}, µs", *(LABELS[name] for name in names)], lines)
 
 
@@ -59,15 +61,16 @@ def _details(rows: Sequence[Json]) -> str:
             LABELS.get(name, name),
             f"{entry['us']:.1f}",
             f"{entry['spread']:.1%}",
-            f"{entry['error']['relative_l2']:.2e}",
-            f"{entry['error']['max_abs']:.2e}",
+            *error_cells(entry, row["contenders"].get("eager", {})),
             _kernels(entry),
         ]
         for row in rows
         for name, entry in row["contenders"].items()
         if "us" in entry
     ]
-    return table(["Call", "Contender", "µs", "Spread", "Relative L2 error", "Max error", "Kernel"], lines)
+    return table(
+        ["Call", "Contender", "µs", "Spread", "Relative L2 error", "Beside eager's", "Max error", "Kernel"], lines
+    )
 
 
 def _speed(rows: list[Json], baseline: str, label: str) -> str:
@@ -75,20 +78,20 @@ def _speed(rows: list[Json], baseline: str, label: str) -> str:
 
 
 def _vector(rows: list[Json]) -> str:
-    names, counted = list(rows[0]["contenders"]), {case.name for case in cases.VECTOR}
+    names, large = list(rows[0]["contenders"]), {case.name for case in cases.VECTOR}
+    groups = [row for row in rows if row["name"] in large], [row for row in rows if row["name"] not in large]
     shares = [
         [
             row["name"],
-            "yes" if row["name"] in counted else "no",
             f"{row['floor_us']:.1f}",
             *(_cell(row["contenders"][name], "share", "{:.0%}") for name in names),
         ]
         for row in rows
     ]
     parts = [
-        _speedups(rows, "compile", LABELS["compile"]),
+        *(_speedups(group, "compile", LABELS["compile"]) for group in groups if group),
         f"Shares of the streaming rate, which was {rows[0]['streaming_tb_per_s']:.2f} TB/s:",
-        table(["Call", "In the targets", "Floor, µs", *(LABELS[name] for name in names)], shares),
+        table(["Call", "Floor, µs", *(LABELS[name] for name in names)], shares),
         _details(rows),
     ]
     return "\n\n".join(parts)
@@ -139,4 +142,5 @@ _SECTIONS: dict[str, tuple[str, Callable[[list[Json]], str]]] = {
     "training": ("Forward and backward", functools.partial(_speed, baseline="eager", label=LABELS["eager"])),
     "recorded": ("Other recorded linears", _BESIDE_CUBLAS),
 }
-REPORT = Report("Fused ops", _SECTIONS, LABELS, targets.judge)
+_DETAILS = ("samples_us", "max_abs", "config", "source", "reason", "floor_bytes")
+REPORT = Report("Fused ops", _SECTIONS, LABELS, _DETAILS)

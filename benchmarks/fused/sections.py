@@ -21,7 +21,7 @@ NAMES = ("plain", "epilogues", "vector", "memory", "subtiling", "training", "rec
 
 def start(name: str, options: Options, *, every: int, max_autotune: bool) -> Section:
     effort = options.effort
-    # For ops that stay under the power limit, and for comparisons that no target rests on or that have many calls.
+    # For ops that stay under the power limit, and for sections that have many calls or configs.
     short = Effort(effort.rounds, effort.settle_ms / 4, effort.measure_ms / 2)
     beside_cublas = functools.partial(speed.measure, names=("eager", "ours", "default"), baseline="eager")
     measure: Callable[..., Json]

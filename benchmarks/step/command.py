@@ -1,4 +1,4 @@
-"""Measure a denoising step of whole models, print tables and targets, and write JSON."""
+"""Measure a denoising step of whole models, print tables and write JSON."""
 
 from __future__ import annotations
 

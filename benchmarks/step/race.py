@@ -109,7 +109,11 @@ def _time(team: list[_Entrant], options: Options) -> None:
         if entrant.name == "patched" and noisy and not entrant.failed:
             with entrant.guarded():
                 ratios = entrant.process.ask("pairs", _PAIRS_FOR_EACH_ROUND * effort.rounds)
-                entrant.figures |= {"speedup": statistics.median(ratios), "paired_speedups": ratios}
+                entrant.figures |= {
+                    "speedup": statistics.median(ratios),
+                    "pairs": len(ratios),
+                    "paired_speedups": ratios,
+                }
         rounds = [round(sample) for sample in samples[entrant.name]]
         print(f"  {entrant.case.name}, {entrant.name}: {rounds} µs", file=sys.stderr, flush=True)
 

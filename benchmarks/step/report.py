@@ -7,7 +7,6 @@ from collections.abc import Callable
 from benchmarks.report import Report
 from benchmarks.results import Json
 from benchmarks.step.cases import LABELS, SEARCHING
-from benchmarks.step.targets import judge
 from torch_tunedops.cli.table import table
 
 _KERNELS_SHOWN = 15
@@ -23,8 +22,20 @@ def _by_contender(rows: list[Json], title: str, field: str, cell: Callable[[Json
 
 def _time(entry: Json) -> str:
     speedup = f"{entry['speedup']:.3f}x, " if "speedup" in entry else ""
-    speedup += "in pairs, " * ("paired_speedups" in entry)
+    speedup += "in pairs, " * ("pairs" in entry)
     return f"{entry['us'] / 1e3:.2f} ({speedup}spread {entry['spread']:.1%})"
+
+
+def _error(entry: Json) -> str:
+    return f"{entry['error']:.2e}" + _ratio(entry, "error_ratio")
+
+
+def _memory(entry: Json) -> str:
+    return f"{entry['peak_bytes'] / 2**20:.0f}" + _ratio(entry, "memory_ratio")
+
+
+def _ratio(entry: Json, field: str) -> str:
+    return f" ({entry[field]:.2f}x)" if field in entry else ""
 
 
 def _start(entry: Json) -> str:
@@ -54,8 +65,8 @@ def _steps(rows: list[Json]) -> str:
         table(["Case", "Model"], [[row["name"], row["model"]] for row in rows]),
         "Patched eager is compared with eager, and the compiled contenders with torch.compile.",
         _by_contender(rows, "A step, ms", "us", _time),
-        _by_contender(rows, "Error against float32", "error", lambda entry: f"{entry['error']:.2e}"),
-        _by_contender(rows, "Peak memory, MiB", "peak_bytes", lambda entry: f"{entry['peak_bytes'] / 2**20:.0f}"),
+        _by_contender(rows, "Error against float32", "error", _error),
+        _by_contender(rows, "Peak memory, MiB", "peak_bytes", _memory),
         _by_contender(rows, "First call, s: cold / warm", "cold_start_s", _start),
         _calls(rows),
     ]
@@ -67,4 +78,5 @@ def _steps(rows: list[Json]) -> str:
     return "\n\n".join(parts)
 
 
-REPORT = Report("A denoising step", {"step": ("Whole models", _steps)}, LABELS, judge)
+_DETAILS = ("paired_speedups", "rewrites", "kernels")
+REPORT = Report("A denoising step", {"step": ("Whole models", _steps)}, LABELS, _DETAILS)

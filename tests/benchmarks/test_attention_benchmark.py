@@ -11,18 +11,7 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 from benchmarks import results as store
-from benchmarks.attention import (
-    block_mask,
-    cases,
-    masking,
-    precision,
-    search,
-    sections,
-    sparse_cases,
-    speed,
-    targets,
-    training,
-)
+from benchmarks.attention import block_mask, cases, masking, precision, search, sections, sparse_cases, speed, training
 from benchmarks.attention.command import main
 from benchmarks.attention.contenders import CONTENDERS, Contender
 from benchmarks.attention.report import REPORT
@@ -68,7 +57,7 @@ def test_figures_are_shown_as_shares_of_the_matmul_rate(smoke, section):
     assert " 37% " in REPORT.section(section, body)
 
 
-def test_the_mask_is_raced_against_the_same_call_without_it(device, monkeypatch):
+def test_the_mask_is_timed_against_the_same_call_without_it(device, monkeypatch):
     masks = set()
 
     def spy(**arguments):
@@ -168,17 +157,17 @@ def test_only_can_pick_each_row_singly():
     assert [name for name in names if sum(name in other for other in names) > 1] == []
 
 
-def test_the_published_results_can_be_shown(tmp_path, capsys):
-    copy = tmp_path / "results.json"  # Beside the original, the README's chart would be drawn again.
-    store.save(store.load(store.default_path("NVIDIA H200")), copy)
-    assert main(["--report", str(copy)]) == 0
-    assert "## Targets" in capsys.readouterr().out
-
-
 def test_searches_start_from_an_empty_cache_and_a_second_process_does_not(smoke):
     assert [row["source"] for row in rows(smoke, "memory").values()] == ["search"] * 3
     sources = [(row["cold"]["source"], row["second_process"]["source"]) for row in rows(smoke, "search").values()]
     assert sources == [("search", "cache")] * 4
+
+
+def test_a_quick_search_is_compared_with_an_exhaustive_one(smoke):
+    row = rows(smoke, "efforts")["FLUX.1"]
+    quick, best = row["contenders"].values()
+    assert quick["source"] == best["source"] == "search"
+    assert row["same_winner"] == all(quick[field] == best[field] for field in ("implementation", "config"))
 
 
 def test_host_time_covers_our_kernel_and_the_off_switch(smoke):
@@ -194,7 +183,7 @@ def test_report_and_chart_come_from_the_file_alone(smoke, tmp_path, capsys):
     speedup = f"{rows(smoke, 'headline')['FLUX.1']['contenders']['ours']['speedup']:.2f}x"
     printed = capsys.readouterr().out
     assert speedup in printed
-    assert printed.count("\n## ") == len(sections.NAMES) + 1
+    assert printed.count("\n## ") == len(sections.NAMES)
     assert speedup in chart.read_text()
 
 
@@ -255,99 +244,3 @@ def test_race_reports_microseconds_per_call():
     samples = race({"nap": Runnable(lambda: time.sleep(0.002), nullcontext)}, Effort(3, 4, 10), "cpu")["nap"]
     assert len(samples) == 3
     assert 2000 <= min(samples) < 200_000
-
-
-def against_sdpa(section, calls, speedups, error):
-    def entry(speedup, error):
-        return {"speedup": speedup, "error": {"relative_l2": error}, "implementation": "hopper"}
-
-    contenders = [{"sdpa": entry(1, 1e-3), "ours": entry(s, error), "default": entry(s, error)} for s in speedups]
-    found = [{"name": case.name, "contenders": c} for case, c in zip(calls, contenders, strict=False)]
-    return {"sections": {section: {"rows": found}}}
-
-
-def headline(speedups, error=1e-3):
-    return against_sdpa("headline", cases.HEADLINE, speedups, error)
-
-
-def memory(mebibytes):
-    found = [
-        {"name": case.name, "shape": case.shape, "source": "search", "warm_bytes": m * 2**20, "search_bytes": 0}
-        for case, m in zip(cases.MEMORY, mebibytes, strict=True)
-    ]
-    return {"sections": {"memory": {"rows": found}}}
-
-
-def growth(mebibytes, backward="hopper"):
-    kernels = [{"implementation": "hopper"}, {"implementation": backward}]
-    found = [
-        {"name": case.name, "shape": case.shape, "kernels": kernels, "peak_bytes": m * 2**20}
-        for case, m in zip(cases.GROWTH, mebibytes, strict=True)
-    ]
-    return {"sections": {"growth": {"rows": found}}}
-
-
-def one_row(section, case, **ours):
-    return {"sections": {section: {"rows": [{"name": case.name, "contenders": {"ours": ours}}]}}}
-
-
-def unseen(speedups, error=1e-3):
-    return against_sdpa("unseen", cases.UNSEEN, speedups, error)
-
-
-def masked(time, **unmasked):
-    entries = {"ours": {"us": time, "implementation": "hopper"}, "unmasked": unmasked}
-    return {"sections": {"mask": {"rows": [{"name": cases.QWEN.name, "contenders": entries}]}}}
-
-
-def rounded(speedup, kernel):
-    entries = {name: {"speedup": speedup, "implementation": kernel} for name in precision.PRECISIONS}
-    entries["forced int8"] = entries["forced fp8"] = {"speedup": 2.0}
-    return {"sections": {"precision": {"rows": [{"name": cases.WAN_SELF.name, "contenders": entries}]}}}
-
-
-def window(speedup):
-    return one_row("flex", sparse_cases.FORWARD[0], speedup=speedup, kernels=[{"implementation": "hopper"}])
-
-
-@pytest.mark.parametrize(
-    ("results", "target", "met"),
-    [
-        (headline([1.26] * 12), "geometric mean", True),
-        (headline([1.26] * 11 + [1.1]), "geometric mean", False),
-        (headline([1.5] * 11), "geometric mean", None),
-        (headline([1.5] * 11 + [0.98]), "no headline call below 0.98x", True),
-        (headline([1.5] * 11 + [0.97]), "no headline call below 0.98x", False),
-        (headline([1.5] * 11 + [1.05]), "no headline call below 1.05x", True),
-        (headline([1.5] * 11 + [1.04]), "no headline call below 1.05x", False),
-        (masked(104, us=100, implementation="hopper"), "mask costs", True),
-        (masked(106, us=100, implementation="hopper"), "mask costs", False),
-        (masked(100, failure="out of order"), "mask costs", False),
-        (unseen([1.01] * len(cases.UNSEEN)), "every unseen shape", True),
-        (unseen([1.0] + [1.5] * len(cases.UNSEEN)), "every unseen shape", False),
-        (unseen([1.5] * len(cases.UNSEEN), error=2.1e-3), "Unseen shapes: error", False),
-        (rounded(1.36, "hopper_int8"), "int8: at least", True),
-        (rounded(1.34, "hopper_int8"), "int8: at least", False),
-        (rounded(1.6, "hopper"), "int8: at least", False),
-        (rounded(1.56, "hopper_fp8"), "fp8: at least", True),
-        (rounded(1.54, "hopper_fp8"), "fp8: at least", False),
-        (rounded(1.6, "hopper_int8"), "fp8: at least", False),
-        (headline([1] * 12, error=1.9e-3), "Headline calls: error", True),
-        (headline([1] * 12, error=2.1e-3), "Headline calls: error", False),
-        (headline([1] * 12, error=float("inf")), "Headline calls: error", False),
-        (memory([2, 8, 32]), "warm call grows", True),
-        (memory([2, 32, 512]), "warm call grows", False),
-        (growth([24, 48, 96]), "backward grows", True),
-        (growth([24, 48, 110]), "backward grows", False),
-        (growth([24, 48, 96], backward="native"), "backward grows", False),
-        (one_row("kinds", cases.CAUSAL, speedup=1.06, implementation="hopper"), "the causal call", True),
-        (one_row("kinds", cases.CAUSAL, speedup=1.06, implementation="native"), "the causal call", False),
-        (one_row("kinds", cases.VAE, speedup=1.4, implementation="portable"), "VAE's bf16", False),
-        (window(1.11), "Causal window", True),
-        (window(1.09), "Causal window", False),
-        (window(1.11), "Two-sided window", None),
-    ],
-)
-def test_targets_are_judged_on_all_their_calls(results, target, met):
-    (verdict,) = (verdict for verdict in targets.judge(results) if target in verdict.target)
-    assert verdict.met is met

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from benchmarks.fused import cases, contenders, precompile, sections, speed, targets
+from benchmarks.fused import cases, contenders, precompile, sections, speed
 from benchmarks.fused.accuracy import SampledReference
 from benchmarks.fused.command import main
 from benchmarks.fused.expressions import EXPRESSIONS
@@ -51,7 +51,7 @@ def test_subtiling_forces_each_count_or_says_why_not(smoke):
 
 def test_the_report_comes_from_the_file_alone(smoke, capsys):
     assert main(["--report", str(smoke)]) == 0
-    assert capsys.readouterr().out.count("\n## ") == len(sections.NAMES) + 1
+    assert capsys.readouterr().out.count("\n## ") == len(sections.NAMES)
 
 
 def test_a_failing_row_is_recorded_and_the_sample_is_stated(tmp_path, monkeypatch, capsys):
@@ -63,7 +63,8 @@ def test_a_failing_row_is_recorded_and_the_sample_is_stated(tmp_path, monkeypatc
     assert main(["--smoke", "--sections", "recorded", "--every", "50", "--output", str(output)]) == 1
     assert list(rows(output, "recorded")) == [case.name for case in cases.recorded()[::50]]
     printed = capsys.readouterr().out
-    assert "one in 50 of the" in printed and "(a sample: " in printed and "MISSED" in printed
+    assert "one in 50 of the" in printed
+    assert printed.count("FAILED") == len(cases.recorded()[::50])
 
 
 def test_one_config_is_timed_once_and_a_failing_contender_spares_the_rest(monkeypatch):
@@ -120,45 +121,7 @@ def kernel(implementation):
     return {"op": "op", "implementation": implementation, "config": {}, "reason": None}
 
 
-def results(section, calls, field, figures, implementation="portable"):
-    def entry(figure):
-        error = {"relative_l2": 1e-3, "max_abs": 1e-3}
-        return {"kernels": [kernel(implementation)], "us": 1, "spread": 0, "error": error, field: figure}
-
-    found = [
-        {
-            "name": case.name,
-            "shape": case.sizes,
-            "dtype": "",
-            "contenders": {name: entry(figure) | {"output_bytes": 100} for name in ("eager", "ours", "default")},
-        }
-        for case, figure in zip(calls, figures, strict=False)
-    ]
-    return {"sections": {section: {"date": "", "method": "", "rows": found}}}
-
-
-@pytest.mark.parametrize(
-    ("found", "target", "met"),
-    [
-        (results("plain", cases.plain(), "speedup", [0.97] * 99), "Our kernel: large plain", True),
-        (results("plain", cases.plain(), "speedup", [0.97] * 99), "no large plain linear below", False),
-        (results("plain", cases.plain(), "speedup", [2] * 3), "Our kernel: large plain", None),
-        (results("recorded", cases.recorded(), "speedup", [1] * 3), "below 0.98x (a sample: 3 of", True),
-        (results("epilogues", cases.GELU, "speedup", [1.2, 1.1]), "Our kernel: linear with GELU", True),
-        (results("epilogues", cases.GELU, "speedup", [2, 2], "cublaslt"), "Our kernel: linear with GELU", False),
-        (results("epilogues", cases.GEGLU, "speedup", [2, 1.2]), "Our kernel: GEGLU", False),
-        (results("vector", cases.VECTOR, "speedup", [3, 0.9, 3, 3, 3]), "Our kernel: vector ops at least 1.6x", True),
-        (results("vector", cases.VECTOR, "speedup", [3, 0.9, 3, 3, 3]), "Our kernel: no vector op below", False),
-        (results("vector", cases.VECTOR, "share", [1, 1, 1, 1, 0.79]), "Our kernel: vector ops at 80%", False),
-        (results("memory", cases.MEMORY, "extra_bytes", [1] * 99), "Our kernel: memory", True),
-        (results("memory", cases.MEMORY, "extra_bytes", [100] + [0] * 99), "Our kernel: memory", False),
-    ],
-)
-def test_targets_are_judged(found, target, met):
-    (verdict,) = (verdict for verdict in targets.judge(found) if target in verdict.target)
-    assert verdict.met is met
-
-
-def test_a_win_of_pytorchs_kernel_is_printed_as_its_own():
-    body = results("plain", cases.plain(), "speedup", [1.5], "cublaslt")["sections"]["plain"]
-    assert "1.50x (PyTorch's)" in REPORT.section("plain", body)
+def test_a_win_of_pytorchs_kernel_is_printed_as_its_own(smoke):
+    body = json.loads(smoke.read_text())["sections"]["plain"]
+    body["rows"][0]["contenders"]["default"] |= {"kernels": [kernel("cublaslt")], "speedup": 77.0}
+    assert "77.00x (PyTorch's)" in REPORT.section("plain", body)

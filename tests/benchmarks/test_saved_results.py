@@ -1,9 +1,41 @@
 import pytest
 
+from benchmarks import results as store
 from benchmarks.attention import command as attention
 from benchmarks.fused import command as fused
 from benchmarks.results import RESULTS
 from benchmarks.step import command as step
+
+
+@pytest.mark.parametrize(
+    ("command", "suffix", "texts"),
+    [
+        (attention, "", ["Geometric mean", "the mask costs", "the same"]),
+        (fused, "-fused", ["Geometric mean", "(PyTorch's)"]),
+        (step, "-step", ["Wan 1.3B", "hopper_fp8"]),
+        (step, "-step-others", ["SDXL without CUDA graphs"]),
+    ],
+)
+def test_published_results_hold_no_details_and_can_be_shown(command, suffix, texts, tmp_path, capsys):
+    text = (RESULTS / f"nvidia-h200{suffix}.json").read_text()
+    assert [name for name in command.REPORT.details if f'"{name}":' in text] == []
+    (tmp_path / "copy.json").write_text(text)  # Beside the original, the README's chart would be drawn again.
+    assert command.main(["--report", str(tmp_path / "copy.json")]) == 0
+    printed = capsys.readouterr().out
+    assert [text for text in texts if text not in printed] == []
+
+
+def test_only_a_published_file_loses_its_details(tmp_path, monkeypatch):
+    def results(**details):
+        return {
+            "environment": {},
+            "sections": {"plain": {"rows": [{"contenders": {"ours": {"us": 1 / 3, **details}}}]}},
+        }
+
+    monkeypatch.setattr(store, "RESULTS", tmp_path / "results")
+    for path, expected in [(tmp_path / "own.json", results(config=1)), (store.default_path("GPU"), results())]:
+        store.save(results(config=1), path, details=["config"])
+        assert store.load(path) == expected
 
 
 @pytest.mark.parametrize(("command", "suffix"), [(attention, "-step"), (fused, ""), (step, "-autotune")])

@@ -7,9 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import torch_tunedops as tt
-from benchmarks import results as store
 from benchmarks.runner import Options
-from benchmarks.step import cases, race, targets, worker
+from benchmarks.step import cases, race, worker
 from benchmarks.step.command import main
 from benchmarks.timing import Effort
 from torch_tunedops._settings import current
@@ -37,43 +36,6 @@ def test_a_contender_that_does_not_start_is_reported(device):
     assert row["contenders"]["eager"]["failure"].startswith("start took over")
 
 
-def test_a_contender_that_fails_after_its_timing_meets_no_target():
-    row = {"name": cases.FLUX.name, "contenders": {"tuned": {"speedup": 2.0, "failure": "save failed"}}}
-    assert targets.judge({"sections": {"step": {"rows": [row]}}})[0].met is False
-
-
-@pytest.mark.parametrize(("failing", "other"), [("tuned", "patched"), ("patched", "tuned")])
-def test_a_failure_misses_only_its_own_contenders_targets(failing, other):
-    contenders = {other: {"speedup": 1.2, "error_ratio": 1.0, "memory_ratio": 1.0}, failing: {"failure": "too slow"}}
-    rows = [{"name": case.name, "contenders": contenders} for case in cases.STEPS]
-    verdicts = [x for x in targets.judge({"sections": {"step": {"rows": rows}}}) if "fp8" not in x.target]
-    assert [x.met for x in verdicts] == [x.target.startswith(cases.LABELS[other]) for x in verdicts]
-
-
-@pytest.mark.parametrize(
-    ("name", "figure", "missed"),
-    [
-        ("tuned", {"speedup": 1.14}, "Wan 1.3B at least 1.15x"),
-        (cases.FP8, {"speedup": 1.34}, "with fp8"),
-        (cases.FP8, {"attention_kernels": {"hopper": 12}}, "with fp8"),
-        (cases.FP8, {"failure": "save failed"}, "with fp8"),
-        ("patched", {"speedup": 1.05}, "1.06x eager"),
-        ("tuned", {"error_ratio": float("nan")}, "error"),
-        ("patched", {"memory_ratio": 1.06}, "peak memory"),
-    ],
-)
-def test_each_target_can_be_missed(name, figure, missed):
-    good = {"speedup": 1.2, "error_ratio": 1.0, "memory_ratio": 1.0}
-    rows = [{"name": case.name, "contenders": {"tuned": dict(good), "patched": dict(good)}} for case in cases.STEPS]
-    wan = rows[cases.STEPS.index(cases.WAN)]["contenders"]
-    wan[cases.FP8] = {"speedup": 1.4, "error_ratio": 9.0, "attention_kernels": {"hopper": 6, "hopper_fp8": 6}}
-    results = {"sections": {"step": {"rows": rows}}}
-    assert all(verdict.met for verdict in targets.judge(results))
-    wan[name] |= figure
-    (verdict,) = (verdict for verdict in targets.judge(results) if not verdict.met)
-    assert missed in verdict.target
-
-
 @pytest.mark.parametrize(("flags", "models"), [([], ["wan"]), (["--fp8-everywhere"], [x.model for x in cases.STEPS])])
 def test_only_wan_runs_fp8_unasked(flags, models, monkeypatch):
     chosen = []
@@ -85,11 +47,6 @@ def test_only_wan_runs_fp8_unasked(flags, models, monkeypatch):
     monkeypatch.setattr(race, "rows", rows)
     assert main(["--smoke", "--others", *flags]) == 0
     assert chosen == models
-
-
-def test_the_published_results_can_be_shown(capsys):
-    assert main(["--report", str(store.default_path("NVIDIA H200 step"))]) == 0
-    assert "## Targets" in capsys.readouterr().out
 
 
 @pytest.fixture
