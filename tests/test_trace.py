@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from torch_tunedops._trace import Call, open_traces, record, trace
+from torch_tunedops._trace import TraceRecord, open_traces, record, trace
 
 
 def note(op="op"):
@@ -13,7 +13,7 @@ def note(op="op"):
 def test_a_record_is_frozen():
     with trace() as calls:
         note()
-    assert calls == [Call("op", "kernel", {"block": 64}, "table", None)]
+    assert calls == [TraceRecord("op", "kernel", {"block": 64}, "table", None)]
     with pytest.raises(dataclasses.FrozenInstanceError):
         calls[0].source = "cache"
 

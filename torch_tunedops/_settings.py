@@ -13,7 +13,7 @@ from typing import Any
 
 import platformdirs
 
-from torch_tunedops import _autograd
+from torch_tunedops._compat import autograd
 
 # The first value of each is its default.
 _CHOICES = {
@@ -41,7 +41,7 @@ class _Block:
     """An entered `with` block. It is emptied when it ends, since tasks and other threads may hold it too."""
 
     values: dict[str, Any]
-    backward_pass: int = field(default_factory=_autograd.backward_pass)
+    backward_pass: int = field(default_factory=autograd.backward_pass)
 
 
 @dataclass(eq=False)
@@ -71,14 +71,14 @@ _interned = functools.lru_cache(Settings)
 def current() -> Settings:
     """Return the settings in force: the same object for as long as nothing changes."""
     found = _in_force()
-    if _autograd.is_recording():
-        _autograd.leave(found)
+    if autograd.is_recording():
+        autograd.leave(found)
     return found
 
 
 def _in_force() -> Settings:
-    if (forward := _autograd.left()) is not None:
-        now = _autograd.backward_pass()
+    if (forward := autograd.left()) is not None:
+        now = autograd.backward_pass()
         inner = [block.values for block in _blocks.get() if block.backward_pass == now]
         return _interned(**_merged(vars(forward), *inner)) if inner else forward
     try:
@@ -96,8 +96,8 @@ def _resolve(blocks: tuple[_Block, ...], *_state: object) -> Settings:
         # Its caller may be about to enter it, and then it must not have reached this thread.
         default.decided.wait(0 if default.thread == threading.get_ident() else _PATIENCE)
         default.decided.set()
-    overrides = [layer.values for layer in (*kept, *blocks)]  # Before `_explicit`, to which a default's values move.
-    values = _merged(_explicit, *overrides)
+    overrides = [default.values for default in kept]  # Before `_explicit`, to which a default's values move.
+    values = _merged(_explicit, *overrides, *(block.values for block in blocks))
     return _interned(**{name: values[name] if name in values else _from_environment(name) for name in _VARIABLES})
 
 
@@ -113,7 +113,7 @@ class _Scope:
         self._open: list[_Block] = []
 
     def __enter__(self) -> None:
-        if _autograd.is_recording():
+        if autograd.is_recording():
             with contextlib.suppress(ValueError):  # A bad variable, which this block may override.
                 current()  # A checkpoint around the block starts its second pass outside it too.
         self._open.append(block := _Block(self._values))
@@ -163,7 +163,7 @@ class _Change(_Scope):
         self._default.decided.set()
 
 
-_autograd.carried.append(lambda: functools.partial(_Scope, vars(_in_force())))
+autograd.carried.append(lambda: functools.partial(_Scope, vars(_in_force())))
 
 
 def settings(**values: str | os.PathLike[str] | None) -> contextlib.AbstractContextManager[None]:

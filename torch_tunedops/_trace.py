@@ -9,7 +9,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Call:
+class TraceRecord:
     """One op call.
 
     Attributes:
@@ -27,14 +27,14 @@ class Call:
     reason: str | None = None
 
 
-open_traces: dict[int, list[Call]] = {}
+open_traces: dict[int, list[TraceRecord]] = {}
 """Empty unless someone is tracing, so that a hot path can test it and skip `record`."""
 
 
 @contextmanager
-def trace() -> Iterator[list[Call]]:
-    """Collect a `Call` for every op call that any thread makes inside the block, eager or compiled."""
-    calls: list[Call] = []
+def trace() -> Iterator[list[TraceRecord]]:
+    """Collect a `TraceRecord` for every op call that any thread makes inside the block, eager or compiled."""
+    calls: list[TraceRecord] = []
     open_traces[id(calls)] = calls
     try:
         yield calls
@@ -48,4 +48,4 @@ def record(
     """Append a call to every open trace, each with a config dict of its own."""
     config = dict(options)
     for calls in list(open_traces.values()):
-        calls.append(Call(op, implementation, config.copy(), source, reason))
+        calls.append(TraceRecord(op, implementation, config.copy(), source, reason))

@@ -16,8 +16,8 @@ from benchmarks.attention.contenders import CONTENDERS
 from benchmarks.results import Json
 from benchmarks.timing import Effort, Runnable
 from torch_tunedops.cli.accuracy import error_between
-from torch_tunedops.ops.attention.variants import op
-from torch_tunedops.ops.attention.variants.call import Call
+from torch_tunedops.ops.attention import with_lse
+from torch_tunedops.ops.attention.arguments import AttentionArgs
 
 Tensor = torch.Tensor
 
@@ -47,10 +47,10 @@ def measure(case: Case, device: str, *, effort: Effort) -> Json:
 
 
 def _backward_alone(query: Tensor, key: Tensor, value: Tensor, grad: Tensor, *, causal: bool) -> dict[str, Runnable]:
-    call = Call(query, key, value, bottom_right=False, right=0 if causal else -1)
-    saved = (grad, None, *op.forward(*call), False)
+    call = AttentionArgs(query, key, value, bottom_right=False, right=0 if causal else -1)
+    saved = (grad, None, *with_lse.forward(*call), False)
     return {
-        name: Runnable(lambda: op.backward(*saved, *call)[0], functools.partial(tt.settings, native=native))
+        name: Runnable(lambda: with_lse.backward(*saved, *call)[0], functools.partial(tt.settings, native=native))
         for name, native in BACKWARD_ALONE.items()
     }
 

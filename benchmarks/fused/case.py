@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from torch_tunedops.tuning.calls import Argument, Layout
+from torch_tunedops.runtime.layout import Layout
+from torch_tunedops.tuning.calls import Argument
 
 MINIATURE_SIZE = 16
 MINIATURE_GROUPS = 4

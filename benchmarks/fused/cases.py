@@ -7,8 +7,8 @@ import functools
 import torch
 
 from benchmarks.fused.case import Case, tensor
-from torch_tunedops.ops import workloads
-from torch_tunedops.tuning.calls import Layout
+from torch_tunedops import workloads
+from torch_tunedops.runtime.layout import Layout
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 

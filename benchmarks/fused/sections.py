@@ -14,7 +14,7 @@ from benchmarks.fused.precompile import Job
 from benchmarks.results import Json
 from benchmarks.runner import Options, Section, measure_row
 from benchmarks.timing import Effort
-from torch_tunedops.ops.tasks import dtype_name
+from torch_tunedops.runtime.layout import dtype_name
 
 NAMES = ("plain", "epilogues", "vector", "memory", "subtiling", "training", "recorded")
 

@@ -14,7 +14,7 @@ from benchmarks.fused.accuracy import SampledReference
 from benchmarks.fused.case import Case
 from benchmarks.results import Json
 from benchmarks.timing import Effort, Runnable
-from torch_tunedops.ops import registry
+from torch_tunedops.library import registry
 from torch_tunedops.tuning.contract import Config, Task
 
 COUNTS = (1, 2, 4)

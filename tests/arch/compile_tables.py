@@ -13,7 +13,7 @@ import torch
 from tests.ops.attention.cross_compile import ARCHES, inspect, task_for
 from torch_tunedops.arch import load
 from torch_tunedops.ops.attention.problem import MAX_HEAD_DIM, Variant, split_dim
-from torch_tunedops.ops.attention.variants.task import ForwardTask
+from torch_tunedops.ops.attention.tunable import AttentionTunable
 from torch_tunedops.tuning.contract import Config
 
 OP = "flash_attn"
@@ -32,7 +32,7 @@ def config_of(row):
 
 def _with_dropout(task):
     problem = replace(task.problem, variant=Variant(dropout=0.1), fusable=False)
-    return ForwardTask(problem, task.arch, task.device, task.out_shape, task.out_strides)
+    return AttentionTunable(task.op, task.arch, task.device, problem)
 
 
 def heaviest_calls(arch, row):

@@ -11,7 +11,7 @@ from tests.arch.gpus import gpu
 from tests.ops.attention.cross_compile import task_for
 from torch_tunedops._settings import current, settings
 from torch_tunedops.arch import load, lookup, probe
-from torch_tunedops.tuning import choices
+from torch_tunedops.tuning import selector
 from torch_tunedops.tuning.contract import NATIVE
 from torch_tunedops.tuning.progress import forget_warnings
 
@@ -53,8 +53,8 @@ def choose(monkeypatch):
     forget_warnings()
 
     def choose(arch, dim=64, op="flash_attn", native="race"):
-        monkeypatch.setattr(choices, "detect", lambda device: arch)
-        chooser = choices.Chooser(op, lambda known: None)
+        monkeypatch.setattr(selector, "detect", lambda device: arch)
+        chooser = selector.Selector(op, lambda known: None)
         with warnings.catch_warnings(record=True) as given, settings(native=native):
             warnings.simplefilter("always")
             found = list(chooser.choices(SimpleNamespace(entry=None), task_for(arch, dim), current()))

@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from torch_tunedops.arch.options import KERNEL_TYPES, OPTIONS, Backend, check_kernel_type, check_list
-from torch_tunedops.tuning.autotune.space import expand
+from torch_tunedops.autotune.space import expand
 
 EVERY_VENDORS = {"num_stages": [2, 3], "maxnreg": [128], "waves_per_eu": [1], "kpack": [2], "unit_flag": [True]}
 ASCEND_RELEASE = "triton-ascend==3.2.0"

@@ -6,13 +6,12 @@ from dataclasses import replace
 import pytest
 
 from tests.ops.attention.cross_compile import ARCHES, task_for
-from torch_tunedops.ops.attention.portable import plan
 
 TILING = {"rows": 64, "keys": 32, "num_warps": 4, "num_stages": 1}
 
 
 def fits(arch, dim=64, **options):
-    return plan.fits(task_for(arch, dim).problem, arch, TILING | options)
+    return task_for(arch, dim).implementations["portable"].accepts(TILING | options)
 
 
 @pytest.mark.parametrize("name", ARCHES)
@@ -21,12 +20,11 @@ def test_every_call_has_defaults_and_only_its_vendors_options(name):
     expected = {"waves_per_eu"} if arch.vendor == "amd" else set()
     expected |= {"matrix_instr_nonkdim"} if arch.facts.family == "cdna" else set()
     for dim, q_len in itertools.product((7, 64, 128, 160, 256), (1, 4096)):
-        task = task_for(arch, dim, q_len=q_len)
-        short, whole = (plan.candidates(task.problem, arch, exhaustive) for exhaustive in (False, True))
-        assert task.accepts(short[-1])
-        assert whole[: len(short)] == short and len(set(whole)) == len(whole) > len(short)
-        fitting = [config.as_dict() for config in whole if plan.fits(task.problem, arch, config.as_dict())]
-        assert set().union(*fitting) - plan.OPTIONS.keys() == expected
+        kernel = task_for(arch, dim, q_len=q_len).implementations["portable"]
+        short, whole = kernel.configs(False), kernel.configs(True)
+        assert kernel.accepts(short[-1])
+        assert whole[: len(short)] == short and len(set(map(str, whole))) == len(whole) > len(short)
+        assert set().union(*filter(kernel.accepts, whole)) - kernel.space.keys() == expected
         assert arch.vendor == "amd" or len(whole) <= 24
 
 

@@ -13,7 +13,7 @@ from tests.ops.attention.cross_compile import ARCHES, task_for
 from tests.subprocesses import ROOT, run_compiling
 from torch_tunedops.arch import Row, load, lookup, shipped
 from torch_tunedops.arch.table_format import KINDS
-from torch_tunedops.ops.attention.survey import backward_regions
+from torch_tunedops.ops.attention.with_lse import BACKWARD
 from torch_tunedops.tuning.contest import HARMLESS_SPILL
 
 NVIDIA = ["sm80", "sm86", "sm89", "sm90", "sm100", "sm120"]
@@ -57,8 +57,8 @@ def test_no_entry_serves_another_kind(name):
         assert {row.kind for row in lookup(task.arch, OP, {**task.key(), "kind": kind})} == {kind}
 
 
-def test_hoppers_table_has_a_kernel_for_each_surveyed_backward_call():
-    for region in backward_regions(ARCHES["sm90"], torch.device("meta")):
+def test_hoppers_table_has_a_kernel_for_each_listed_backward_call():
+    for region in BACKWARD.table_shapes(ARCHES["sm90"], torch.device("meta")):
         for task in region.tasks:
             rows = lookup(task.arch, "flash_attn_backward", task.key())
             assert any(row.origin == "measured" and task.accepts(config_of(row)) for row in rows), task.key()

@@ -11,10 +11,10 @@ import torch
 import triton
 
 import torch_tunedops as tt
-from tests.tuning.autotune import kernel
+from tests.autotune import kernel
 from tests.tuning.record_launches import Driver
+from torch_tunedops.autotune.arguments import Copies
 from torch_tunedops.tuning import contest, search
-from torch_tunedops.tuning.autotune.arguments import Copies
 
 
 class HostDriver(Driver):

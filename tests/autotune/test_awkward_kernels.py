@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 import torch_tunedops as tt
-from torch_tunedops.tuning.autotune import space
+from torch_tunedops.autotune import space
 
 CONFIGS = [triton.Config({"BLOCK": block}) for block in (16, 32, 64)]
 

@@ -10,12 +10,12 @@ import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_tunedops as tt
-from tests.tuning.autotune import kernel
-from tests.tuning.autotune.kernel import HALF, OFF_BY_ONE, blocks, tuned
+from tests.autotune import kernel
+from tests.autotune.kernel import HALF, OFF_BY_ONE, blocks, tuned
 from torch_tunedops.arch import detect
-from torch_tunedops.tuning.autotune import agreement, trial
-from torch_tunedops.tuning.autotune.arguments import Copies
-from torch_tunedops.tuning.autotune.task import KernelTask
+from torch_tunedops.autotune import agreement, trial
+from torch_tunedops.autotune.arguments import Copies
+from torch_tunedops.autotune.task import KernelTask
 
 pytestmark = pytest.mark.filterwarnings("error:torch_tunedops:RuntimeWarning")
 

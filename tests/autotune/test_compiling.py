@@ -18,7 +18,7 @@ def test_configs_compile_side_by_side_and_once_and_the_winner_is_launched(tmp_pa
         ["cc", "-shared", "-fPIC", f"-I{INCLUDE}", "-Wl,-soname,libcuda.so.1", source, "-o", library], check=True
     )
     env = {"TRITON_LIBCUDA_PATH": str(tmp_path), "TUNEDOPS_CACHE_DIR": str(tmp_path)}
-    found = json.loads(run_compiling("tests.tuning.autotune.search_on_fake_driver", library, env=env))
+    found = json.loads(run_compiling("tests.autotune.search_on_fake_driver", library, env=env))
     assert found["source"] == "search" and found["gain"] > 0
     assert found["copies"] == 0
     assert len(found["compilers"]) == len(set(found["compilers"])) == 4

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 import torch_tunedops as tt
-from tests.tuning.autotune import kernel
-from tests.tuning.autotune.kernel import blocks, tuned
+from tests.autotune import kernel
+from tests.autotune.kernel import blocks, tuned
 from torch_tunedops.tuning import timing
 
 

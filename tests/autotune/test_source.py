@@ -2,8 +2,8 @@ import pytest
 import triton
 import triton.language as tl
 
-from tests.tuning.autotune import kernel
-from torch_tunedops.tuning.autotune import source
+from tests.autotune import kernel
+from torch_tunedops.autotune import source
 
 
 @triton.jit

@@ -4,10 +4,10 @@ import pytest
 import torch
 import triton
 
-from tests.tuning.autotune import kernel
+from tests.autotune import kernel
 from torch_tunedops.arch.options import Backend
-from torch_tunedops.tuning.autotune import space
-from torch_tunedops.tuning.autotune.task import KernelTask
+from torch_tunedops.autotune import space
+from torch_tunedops.autotune.task import KernelTask
 
 NVIDIA = Backend("cuda", "90", {"num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion"})
 

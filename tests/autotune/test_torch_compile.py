@@ -8,9 +8,9 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import torch_tunedops as tt
+from tests.autotune import kernel
+from tests.autotune.kernel import blocks, tuned
 from tests.subprocesses import ROOT
-from tests.tuning.autotune import kernel
-from tests.tuning.autotune.kernel import blocks, tuned
 
 Pair = namedtuple("Pair", ["x", "out"])
 

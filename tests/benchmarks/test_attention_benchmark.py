@@ -16,8 +16,8 @@ from benchmarks.attention.command import main
 from benchmarks.attention.contenders import CONTENDERS, Contender
 from benchmarks.attention.report import REPORT
 from benchmarks.timing import Effort, Runnable, race
-from torch_tunedops.ops.attention import survey
-from torch_tunedops.ops.attention.quantised import task as quantised
+from torch_tunedops.ops.attention import table_shapes
+from torch_tunedops.ops.attention.quantised import tunable as quantised
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +71,7 @@ def test_the_mask_is_timed_against_the_same_call_without_it(device, monkeypatch)
 
 
 def test_no_unseen_shape_was_tuned_on():
-    probes = [probe[:5] for *_, probes in (*survey.ENTRIES, *survey.BACKWARD_ENTRIES) for probe in probes]
+    probes = [probe[:5] for *_, probes in (*table_shapes.ENTRIES, *table_shapes.BACKWARD_ENTRIES) for probe in probes]
     seen = {*probes, *(case.shape for case in (*cases.HEADLINE, *cases.OTHER, *cases.KINDS))}
     assert cases.FLUX.shape in probes
     assert [case.name for case in cases.UNSEEN if case.shape in seen] == []

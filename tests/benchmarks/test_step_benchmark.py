@@ -11,8 +11,8 @@ from benchmarks.runner import Options
 from benchmarks.step import cases, race, worker
 from benchmarks.step.command import main
 from benchmarks.timing import Effort
+from torch_tunedops._compat.pytorch import pytorch_sdpa
 from torch_tunedops._settings import current
-from torch_tunedops.ops.attention.native import pytorch_sdpa
 from torch_tunedops.tuning import search
 
 

@@ -10,7 +10,8 @@ import torch
 
 from tests.tuning.samples import CALLS, RESAVED, WINNERS, edited, snapshot
 from tests.tuning.test_cache import SAMPLE_CACHE, SAMPLE_ENTRY, SAMPLE_IDENTITY
-from torch_tunedops.ops import registry, surveys, workloads
+from torch_tunedops import workloads
+from torch_tunedops.library import registry
 from torch_tunedops.tuning import cache, inventory, transfer
 
 
@@ -86,7 +87,7 @@ def test_an_entry_that_cannot_serve_here_is_imported_and_marked(tunedops, tmp_pa
     assert [row["differs"] for row in json.loads(tunedops("cache", "list", "--json").out)] == [differs]
 
 
-@pytest.mark.parametrize("op", surveys.SURVEYS)
+@pytest.mark.parametrize("op", sorted({op.name for op in registry.OPS}))
 def test_an_entry_of_any_op_is_known_to_be_outdated(tunedops, root, device, op):
     task = registry.task_for(workloads.load("flux")[0], torch.device(device))
     cache.write(root, replace(cache.Identity.of(op, task), fingerprint="old"), SAMPLE_ENTRY)

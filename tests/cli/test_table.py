@@ -1,21 +1,27 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from torch_tunedops.arch import Arch, Row, detect, load, parse
 from torch_tunedops.cli import main, make_table
-from torch_tunedops.ops.attention import survey
+from torch_tunedops.library import registry
+from torch_tunedops.ops.attention import table_shapes
 from torch_tunedops.tuning.contract import Config
 from torch_tunedops.tuning.tabulate import Region
 
-SMALL = [("default", {"qk_dim": {"max": 64}}, [survey.Probe(1, 1, 40, 72, dim, torch.float16) for dim in (40, 64)])]
+SMALL = [
+    ("default", {"qk_dim": {"max": 64}}, [table_shapes.Probe(1, 1, 40, 72, dim, torch.float16) for dim in (40, 64)])
+]
 
 
 def test_the_command_writes_a_table_that_serves_its_calls(monkeypatch, tmp_path, device):
-    monkeypatch.setattr(survey, "ENTRIES", SMALL)
+    monkeypatch.setattr(table_shapes, "ENTRIES", SMALL)
+    monkeypatch.setattr(table_shapes, "DROPOUT_ENTRIES", [])
     monkeypatch.setattr(make_table, "load", lambda name: load("sm90"))
     assert main(["table", "--op", "flash_attn", "--output", str(tmp_path / "new.json")]) == 0
     table = parse((tmp_path / "new.json").read_bytes())
-    for task in survey.regions(detect(torch.device(device)), torch.device(device))[0].tasks:
+    for task in registry.table_shapes("flash_attn", detect(torch.device(device)), torch.device(device))[0].tasks:
         ours = [row for row in table.ops["flash_attn"] if row.matches(task.key()) and row.implementation != "native"]
         assert len(ours) == (2 if ours[0].implementation == "hopper" else 1)
         assert all(row.origin == "measured" and task.accepts(Config(row.implementation, row.options)) for row in ours)
@@ -30,7 +36,8 @@ def test_every_op_is_measured_by_default_and_an_entry_that_fails_is_left_out(mon
         return [Row({}, "native", (), "measured", kind=region.kind)]
 
     regions = [Region("fp32", {}, [], {})]
-    monkeypatch.setattr(make_table, "SURVEYS", dict.fromkeys(["broken", "flash_attn", "new"], lambda *_: regions))
+    ops = [SimpleNamespace(name=name, table_shapes=lambda *_: regions) for name in ("broken", "flash_attn", "new")]
+    monkeypatch.setattr(registry, "OPS", ops)
     monkeypatch.setattr(make_table, "load", lambda name: load("sm90"))
     monkeypatch.setattr(make_table.tabulate, "measure", measure)
     assert main(["table", "--output", str(tmp_path / "new.json")]) == 1
@@ -57,7 +64,7 @@ def test_each_entry_is_measured_on_calls_that_it_is_the_first_to_serve(name):
     from triton.backends.compiler import GPUTarget
 
     arch = Arch(name, name, 128, load(name).facts.shared_memory, GPUTarget("cuda", int(name[2:]), 32))
-    regions = survey.regions(arch, torch.device("meta"))
+    regions = registry.table_shapes("flash_attn", arch, torch.device("meta"))
     rows = [Row(region.when, "portable", (), "measured", kind=region.kind) for region in regions]
     for index, region in enumerate(regions):
         assert len(region.tasks) >= 2

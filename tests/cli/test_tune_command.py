@@ -13,14 +13,14 @@ from tests.tuning.samples import CALLS, WINNERS, edited
 from torch_tunedops.arch import detection
 from torch_tunedops.cli import tune
 from torch_tunedops.ops.attention.op import dispatcher
-from torch_tunedops.ops.attention.task import AttentionTask
+from torch_tunedops.ops.attention.tunable import AttentionTunable
 from torch_tunedops.tuning import calls, inventory
 
 
 def serve(device):
     """Make the sample's first call as a new process with tune="off" would, and say where its config came from."""
     dispatcher.forget()
-    query, key, value, mask, *_ = calls.load(CALLS)[0].stand_ins(torch.device(device))
+    query, key, value, mask, *_ = calls.load(CALLS)[0].zeros(torch.device(device))
     with tt.settings(tune="off"), tt.trace() as traced:
         torch.ops.tuned.flash_attn(query, key, value, mask)
     return traced[0].source
@@ -118,7 +118,7 @@ def test_a_search_that_ends_early_says_why(tunedops, monkeypatch, error):
     def trial(task):
         raise error
 
-    monkeypatch.setattr(AttentionTask, "trial", trial)
+    monkeypatch.setattr(AttentionTunable, "trial", trial)
     if isinstance(error, KeyboardInterrupt):
         assert tunedops("tune", CALLS, status=130).err == "tunedops: interrupted\n"
     else:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from tests.compiler.harness import applied, declined
 from torch_tunedops.arch import detect
 from torch_tunedops.compiler import driver, payoff, rewrite
-from torch_tunedops.ops import fused
+from torch_tunedops.library import op
 
 HOPPER = types.SimpleNamespace(obstacle=None, is_interpreter=False, has_wgmma=True)
 WIDTH = 3072
@@ -17,7 +17,7 @@ WIDTH = 3072
 
 @pytest.fixture(autouse=True)
 def on_hopper(monkeypatch):
-    for module in (driver, payoff, fused):
+    for module in (driver, payoff, op):
         monkeypatch.setattr(module, "detect", lambda device: HOPPER)
 
 

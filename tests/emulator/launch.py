@@ -18,14 +18,14 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from tests.emulator import language, shared, tensors
 from tests.emulator.warps import Block
-from torch_tunedops import _compat
+from torch_tunedops._compat.triton import tma_copies
 from torch_tunedops.arch import Arch, detection
 from torch_tunedops.ops.attention.hopper_backward import kernel as backward
 from torch_tunedops.ops.matmul.hopper import pipeline
-from torch_tunedops.tuning import launch as launches
+from torch_tunedops.runtime import launch as launches
 
 _SCALARS = {"i32": tl.int32, "i64": tl.int64, "fp32": tl.float32}
-_load, _store = _compat.tma_copies()
+_load, _store = tma_copies()
 _STAND_INS = {
     id(original): stand_in
     for original, stand_in in [
@@ -105,7 +105,7 @@ def _value(argument, operands):
     return tensors.Tensor(argument.value, _SCALARS[argument.type])
 
 
-def run(launch, *operands):
+def run(launch, operands):
     with np.errstate(all="ignore"):
         arguments = [_value(launch.arguments[name], operands) for name in launch.kernel.arg_names]
         for program in range(launch.programs):
@@ -122,8 +122,8 @@ def hopper_on_the_cpu():
     """Give the interpreter's architecture the Hopper kernels."""
     interpret = launches.Launch._interpret
 
-    def either(launch, *operands):
-        (run if isinstance(launch.kernel, gluon._runtime.GluonJITFunction) else interpret)(launch, *operands)
+    def either(launch, operands):
+        (run if isinstance(launch.kernel, gluon._runtime.GluonJITFunction) else interpret)(launch, operands)
 
     arch = _Hopper(**vars(detection._INTERPRETER))
     with mock.patch.object(launches.Launch, "_interpret", either), mock.patch.object(detection, "_INTERPRETER", arch):

@@ -14,7 +14,7 @@ from tests.export import cases
 from tests.export.model import assert_as_accurate, assert_close_to_float64, inputs, traced
 from tests.export.schemas import kernel_sources, registered
 from tests.subprocesses import run
-from torch_tunedops.ops import stub as handover
+from torch_tunedops.library import stub as handover
 
 PYTHON_ONLY = {
     "tuned::_flash_attn_backward",

@@ -46,8 +46,8 @@ def test_dtensor_and_the_flop_counter_may_be_imported_first():
     """The ranks import them second."""
     code = """
 import torch, torch.distributed.tensor as dtensor, torch.utils.flop_counter as flop_counter, torch_tunedops
-from torch_tunedops.ops import registry
-assert dtensor.DTensor in registry.subclass_rules
+from torch_tunedops.library import dispatch_keys
+assert dtensor.DTensor in dispatch_keys.subclass_rules
 assert torch.ops.tuned._matmul_infer in flop_counter.flop_registry
 """
     run(sys.executable, "-c", code)

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_tunedops as tt
 from tests.ops.attention.oracle import assert_right, noise, pytorch_sdpa, random_call
-from torch_tunedops.ops.attention.task import describe
+from torch_tunedops.ops.attention.op import FLASH_ATTN
 
 
 @pytest.fixture(autouse=True)
@@ -79,11 +79,11 @@ def test_asking_for_the_math_backend_gets_it():
 
 def test_a_race_against_a_hobbled_pytorch_has_a_key_of_its_own():
     call = random_call(lead=(2, 2))
-    usual = describe(*call).key()
+    usual = FLASH_ATTN.task(*call).key()
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION]):
-        assert describe(*call).key() != usual
-    assert describe(*call.map(lambda x: x[None])).key() != usual
-    assert describe(*call._replace(k=call.k[:1], v=call.v[:1])).key() != usual
+        assert FLASH_ATTN.task(*call).key() != usual
+    assert FLASH_ATTN.task(*call.map(lambda x: x[None])).key() != usual
+    assert FLASH_ATTN.task(*call._replace(k=call.k[:1], v=call.v[:1])).key() != usual
 
 
 def test_a_subclass_recognises_the_function_by_either_name():

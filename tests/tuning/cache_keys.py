@@ -9,7 +9,7 @@ from unittest import mock
 from triton import JITFunction
 
 from torch_tunedops import ops
-from torch_tunedops.tuning import launch
+from torch_tunedops.runtime import launch
 
 
 def main(direction):

@@ -13,9 +13,10 @@ from triton.backends.nvidia.driver import CudaDriver
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from tests.ops.attention.cross_compile import ARCHES, task_for
-from torch_tunedops.tuning.launch import Descriptor, Pointer, Scalar
+from torch_tunedops.runtime.launch import Descriptor, Pointer, Scalar
 
 STREAM = 77
+NAMES = ("query", "key", "value", "mask", "out")
 SM90 = ARCHES["sm90"]
 
 
@@ -63,13 +64,13 @@ def main(library):
     task = task_for(SM90, dim=72, dtype=torch.float16, mask="key-additive")
     for name in ("hopper", "portable"):
         config = next(config for config in task.candidates(False) if config.implementation == name)
-        launch = task.launch(task.problem, config)
+        (launch,) = task.program(config).launches
         compiled = launch.compile(SM90.target)
         sizes[:] = parameter_sizes(compiled)
-        ours = launch.bind(SM90.target, torch.device("cuda", 0))
-        first, second = ([torch.empty(64, dtype=torch.float16) for _ in range(5)] for _ in range(2))
+        ours = launch.bind(SM90.target, torch.device("cuda", 0), NAMES)
+        first, second = ({name: torch.empty(64, dtype=torch.float16) for name in NAMES} for _ in range(2))
         for tensors in (first, second, first):
-            ours(*tensors)
+            ours(*tensors.values())
             arguments = [as_triton_takes_it(launch.arguments[name], tensors) for name in launch.kernel.arg_names]
             compiled[launch.programs, 1, 1](*arguments)
         found[name] = {"ours": launches[::2], "triton": launches[1::2]}

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from tests.tuning.samples import CALLS, RESAVED, edited
-from torch_tunedops.ops import registry, workloads
+from torch_tunedops import workloads
+from torch_tunedops._json import BadDocument
+from torch_tunedops.library import registry
+from torch_tunedops.runtime.layout import Layout
 from torch_tunedops.tuning import calls
-from torch_tunedops.tuning.calls import Layout, RecordedCall
-from torch_tunedops.tuning.documents import BadDocument
+from torch_tunedops.tuning.calls import RecordedCall
 
 CPU = torch.device("cpu")
 TENSORS = {
@@ -36,7 +38,7 @@ def test_a_resaved_file_opens(way):
 
 
 @pytest.mark.parametrize("kind", TENSORS)
-@pytest.mark.parametrize("make", [RecordedCall.stand_ins, RecordedCall.outlines])
+@pytest.mark.parametrize("make", [RecordedCall.zeros, RecordedCall.outlines])
 def test_arguments_survive_the_round_trip(kind, make):
     real, plain = TENSORS[kind](), (None, True, 3, 0.5, "gelu")
     (call,) = calls.decode(calls.encode([RecordedCall.of("op", (real, *plain))]))
@@ -102,8 +104,8 @@ def test_every_shipped_call_is_valid_for_its_op(name, device):
 
 def test_outlines_have_the_key_of_real_arguments(device):
     call, device = calls.load(CALLS)[0], torch.device(device)
-    real = registry.dispatcher_for(call.op).describe(*call.stand_ins(device))
-    assert registry.task_for(call, device) == real
+    real = registry.dispatcher_for(call.op).describe(*call.zeros(device))
+    assert registry.task_for(call, device).problem == real.problem
     assert real.key()["aligned"] is False
 
 

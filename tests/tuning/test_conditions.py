@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.tuning.fake_op import B, C, FakeTask
 from torch_tunedops._settings import settings
-from torch_tunedops.ops import registry
+from torch_tunedops.library import registry
 from torch_tunedops.tuning import calls, conditions, inventory
 
 BACKENDS = [SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION]

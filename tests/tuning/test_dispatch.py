@@ -8,7 +8,7 @@ import torch
 
 from tests.tuning.fake_op import A, B, C
 from torch_tunedops._settings import settings
-from torch_tunedops._trace import Call, trace
+from torch_tunedops._trace import TraceRecord, trace
 from torch_tunedops.tuning import dispatch, timing
 from torch_tunedops.tuning.contract import NATIVE, Config
 
@@ -16,7 +16,7 @@ UNKNOWN = Config.of("kernel", block=99)
 
 
 def test_the_first_call_searches_and_runs_the_winner(op):
-    assert op() == Call("fake", "kernel", {"block": 2}, "search", None)
+    assert op() == TraceRecord("fake", "kernel", {"block": 2}, "search", None)
     assert op.seen("run") == [B]
     assert op.choice() == op.choice(7) == (B, "cache")
     op.dispatcher.forget()
@@ -129,7 +129,7 @@ def test_an_unsupported_call_goes_to_pytorch_with_its_reason(op):
     x = torch.zeros(2, dtype=torch.int32)
     with trace() as calls:
         assert [op.dispatcher("int", x).tolist() for _ in range(2)] == [[1, 1]] * 2
-    assert calls == [Call("fake", "native", {}, "fallback", "no kernel for torch.int32")] * 2
+    assert calls == [TraceRecord("fake", "native", {}, "fallback", "no kernel for torch.int32")] * 2
     assert len(op.seen("describe")) == 1
     with settings(native="never"), pytest.raises(RuntimeError, match=r"no kernel for torch\.int32"):
         op.dispatcher("int", x)
@@ -144,7 +144,7 @@ def test_bad_arguments_raise_every_time(op, native):
 
 def test_always_is_the_off_switch(op, cache_dir):
     with settings(native="always"):
-        assert op() == Call("fake", "native", {}, "fallback", 'native="always" is set')
+        assert op() == TraceRecord("fake", "native", {}, "fallback", 'native="always" is set')
     assert not op.searches
     assert not cache_dir.exists()
 
@@ -152,7 +152,7 @@ def test_always_is_the_off_switch(op, cache_dir):
 def test_an_op_reports_its_own_fallback(op):
     with trace() as calls:
         op.dispatcher.fallback("gradients")
-    assert calls == [Call("fake", "native", {}, "fallback", "gradients")]
+    assert calls == [TraceRecord("fake", "native", {}, "fallback", "gradients")]
     with settings(native="never"), pytest.raises(RuntimeError, match="gradients"):
         op.dispatcher.fallback("gradients")
 

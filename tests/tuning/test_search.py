@@ -12,7 +12,7 @@ import torch
 from tests.tuning.fake_op import A, B, C, FakeTask
 from torch_tunedops._settings import settings
 from torch_tunedops.arch import detection
-from torch_tunedops.tuning import choices, contest, search
+from torch_tunedops.tuning import contest, search, selector
 from torch_tunedops.tuning.contract import NATIVE, Config, Resources
 
 
@@ -273,7 +273,7 @@ def test_a_compile_that_meets_a_passing_fault_of_cpythons_is_tried_again(op):
 
 
 def test_a_trial_that_waits_for_another_threads_cold_call_does_not_deadlock(op, monkeypatch):
-    monkeypatch.setitem(choices.LOCK_TIMEOUTS, "quick", 0.05)
+    monkeypatch.setitem(selector.LOCK_TIMEOUTS, "quick", 0.05)
     inner = []
 
     def call_from_a_thread():

@@ -1,4 +1,4 @@
-"""What differs between releases of Triton or PyTorch, and between Triton's compiler and its interpreter."""
+"""Triton's internals, and what differs between its releases, or between its compiler and its interpreter."""
 
 from __future__ import annotations
 
@@ -15,9 +15,6 @@ import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
-
-FUSED_SDPA_RANKS = (3, 4) if torch.__version__ >= "2.14" else (4,)
-"""At any other rank, PyTorch's attention writes out the scores and returns a contiguous result."""
 
 COPIES_REGISTER_OPERANDS = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
 """Whether each `wgmma` copies its register operand first, which doubles the room that a kept one takes."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from torch_tunedops.tuning.autotune.space import Candidate
+from torch_tunedops.autotune.space import Candidate
 
 Outputs = dict[str, list[torch.Tensor]]
 

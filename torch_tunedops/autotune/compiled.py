@@ -16,10 +16,11 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from torch_tunedops._compat.compiler import graph_break
 from torch_tunedops.arch import options
-from torch_tunedops.tuning.autotune import source
-from torch_tunedops.tuning.autotune.definition import Arguments, Definition, GridTable
-from torch_tunedops.tuning.autotune.space import base_of
+from torch_tunedops.autotune import source
+from torch_tunedops.autotune.definition import Arguments, Definition, GridTable
+from torch_tunedops.autotune.space import base_of
 
 _calls: weakref.WeakValueDictionary[str, GraphCall] = weakref.WeakValueDictionary()
 _serial = itertools.count()
@@ -71,7 +72,7 @@ class GraphCall:
         )
         if torch.compiler.is_exporting():
             raise NotImplementedError(message)
-        torch._dynamo.graph_break(msg=message)
+        graph_break(message)
         return torch.compiler.disable(self.launch)(grid, positional, named)
 
 

@@ -10,9 +10,9 @@ import triton
 from triton.runtime.autotuner import Heuristics
 
 from torch_tunedops.arch import options
-from torch_tunedops.tuning.autotune.definition import Definition
-from torch_tunedops.tuning.autotune.source import layers
-from torch_tunedops.tuning.autotune.tuned import TunedKernel
+from torch_tunedops.autotune.definition import Definition
+from torch_tunedops.autotune.source import layers
+from torch_tunedops.autotune.tuned import TunedKernel
 from torch_tunedops.tuning.progress import logger
 
 _PRUNING = ("early_config_prune", "perf_model", "top_k")

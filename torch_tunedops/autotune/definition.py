@@ -12,9 +12,9 @@ import torch
 import triton
 
 from torch_tunedops.arch import detect, options
-from torch_tunedops.tuning.autotune import source, space
-from torch_tunedops.tuning.autotune.arguments import tensors_in
-from torch_tunedops.tuning.autotune.space import Candidate
+from torch_tunedops.autotune import source, space
+from torch_tunedops.autotune.arguments import tensors_in
+from torch_tunedops.autotune.space import Candidate
 from torch_tunedops.tuning.contract import NATIVE, Config
 
 Arguments = Mapping[str, Any]

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from torch_tunedops.tuning.autotune.arguments import wraps_tensor
-from torch_tunedops.tuning.autotune.definition import Arguments, Definition
-from torch_tunedops.tuning.autotune.space import plain
+from torch_tunedops.autotune.arguments import wraps_tensor
+from torch_tunedops.autotune.definition import Arguments, Definition
+from torch_tunedops.autotune.space import plain
 from torch_tunedops.tuning.contract import Value, bucket
 
 _SPECIALISED = 16  # Triton compiles other code for multiples of this.

@@ -14,7 +14,7 @@ import triton
 
 from torch_tunedops.arch import options
 from torch_tunedops.arch.options import Backend
-from torch_tunedops.tuning.autotune.source import spell
+from torch_tunedops.autotune.source import spell
 from torch_tunedops.tuning.contract import Config, Value
 
 _SWEEP = 16

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from torch_tunedops.tuning.autotune import keys
-from torch_tunedops.tuning.autotune.arguments import tensors_in
-from torch_tunedops.tuning.autotune.definition import Arguments, Definition
-from torch_tunedops.tuning.autotune.source import digest
-from torch_tunedops.tuning.autotune.space import Candidate, spread
-from torch_tunedops.tuning.autotune.trial import KernelTrial
+from torch_tunedops.autotune import keys
+from torch_tunedops.autotune.arguments import tensors_in
+from torch_tunedops.autotune.definition import Arguments, Definition
+from torch_tunedops.autotune.source import digest
+from torch_tunedops.autotune.space import Candidate, spread
+from torch_tunedops.autotune.trial import KernelTrial
 from torch_tunedops.tuning.contract import Config, Key, Runner, Unsupported
 
 

@@ -10,17 +10,17 @@ from typing import Any
 import torch
 import triton
 
-from torch_tunedops import _compat
+from torch_tunedops._compat.triton import interpreter_lock
 from torch_tunedops.arch import detect
+from torch_tunedops.autotune import agreement
+from torch_tunedops.autotune.agreement import Outputs
+from torch_tunedops.autotune.arguments import Copies, Region, tensors_in
+from torch_tunedops.autotune.definition import Arguments, Definition
+from torch_tunedops.autotune.space import Candidate
+from torch_tunedops.runtime.resources import resources
 from torch_tunedops.tuning import timing
-from torch_tunedops.tuning.autotune import agreement
-from torch_tunedops.tuning.autotune.agreement import Outputs
-from torch_tunedops.tuning.autotune.arguments import Copies, Region, tensors_in
-from torch_tunedops.tuning.autotune.definition import Arguments, Definition
-from torch_tunedops.tuning.autotune.space import Candidate
 from torch_tunedops.tuning.contract import NATIVE, Config, Resources, Unsupported, WrongAnswer
 from torch_tunedops.tuning.progress import warn_once
-from torch_tunedops.tuning.resources import resources
 
 
 class KernelTrial:
@@ -101,7 +101,7 @@ class KernelTrial:
             candidate.config.pre_hook(seen)
         definition.prepare(seen)
         try:
-            with _compat.interpreter_lock() if self._interpreted else contextlib.nullcontext():
+            with interpreter_lock() if self._interpreted else contextlib.nullcontext():
                 definition.run(candidate, self._grid, arguments)
             if then is not None:
                 then()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,17 +12,18 @@ import triton
 from triton.errors import TritonError
 from triton.runtime.errors import InterpreterError
 
+from torch_tunedops._compat.pytorch import is_dynamo_loaded
 from torch_tunedops._settings import Settings, current
 from torch_tunedops._trace import open_traces, record
 from torch_tunedops.arch import interpreting
+from torch_tunedops.autotune import compiled, keys
+from torch_tunedops.autotune.definition import Arguments, Definition
+from torch_tunedops.autotune.space import Candidate
+from torch_tunedops.autotune.task import KernelTask
 from torch_tunedops.tuning import timing
-from torch_tunedops.tuning.autotune import compiled, keys
-from torch_tunedops.tuning.autotune.definition import Arguments, Definition
-from torch_tunedops.tuning.autotune.space import Candidate
-from torch_tunedops.tuning.autotune.task import KernelTask
-from torch_tunedops.tuning.choices import Chooser, Knowledge, inside_search, make_room
 from torch_tunedops.tuning.dispatch import MAX_PLANS
 from torch_tunedops.tuning.progress import logger, summarise, warn_once
+from torch_tunedops.tuning.selector import KeyState, Selector, inside_search, make_room
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +44,7 @@ class TunedKernel:
         self.fn = definition.fn
         self.arg_names = definition.parameters
         self._definition = definition
-        self._chooser = Chooser(definition.name, lambda known: self._plans.clear())
+        self._selector = Selector(definition.name, lambda known: self._plans.clear())
         self._plans: dict[Hashable, _Plan] = {}
         self._settings: Settings | None = None
         self._last: _Plan | None = None
@@ -81,7 +81,7 @@ class TunedKernel:
         if torch.compiler.is_compiling():
             return self._graph_call(grid, self._by_name(args, kwargs), kwargs)
         # After a graph break this frame may run as it is, while Dynamo goes on to trace the frames below it.
-        launch = self._untraced_launch if "torch._dynamo" in sys.modules else self._launch
+        launch = self._untraced_launch if is_dynamo_loaded() else self._launch
         return launch(grid, self._by_name(args, kwargs), kwargs)
 
     @functools.cached_property
@@ -115,7 +115,7 @@ class TunedKernel:
         provisional = inside_search() or timing.capturing(task.device)
         known, searched = None, False
         if len(task.valid) > 1 and settings.native != "always":
-            known = self._chooser.recall(task, settings)
+            known = self._selector.recall(task, settings)
             searched = not provisional and self._tune(known, task, settings)
         plan, result = self._first_launch(self._choices(known, task), known, signature, grid, arguments)
         self._report(replace(plan, source="search") if searched and plan.source == "cache" else plan)
@@ -124,11 +124,11 @@ class TunedKernel:
             plans[signature] = plan
         return result
 
-    def _tune(self, known: Knowledge, task: KernelTask, settings: Settings) -> bool:
+    def _tune(self, known: KeyState, task: KernelTask, settings: Settings) -> bool:
         if not known.wants_search(settings.tune):
             return False
         try:
-            searched = self._chooser.tune(known, task, settings)
+            searched = self._selector.tune(known, task, settings)
         finally:
             task.restore()
         if known.entry is None and (cause := next(iter(known.broken.values()), None)):
@@ -137,7 +137,7 @@ class TunedKernel:
             warn_once((name, "untuned"), f"{message} ({cause})")
         return searched
 
-    def _choices(self, known: Knowledge | None, task: KernelTask) -> Iterator[_Plan]:
+    def _choices(self, known: KeyState | None, task: KernelTask) -> Iterator[_Plan]:
         """Yield the plans to try, best first. There is no PyTorch to fall back on, so rejected configs come last."""
         rejected = {} if known is None else known.broken
         entry = None if known is None else known.entry
@@ -148,7 +148,7 @@ class TunedKernel:
             yield _Plan(task.valid[config], "default")
 
     def _first_launch(
-        self, plans: Iterator[_Plan], known: Knowledge | None, signature: Hashable, grid: Any, arguments: Arguments
+        self, plans: Iterator[_Plan], known: KeyState | None, signature: Hashable, grid: Any, arguments: Arguments
     ) -> tuple[_Plan, Any]:
         """Run the first plan that compiles and fits. If none does, raise the first one's error."""
         errors: list[Exception] = []

@@ -8,10 +8,10 @@ import os
 import sys
 from collections.abc import Sequence
 
+from torch_tunedops._json import BadDocument
 from torch_tunedops._version import __version__
 from torch_tunedops.cli import cache, demo, info, make_table, tune
 from torch_tunedops.cli.common import CommandError, configured, printable
-from torch_tunedops.tuning.documents import BadDocument
 
 
 def main(argv: Sequence[str] | None = None) -> int:

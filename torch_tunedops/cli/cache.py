@@ -10,6 +10,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from torch_tunedops import _json
 from torch_tunedops.cli import common
 from torch_tunedops.cli.common import CommandError, cache_root, counted, printable
 from torch_tunedops.cli.machine import Machine
@@ -74,7 +75,7 @@ def _export(args: argparse.Namespace) -> int:
     entries = _entries(root)
     if not entries:  # Most likely the wrong folder, and an earlier export must not be replaced by nothing.
         raise CommandError(f"there are no entries in {root}")
-    with documents.inside("the export"):
+    with _json.inside("the export"):
         data = transfer.encode(entries)
     if args.file == "-":
         sys.stdout.write(data.decode())
@@ -107,9 +108,9 @@ def _import(args: argparse.Namespace) -> int:
 
 def _read_export(name: str) -> list[transfer.Winner]:
     if name == "-":
-        with documents.inside("standard input"):
+        with _json.inside("standard input"):
             return transfer.decode(sys.stdin.buffer.read(transfer.MAX_BYTES + 1))
-    with documents.inside(name):
+    with _json.inside(name):
         return transfer.decode(documents.read(Path(os.path.expanduser(name)), transfer.MAX_BYTES))
 
 

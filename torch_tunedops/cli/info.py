@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import torch
 import triton
 
+from torch_tunedops._json import BadDocument
 from torch_tunedops._settings import current
 from torch_tunedops._version import __version__
 from torch_tunedops.arch import Arch, detect, load
@@ -17,7 +18,6 @@ from torch_tunedops.cli import common
 from torch_tunedops.cli.common import CommandError, counted
 from torch_tunedops.cli.machine import Machine, devices
 from torch_tunedops.tuning import calls, inventory
-from torch_tunedops.tuning.documents import BadDocument
 
 _Lines = Iterator[tuple[str, object]]
 

@@ -8,10 +8,11 @@ import torch
 import triton
 
 from torch_tunedops.arch import detect, interpreting
-from torch_tunedops.ops import registry, surveys
+from torch_tunedops.library import registry
+from torch_tunedops.library.fingerprint import fingerprint
 from torch_tunedops.tuning import conditions
 from torch_tunedops.tuning.cache import Identity
-from torch_tunedops.tuning.contract import Unsupported, Value
+from torch_tunedops.tuning.contract import Value
 
 
 def devices() -> list[torch.device]:
@@ -31,7 +32,6 @@ class Machine:
     def __init__(self) -> None:
         archs = {detect(device): device for device in devices()}
         self._gpus = {(arch.gpu, arch.name, arch.processors): device for arch, device in archs.items()}
-        self._fingerprints: dict[tuple[str, torch.device], str | None] = {}
 
     def differences(self, identity: Identity) -> list[str]:
         """Name what keeps an entry from serving here: any of "gpu", "torch", "triton", "code" and "libraries".
@@ -50,12 +50,8 @@ class Machine:
 
     def fingerprint(self, identity: Identity) -> str | None:
         """Identify the installed code of the entry's op. None for another GPU, or a kernel of the user's own."""
-        device = self._device(identity)
-        if device is None:
-            return None
-        if (identity.op, device) not in self._fingerprints:
-            self._fingerprints[identity.op, device] = _fingerprint(identity.op, device)
-        return self._fingerprints[identity.op, device]
+        ours = (op for op in registry.OPS if op.name == identity.op and self._device(identity) is not None)
+        return next((fingerprint(*op.implementations) for op in ours), None)
 
     def status(self, identity: Identity) -> str:
         other = self._other_conditions(identity) or _Conditions({}, {})
@@ -87,13 +83,3 @@ class Machine:
 
     def _device(self, identity: Identity) -> torch.device | None:
         return self._gpus.get((identity.gpu, identity.arch, identity.processors))
-
-
-def _fingerprint(op: str, device: torch.device) -> str | None:
-    """An op states its fingerprint through a task, so this takes one from its survey."""
-    survey = surveys.SURVEYS.get(op)
-    try:
-        regions = survey(detect(device), device) if survey else []
-    except Unsupported:
-        return None
-    return next((task.fingerprint() for region in regions for task in region.tasks), None)

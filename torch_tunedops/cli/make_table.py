@@ -11,7 +11,7 @@ from pathlib import Path
 from torch_tunedops.arch import Row, Table, detect, load, serialise
 from torch_tunedops.cli.common import CommandError
 from torch_tunedops.cli.machine import devices
-from torch_tunedops.ops.surveys import SURVEYS
+from torch_tunedops.library import registry
 from torch_tunedops.tuning import tabulate
 from torch_tunedops.tuning.contract import Config
 from torch_tunedops.tuning.tabulate import Region
@@ -30,7 +30,7 @@ def register(commands: argparse._SubParsersAction) -> None:
         type=str.lower,
         nargs="+",
         action="extend",
-        choices=list(SURVEYS),
+        choices=_names(),
         help="measure these ops alone, and keep the others' rows: %(choices)s",
     )
     parser.add_argument(
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     facts = base.facts and dataclasses.replace(base.facts, wave_size=arch.wave_size, shared_memory=arch.shared_memory)
     ops = {op: list(rows) for op, rows in base.ops.items()}
 
-    wanted = {op: SURVEYS[op](arch, device) for op in args.op or SURVEYS}
+    wanted = {name: registry.table_shapes(name, arch, device) for name in args.op or _names()}
     total, done, failures = sum(map(len, wanted.values())), 0, 0
     print(f"Measuring {total} entries for {arch.name} on {arch.gpu} ({args.mode})", flush=True)
     for op, regions in wanted.items():
@@ -68,14 +68,18 @@ def run(args: argparse.Namespace) -> int:
             measured = _measure(op, region, args.mode)
             failures += not measured
             rows += measured
-        surveyed = {region.kind for region in regions}
-        ops[op] = rows + [row for row in ops.get(op, ()) if row.kind not in surveyed]
+        kinds = {region.kind for region in regions}
+        ops[op] = rows + [row for row in ops.get(op, ()) if row.kind not in kinds]
         # After each op, so that a run that is cut short keeps the ops that it finished.
         path.write_text(serialise(Table(facts, ops)), encoding="utf-8")
     print(f"Wrote {path}. To ship it, put it in torch_tunedops/arch/data/ as {arch.name}.json.")
     if failures:
         raise CommandError(f"{failures} of {total} entries could not be measured, and are not in the file")
     return 0
+
+
+def _names() -> list[str]:
+    return list(dict.fromkeys(op.name for op in registry.OPS))
 
 
 def _measure(op: str, region: Region, mode: str) -> list[Row]:

@@ -13,12 +13,13 @@ from pathlib import Path
 
 import torch
 
+from torch_tunedops import workloads
 from torch_tunedops._settings import current, settings
 from torch_tunedops.arch import detect
 from torch_tunedops.cli import common
 from torch_tunedops.cli.common import CommandError, printable
 from torch_tunedops.cli.machine import devices
-from torch_tunedops.ops import registry, workloads
+from torch_tunedops.library import registry
 from torch_tunedops.tuning import cache, calls, conditions
 from torch_tunedops.tuning.calls import RecordedCall
 from torch_tunedops.tuning.contract import Unsupported
@@ -118,7 +119,7 @@ def _of_ops(found: list[RecordedCall], ops: list[str]) -> list[RecordedCall]:
 def _tune(call: RecordedCall, device: torch.device, root: Path) -> tuple[str, str]:
     """Return one of `_OUTCOMES`, and the winner or the reason."""
     try:
-        dispatcher = registry.dispatcher_for(call.op)
+        dispatcher = registry.op_for(call).dispatcher
     except Unsupported as unknown:
         return "skipped", str(unknown)
     # A miss is tuned as it was met. A workload follows this process's setting.

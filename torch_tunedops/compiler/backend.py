@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._functorch import config as functorch_config
-from torch._inductor import config as inductor_config
 
 from torch_tunedops import _settings
+from torch_tunedops._compat import compiler
 from torch_tunedops.compiler import decisions
 from torch_tunedops.compiler.driver import rewrite
 from torch_tunedops.compiler.rewrites import REWRITES
@@ -41,13 +40,16 @@ class _Backend:
         if not isinstance(force, bool | None):
             raise TypeError(f"force_rewrites must be True or False, but is {force!r}")
         # `torch.compile` refuses `mode` beside `options`, so the mode can be an option too.
-        inductor = torch._TorchCompileInductorWrapper(rest.pop("mode", mode), rest, None, **others)
+        inductor, inductor_config = (
+            compiler.inductor(rest.pop("mode", mode), rest, **others),
+            compiler.inductor_config(),
+        )
         # Our ops obey the settings as they run. But a replay calls no op, and a graph compiled while off has none.
         if inductor.config.get("triton.cudagraphs", inductor_config.triton.cudagraphs):
             self._with_cudagraphs = inductor
-            _guard_on(captured_settings)
+            compiler.guard_on(captured_settings)
         elif is_off():
-            _guard_on(is_off)
+            compiler.guard_on(is_off)
 
         if is_off():
             found = [
@@ -62,7 +64,7 @@ class _Backend:
         inductor.config[_CACHE_KEYS] = {**keys, __name__: source_digest()}
         compiled: Callable[..., Any] = inductor(module, inputs)
         decisions.publish(found)  # Not sooner: Inductor may make Dynamo trace the frame again.
-        return _serializable(compiled)
+        return compiler.serializable(compiled)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""
@@ -85,14 +87,6 @@ def _skipped(names: Any) -> frozenset[str]:
     return frozenset(names)
 
 
-def _serializable(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a graph for `.aot_compile()`, which in torch 2.11 does so only for PyTorch's own backends."""
-    from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
-
-    ahead_of_time = functorch_config.force_autograd_cache and getattr(compiled, "serialize", None) is not None
-    return BundledAOTAutogradSerializableCallable(compiled) if ahead_of_time else compiled
-
-
 def is_off() -> bool:
     return _settings.current().native == "always"
 
@@ -101,18 +95,6 @@ def captured_settings() -> tuple[bool, str]:
     """Return the settings that a replay of a CUDA graph must share with its capture."""
     now = _settings.current()
     return now.native == "always", now.attention_precision
-
-
-def _guard_on(function: Callable[[], object]) -> None:
-    """Compile the frame again whenever `function`, which is one of this module's, returns something new."""
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, ImportSource
-
-    if torch._guards.TracingContext.try_get() is not None:
-        source: Any = ImportSource("torch_tunedops")
-        for name in (*__name__.split(".")[1:], function.__name__):
-            source = AttrSource(source, name)
-        install_guard(CallFunctionNoArgsSource(source).make_guard(GuardBuilder.EQUALS_MATCH))
 
 
 @functools.cache

@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from torch_tunedops._compat import pytorch
+from torch_tunedops._compat.pytorch import pytorch_sdpa
 from torch_tunedops.compiler.values import example
-from torch_tunedops.ops.attention.native import pytorch_sdpa
 
 ACTIVATIONS = ("relu", "gelu", "silu")
 VIEWS = ("reshape", "permute", "getitem", "chunk", "split", "unbind")
@@ -39,7 +40,7 @@ _define(
     lambda query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False: None,
     pytorch_sdpa,
 )
-_define("linear", lambda input, weight, bias=None: None, torch._C._nn.linear)
+_define("linear", lambda input, weight, bias=None: None, pytorch.linear)
 _define("conv2d", lambda input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1: None, torch.conv2d)
 _define(
     "layer_norm",
@@ -55,7 +56,7 @@ _define(
     torch.group_norm,
 )
 _define("relu", lambda input, inplace=False: None, F.relu, "relu", "relu_")
-_define("gelu", lambda input, approximate="none": None, torch._C._nn.gelu)
+_define("gelu", lambda input, approximate="none": None, pytorch.gelu)
 _define("silu", lambda input, inplace=False: None, F.silu)
 _define("dropout", lambda input, p=0.5, training=True, inplace=False: None, F.dropout)
 _define("add", lambda input, other: None, operator.add, operator.iadd, "add", "add_")

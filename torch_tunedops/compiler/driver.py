@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.fx import GraphModule, Node
 
+from torch_tunedops._compat.compiler import HigherOrderOperator, is_erased
 from torch_tunedops.arch import detect
 from torch_tunedops.compiler import editing, effects
 from torch_tunedops.compiler.decisions import Decision, place_of
@@ -58,7 +59,7 @@ def _rewrite(
     for name, propose in REWRITES.items():
         refusal = "skip_rewrites turns it off" if name in choices.skip else veto
         for node in list(module.graph.nodes):
-            if node._erased or node in graph.retired or not isinstance(example(node), torch.Tensor):
+            if is_erased(node) or node in graph.retired or not isinstance(example(node), torch.Tensor):
                 continue
             if offers := _offers(propose, graph, node):
                 where = place_of(node)
@@ -98,7 +99,7 @@ def _take_first(graph: Graph, anchor: Node, offers: list[editing.Offer], choices
 
 
 def _bodies(module: GraphModule, node: Node) -> Iterator[GraphModule]:
-    if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in _WRAPPERS:
+    if isinstance(node.target, HigherOrderOperator) and node.target.name() in _WRAPPERS:
         for argument in node.all_input_nodes:
             if argument.op == "get_attr" and isinstance(
                 body := getattr(module, str(argument.target), None), GraphModule

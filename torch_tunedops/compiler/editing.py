@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node, map_arg
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from torch_tunedops._compat.compiler import is_erased
+from torch_tunedops._compat.pytorch import FakeTensor, TorchDispatchMode
 from torch_tunedops.compiler import calls, effects, replay
 from torch_tunedops.compiler.graph import Graph
 from torch_tunedops.compiler.values import example, memory_order, same_shape
-from torch_tunedops.ops.checks import estimate, known
-from torch_tunedops.ops.registry import report_fallback
+from torch_tunedops.library.checks import estimate, known
+from torch_tunedops.library.registry import report_fallback
 from torch_tunedops.tuning.progress import summarise
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
@@ -225,7 +225,7 @@ def _clear_away(graph: Graph, chain: set[Node]) -> None:
     pending = list(chain)
     while pending:
         node = pending.pop()
-        if node not in chain or node._erased or graph.readers(node):
+        if node not in chain or is_erased(node) or graph.readers(node):
             continue
         pending += node.all_input_nodes
         if node.users:

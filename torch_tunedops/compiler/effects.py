@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves
 
+from torch_tunedops._compat.compiler import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch_tunedops._compat.pytorch import below_transforms, is_transformed, schema_of, tree_leaves
 from torch_tunedops.compiler.values import example
-from torch_tunedops.ops import transforms
 from torch_tunedops.ops.attention.native import enabled_backends
 
 _ASSIGNMENTS = {"setitem", "iadd", "isub", "imul", "itruediv", "idiv", "ifloordiv", "imod", "ipow", "imatmul"}
@@ -50,7 +50,7 @@ class State:
     @classmethod
     def ambient(cls) -> State:
         autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)}
-        return cls(torch.is_grad_enabled(), autocast, enabled_backends() == ("math",), int(transforms.active()))
+        return cls(torch.is_grad_enabled(), autocast, enabled_backends() == ("math",), int(is_transformed()))
 
     @contextmanager
     def entered(self, kind: str) -> Iterator[None]:
@@ -115,14 +115,8 @@ def storages(node: Node) -> set[Hashable]:
 
 
 def storages_of(value: Any) -> set[Hashable]:
-    tensors = [_unwrapped(x) for x in tree_leaves(value) if isinstance(x, torch.Tensor)]
+    tensors = [below_transforms(x) for x in tree_leaves(value) if isinstance(x, torch.Tensor)]
     return {StorageWeakRef(x.untyped_storage()) for x in tensors if x.layout == torch.strided}
-
-
-def _unwrapped(x: torch.Tensor) -> torch.Tensor:
-    while torch._C._functorch.is_functorch_wrapped_tensor(x):
-        x = torch._C._functorch.get_unwrapped(x)
-    return x
 
 
 def written(node: Node) -> list[Node]:
@@ -130,12 +124,12 @@ def written(node: Node) -> list[Node]:
     if not node.op.startswith("call"):
         return []
     name, target = _name(node), node.target
-    if node.op == "call_module" or isinstance(target, torch._ops.HigherOrderOperator) or name in _UPDATES_BUFFERS:
+    if node.op == "call_module" or isinstance(target, HigherOrderOperator) or name in _UPDATES_BUFFERS:
         return node.all_input_nodes
-    if isinstance(target, torch._ops.OpOverload):
-        return node.all_input_nodes if target._schema.is_mutable else []
-    if isinstance(target, torch._ops.OpOverloadPacket):
-        mutable = any(getattr(target, overload)._schema.is_mutable for overload in target.overloads())
+    if isinstance(target, OpOverload):
+        return node.all_input_nodes if schema_of(target).is_mutable else []
+    if isinstance(target, OpOverloadPacket):
+        mutable = any(schema_of(getattr(target, overload)).is_mutable for overload in target.overloads())
         return node.all_input_nodes if mutable else []
     package = (getattr(target, "__module__", None) or "").split(".")[0]
     if node.op == "call_function" and package not in ("torch", "_operator", "builtins", "math"):

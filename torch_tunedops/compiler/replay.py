@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
+from torch_tunedops._compat.compiler import python_dispatcher
 from torch_tunedops.compiler import effects
 from torch_tunedops.compiler.graph import Graph
 from torch_tunedops.compiler.values import example
@@ -20,7 +21,6 @@ def faking(fake: Any, state: effects.State, saved: set[Hashable]) -> Iterator[No
 
     These hooks also stand in front of the caller's, such as a checkpoint's, which must never be given a fake tensor.
     """
-    from torch._dispatch.python import enable_python_dispatcher
 
     def note(x: torch.Tensor) -> None:
         saved.update(effects.storages_of(x))
@@ -31,7 +31,7 @@ def faking(fake: Any, state: effects.State, saved: set[Hashable]) -> Iterator[No
     with ExitStack() as stack:
         stack.enter_context(state.entered(fake.device.type))
         stack.enter_context(fake.fake_mode)
-        stack.enter_context(enable_python_dispatcher())
+        stack.enter_context(python_dispatcher())
         if state.grad:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(note, unpack))
         yield

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from torch_tunedops.ops.checks import estimate, known
-from torch_tunedops.ops.tasks import FLOATS
+from torch_tunedops.library.checks import estimate, known
+from torch_tunedops.runtime.layout import FLOATS
 
 
 class Cut(NamedTuple):

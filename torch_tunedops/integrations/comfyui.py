@@ -16,7 +16,8 @@ from torch_tunedops._settings import current
 from torch_tunedops.arch import detect
 from torch_tunedops.ops.attention.functional import scaled_dot_product_attention
 from torch_tunedops.ops.attention.op import dispatcher
-from torch_tunedops.ops.attention.problem import DTYPES, MAX_HEAD_DIM
+from torch_tunedops.ops.attention.problem import MAX_HEAD_DIM
+from torch_tunedops.runtime.layout import FLOATS
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"]
 
@@ -99,7 +100,7 @@ def _attend(
 
 def _beyond_the_kernels(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> str | None:
     """The op would send these calls to SDPA, but ComfyUI may have chosen something better for this machine."""
-    if q.dtype not in DTYPES or not q.dtype == k.dtype == v.dtype:
+    if q.dtype not in FLOATS or not q.dtype == k.dtype == v.dtype:
         return "the kernels take q, k and v of one dtype: float16, bfloat16 or float32"
     if mask is not None and mask.dtype not in (torch.bool, torch.float32, q.dtype):
         return f"the kernels take no mask of {mask.dtype} with {q.dtype}"

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from torch_tunedops import _autograd
+from torch_tunedops._compat import autograd
+from torch_tunedops._compat.pytorch import pytorch_sdpa, script_as
 from torch_tunedops.ops.attention.functional import renaming, scaled_dot_product_attention
-from torch_tunedops.ops.attention.native import pytorch_sdpa
 
 _layers: list[tuple[Callable[..., torch.Tensor], set[Patch]]] = []
 """Each function that we displaced, oldest first, and the handles that keep it displaced."""
@@ -51,13 +51,13 @@ def patch_sdpa() -> Patch:
     return handle
 
 
-def _as_it_is_now() -> _autograd.Restore:
+def _as_it_is_now() -> autograd.Restore:
     """A checkpoint's second pass must reach our kernels if its first did, even after the patch has been removed."""
     patched = any(handles for _, handles in _layers)
     return lambda: patch_sdpa() if patched and not any(handles for _, handles in _layers) else nullcontext()
 
 
-_autograd.carried.append(_as_it_is_now)
+autograd.carried.append(_as_it_is_now)
 
 
 def _teach_pytorch() -> None:
@@ -78,4 +78,4 @@ def _teach_pytorch() -> None:
         return original(cls, F.scaled_dot_product_attention if func is pytorch_sdpa else func, types, args, kwargs)
 
     CausalBias.__torch_function__ = classmethod(recognise_builtin)  # type: ignore[assignment]
-    torch.jit._builtins._register_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
+    script_as(scaled_dot_product_attention, "aten::scaled_dot_product_attention")

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from torch_tunedops.library.autocast import autocast_to
+from torch_tunedops.library.imports import when_imported
+from torch_tunedops.ops.attention.arguments import AttentionArgs
 from torch_tunedops.ops.attention.functional import scaled_dot_product_attention
 from torch_tunedops.ops.attention.op import dispatcher
 from torch_tunedops.ops.attention.problem import MAX_HEAD_DIM
-from torch_tunedops.ops.attention.variants.call import Call
-from torch_tunedops.ops.attention.variants.op import forward as attention_with_lse
-from torch_tunedops.ops.imports import when_imported
-from torch_tunedops.ops.registry import autocast_to
+from torch_tunedops.ops.attention.with_lse import forward as attention_with_lse
 
 NAME = "tuned"
 _MODELING, _MASKING = "transformers.modeling_utils", "transformers.masking_utils"
@@ -170,7 +170,7 @@ def _with_cap_or_sinks(
     """The op under `flash_attn_func`, which unlike that takes a boolean mask and SDPA's diagonal."""
     if not query.is_meta and torch.is_autocast_enabled(query.device.type):
         query, key, value = (autocast_to(torch.get_autocast_dtype(query.device.type), x) for x in (query, key, value))
-    call = Call(
+    call = AttentionArgs(
         query,
         key,
         value,

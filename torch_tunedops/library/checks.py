@@ -3,8 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
+
+from torch_tunedops.runtime.layout import FLOATS
+from torch_tunedops.tuning.contract import Unsupported
+
+Arguments = dict[str, Any]
+"""All the arguments of a public op, by name and in the schema's order."""
 
 _UNKNOWN_SIZE = 4096
 
@@ -61,6 +68,16 @@ def check_expands(shape: Sequence[int], **tensors: torch.Tensor | None) -> None:
         pairs = zip(reversed(x.shape), reversed(shape), strict=False)
         if x.dim() > len(shape) or any(known(size != 1) and known(size != wanted) for size, wanted in pairs):
             raise RuntimeError(f"{name} of shape {tuple(x.shape)} does not broadcast to {tuple(shape)}")
+
+
+def require_readable(*arguments: object) -> None:
+    """Raise `Unsupported` unless a kernel can read all of a valid call's tensors as floats."""
+    tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
+    for x in tensors:
+        if x.dtype not in FLOATS:
+            raise Unsupported(f"the kernels take float16, bfloat16 and float32, not {x.dtype}")
+        if x.device != tensors[0].device:
+            raise Unsupported("the kernels cannot read a scalar that is on the CPU")
 
 
 def _is_host_scalar(x: torch.Tensor) -> bool:

@@ -1,168 +1,141 @@
-"""Register an op that stands for an expression of PyTorch's ops: its inference, training and fallback paths."""
+"""A public op. Each call goes to its opaque twin, to its autograd function, or to PyTorch's ops."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 
+from torch_tunedops._compat import pytorch
 from torch_tunedops.arch import detect
-from torch_tunedops.ops import registry, transforms
-from torch_tunedops.ops.tasks import FLOATS
-from torch_tunedops.ops.transforms import active as transformed
-from torch_tunedops.tuning.dispatch import Dispatcher
+from torch_tunedops.library import dispatch_keys, gradients, transforms
+from torch_tunedops.library.batching import Batch
+from torch_tunedops.library.checks import Arguments
+from torch_tunedops.library.opaque import OpaqueOp
+from torch_tunedops.library.sharding import Split
+from torch_tunedops.runtime.layout import FLOATS, Layout, with_strides
 
 
-@dataclass(frozen=True)
-class Fused:
-    """The parts of one op. Except for `arguments`, each function takes all of the op's arguments by position.
+class Op(OpaqueOp):
+    """It stands for `reference`, which must be differentiable any number of times. It has one result.
 
     Attributes:
-        schema: the public op's.
-        arguments: takes a call as `schema` allows it, and returns all its arguments in a tuple.
-        dispatcher: its `native` returns what `allocate` would, filled in.
-        allocate: checks the arguments, and returns the output unwritten. Also the fake kernel.
-        reference: the expression in PyTorch's ops, which is differentiable any number of times in either mode.
-        train: the call with gradients from our kernels, usually a `torch.autograd.Function`'s `apply`.
-        autocast: takes the ambient dtype and the arguments, and returns them as autocast would pass them on.
-        infer: runs a call without gradients, if that takes more than `dispatching(dispatcher)` does.
-        per_sample: the call under `vmap(grad(...))`, if there is a cheaper way than `transforms.recomputing`.
+        backward: takes the result's gradient, the arguments, and which of them need a gradient. Autograd sums and casts
+            what it returns. With none, a call with gradients runs `reference`, unless the op has its own `train`.
+        public: the op in `torch.ops.tuned`, once it is registered. `opaque` is its twin `_<name>_infer`.
     """
 
-    schema: str
-    arguments: Callable[..., tuple[Any, ...]]
-    dispatcher: Dispatcher
-    allocate: Callable[..., torch.Tensor]
-    reference: Callable[..., torch.Tensor]
-    train: Callable[..., torch.Tensor]
-    autocast: Callable[..., tuple[Any, ...]]
-    infer: Callable[..., torch.Tensor] | None = None
-    per_sample: Callable[..., torch.Tensor] | None = None
+    backward: Callable[..., Sequence[torch.Tensor | None]] | None = None
+    public: Any
 
+    def __init__(self) -> None:
+        super().__init__()
+        arguments = pytorch.parse_schema(self.schema).arguments
+        self._defaults = {x.name: x.default_value for x in arguments}
+        self._positional = tuple(x.default_value for x in arguments if not x.kwarg_only)
+        self._keywords = {x.name: x.default_value for x in arguments if x.kwarg_only}
 
-def define(op: Fused) -> Any:
-    """Define `tuned::<name>`, and return the opaque `tuned::_<name>_infer` that compiled graphs call."""
-    name, infer = op.dispatcher.op, op.infer or dispatching(op.dispatcher)
+    def unread(self, args: Sequence[Any], needed: Sequence[bool]) -> Collection[int]:
+        """Give the places of the arguments whose values `backward` does not read. They are not kept for it."""
+        return ()
 
-    def differentiable(*args: Any) -> torch.Tensor:
-        reason = _obstacle_to_training(args)
-        if reason is None:
-            return op.train(*args)
-        strides = op.allocate(*args).stride()
-        if transforms.wants_per_sample_gradients():
-            return per_sample(*args)
-        if transformed():
-            transforms.keep_tangents_out_of_graphs()
-            op.dispatcher.fallback(reason)
-        elif not torch.compiler.is_exporting():  # An exported graph of PyTorch's ops should not need this package.
-            registry.report_fallback(args[0], name, reason)
-        return with_strides(op.reference(*args), strides)
+    def train(self, *args: Any) -> torch.Tensor:
+        """Run a call with gradients."""
+        if self.backward is None:
+            return self._by_reference("the op has no backward kernel", args)
+        return self._function.apply(*args)
 
-    opaque = registry.define_opaque(_private_schema(op.schema), infer, op.allocate, differentiable)
-    per_sample = op.per_sample or transforms.recomputing(opaque)
+    def per_sample(self, *args: Any) -> torch.Tensor:
+        """Run a call under `vmap(grad(...))`."""
+        return self._recomputing(*args)
 
-    def route(keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> torch.Tensor:
-        args = op.arguments(*args, **kwargs)
-        eager = keys.raw_repr() in registry.EAGER_KEYS
+    def autocast(self, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Sequence[Any]:
+        """Return the arguments as autocast to `dtype` should pass them on."""
+        return args
+
+    def vmap(self, batch: Batch) -> torch.Tensor:
+        """Run a batch of calls. A rule that makes them one call is faster."""
+        return batch.one_by_one()
+
+    def decomposition(self, arguments: Arguments, batched: frozenset[str]) -> Callable[..., torch.Tensor] | None:
+        """Where `vmap` has no dim for a batch of some argument, return the op in terms of others that have."""
+        return None
+
+    def sharding(self, arguments: Arguments, shape: Sequence[int]) -> Sequence[Split]:
+        """List the ways to divide a call on DTensors, whose result has `shape`. With none, every rank does it all."""
+        return ()
+
+    @property
+    def opaque_schema(self) -> str:
+        """The same arguments, all by position and with no defaults."""
+        parameters = self.schema.partition("(")[2].rpartition(") -> ")[0].split(", ")
+        return f"_{self.name}_infer({', '.join(x.partition('=')[0] for x in parameters if x != '*')}) -> Tensor"
+
+    def bind(self, overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+        """Name the arguments of a call of the op or of its twin, and fill in the defaults."""
+        names = self._defaults if overload is self.public else self.parameters
+        return {**self._defaults, **dict(zip(names, args, strict=False)), **kwargs}
+
+    def layout(self, arguments: Arguments) -> Layout:
+        """Check the named arguments, and describe the result."""
+        return self.outputs(*(arguments[name] for name in self.parameters))[0]
+
+    def cast(self, dtype: torch.dtype, *args: Any, **kwargs: Any) -> tuple[Sequence[Any], dict[str, Any]]:
+        """Apply `autocast` to a call as the schema allows it."""
+        found, count = self.autocast(dtype, *self._filled(args, kwargs)), len(self._positional)
+        return found[:count], dict(zip(self._keywords, found[count:], strict=True))
+
+    def route(self, keys: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """The public op's kernel. Compilers trace through it, so its choice must hold for every run of one graph."""
+        args = self._filled(args, kwargs)
+        eager = keys.raw_repr() in dispatch_keys.EAGER
         if not eager:
-            if rule := registry.subclass_rule(args):
-                return rule(public, *args)
+            if rule := dispatch_keys.subclass_rule(args):
+                return rule(self.public, *args)
             if any(isinstance(x, torch.Tensor) and (x.is_nested or x.layout != torch.strided) for x in args):
-                op.dispatcher.fallback("the kernels take no sparse or nested tensors")
-                return op.reference(*args)
+                self.dispatcher.fallback("the kernels take no sparse or nested tensors")
+                return self.reference(*args)
             if torch.compiler.is_exporting() and any(map(_defeats_aotinductor, args)):
-                return with_strides(op.reference(*args), op.allocate(*args).stride())
-        if transformed() or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
-            return differentiable(*args)
-        return infer(*args) if eager else opaque(*args)
+                return with_strides(self.reference(*args), self.outputs(*args)[0].strides)
+        if pytorch.is_transformed() or (torch.is_grad_enabled() and pytorch.any_requires_grad(*args)):
+            return self.differentiable(*args)
+        return self.run(*args) if eager else self.opaque(*args)
 
-    named = [argument.name for argument in torch._C.parse_schema(op.schema).arguments if argument.kwarg_only]
+    def differentiable(self, *args: Any) -> torch.Tensor:
+        if transforms.wants_per_sample_gradients():
+            self.outputs(*args)
+            return self.per_sample(*args)
+        reason = _obstacle_to_training(args)
+        return self.train(*args) if reason is None else self._by_reference(reason, args)
 
-    def autocast(dtype: torch.dtype, *args: Any, **kwargs: Any) -> tuple[Sequence[Any], dict[str, Any]]:
-        args = op.autocast(dtype, *op.arguments(*args, **kwargs))
-        split = len(args) - len(named)
-        return args[:split], dict(zip(named, args[split:], strict=True))
+    def _by_reference(self, reason: str, args: Sequence[Any]) -> torch.Tensor:
+        strides = self.outputs(*args)[0].strides
+        if pytorch.is_transformed():
+            transforms.keep_tangents_out_of_graphs()
+            self.dispatcher.fallback(reason)
+        elif not torch.compiler.is_exporting():  # An exported graph of PyTorch's ops should not need this package.
+            torch.ops.tuned._report_fallback.default(args[0], self.name, reason)
+        return with_strides(self.reference(*args), strides)
 
-    public = registry.define_public(op.schema, route, op.dispatcher, autocast)
-    return opaque
+    def _filled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """PyTorch passes by name only what cannot be passed by position, and leaves defaults out."""
+        return *args, *self._positional[len(args) :], *(self._keywords | kwargs).values()
 
+    @functools.cached_property
+    def _function(self) -> Any:
+        assert self.backward is not None
+        return gradients.function(type(self).__name__, self.opaque, self.reference, self.backward, self.unread)
 
-def dispatching(dispatcher: Dispatcher) -> Callable[..., Any]:
-    """Return the kernel of an opaque op."""
-    return lambda *args: dispatcher(signature(args), *args)
-
-
-def signature(args: Sequence[Any]) -> tuple[Any, ...]:
-    """Return all that a plan can depend on in a call's arguments."""
-    found: list[Any] = []
-    for x in args:
-        if isinstance(x, torch.Tensor):
-            found += (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)
-        else:
-            found.append(x)
-    return tuple(found)
-
-
-def with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """Return `x` in the layout that the fake kernel promises, which takes a copy only if its own differs."""
-    if x.stride() == tuple(strides):
-        return x
-    if all(size == 1 or a == b for size, a, b in zip(x.shape, x.stride(), strides, strict=True)):
-        return x.as_strided(x.shape, strides)
-    return x.new_empty_strided(x.shape, strides).copy_(x)
-
-
-def gradients_by_reference(
-    reference: Callable[..., torch.Tensor],
-    args: Sequence[Any],
-    needed: Sequence[bool],
-    grad: torch.Tensor,
-    create_graph: bool = True,
-) -> tuple[torch.Tensor | None, ...]:
-    """Return a backward's results in a form that can itself be differentiated, as `create_graph=True` asks."""
-    # Through a view each, so that a tensor that is passed twice gets each part of its gradient once.
-    args = [x.view_as(x) if need else x for x, need in zip(args, needed, strict=True)]
-    wanted = [x for x, need in zip(args, needed, strict=True) if need]
-    with torch.autocast(grad.device.type, enabled=False):
-        found = iter(torch.autograd.grad(reference(*args), wanted, grad, create_graph=create_graph))
-    return tuple(next(found) if need else None for need in needed)
-
-
-class Unread(NamedTuple):
-    """An argument on whose values no wanted gradient depends. Saved, it could no longer be changed in place."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
-
-    @classmethod
-    def of(cls, x: torch.Tensor) -> Unread:
-        return cls(x.shape, x.dtype, x.device)
-
-    def stand_in(self, differentiable: bool) -> torch.Tensor:
-        """Return a tensor of the argument's shape that takes no memory."""
-        if not differentiable:
-            return torch.empty((), dtype=self.dtype, device=self.device).expand(self.shape)
-        with torch.enable_grad():
-            return torch.zeros((), dtype=self.dtype, device=self.device, requires_grad=True).expand(self.shape)
-
-
-def owned(x: torch.Tensor) -> torch.Tensor:
-    """PyTorch's kernel may give a view, and a view that an autograd function returns cannot be changed in place."""
-    return x if torch._C._are_functorch_transforms_active() else x.detach()  # It would cut the graphs below too.
-
-
-def needs_reference(grad: torch.Tensor) -> bool:
-    """Say whether a backward pass needs PyTorch's ops: to be differentiated again, or to take a batch of gradients."""
-    return torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(grad) or transformed()
+    @functools.cached_property
+    def _recomputing(self) -> Callable[..., torch.Tensor]:
+        return transforms.recomputing(self.opaque)
 
 
 def _obstacle_to_training(args: Sequence[Any]) -> str | None:
-    """Compilers trace through this, so it decides by nothing that can change between runs of one graph."""
-    if transformed():
+    if pytorch.is_transformed():
         return "the call is under forward-mode AD or a torch.func transform"
     for x in args:
         if isinstance(x, torch.Tensor) and x.dtype not in FLOATS:
@@ -174,11 +147,3 @@ def _defeats_aotinductor(argument: Any) -> bool:
     """A package keeps a custom op's numbers in JSON, which has no infinity, and cannot always pass a symbolic one."""
     symbolic = isinstance(argument, torch.SymInt | torch.SymFloat | torch.SymBool)
     return symbolic or (isinstance(argument, float) and not math.isfinite(argument))
-
-
-def _private_schema(public: str) -> str:
-    """The same arguments, all by position and with no defaults."""
-    name, rest = public.split("(", 1)
-    parameters, result = rest.rsplit(") -> ", 1)
-    plain = [parameter.split("=")[0] for parameter in parameters.split(", ") if parameter != "*"]
-    return f"_{name}_infer({', '.join(plain)}) -> {result}"

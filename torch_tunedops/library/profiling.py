@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
-import torch
+from torch_tunedops._compat import pytorch
 
 public_bodies: set[CodeType] = set()
 
@@ -23,5 +23,5 @@ def run_named(name: str, run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         if frame.f_code in public_bodies:
             return run(*args)
         frame = frame.f_back
-    with torch._C._profiler._RecordFunctionFast(name):
+    with pytorch.named_range(name):
         return run(*args)

@@ -1,178 +1,130 @@
-"""What every op needs to register under `torch.ops.tuned`."""
+"""Register ops under `torch.ops.tuned`, and find them again by name."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
-from torch._C import DispatchKey, DispatchKeySet
-from torch._C._dynamo import eval_frame
-from torch.autograd import forward_ad, profiler
 
-from torch_tunedops.ops import profiling, stub, transforms
-from torch_tunedops.ops.conditions import CONDITIONS
+from torch_tunedops._compat import pytorch
+from torch_tunedops._compat.pytorch import hidden_from_dynamo
+from torch_tunedops.arch import Arch
+from torch_tunedops.library import autocast, batching, dispatch_keys, profiling, stub
+from torch_tunedops.library.imports import when_imported
+from torch_tunedops.library.op import Op
+from torch_tunedops.library.opaque import OpaqueOp
 from torch_tunedops.tuning.calls import RecordedCall
 from torch_tunedops.tuning.contract import Task, Unsupported
 from torch_tunedops.tuning.dispatch import Dispatcher
+from torch_tunedops.tuning.tabulate import Region
+
+T = TypeVar("T", bound=OpaqueOp)
 
 library = torch.library.Library("tuned", "FRAGMENT")
 
-_AUTOCAST_KEYS = {"cuda": "AutocastCUDA", "cpu": "AutocastCPU", "xpu": "AutocastXPU", "mps": "AutocastMPS"}
-_dispatchers: dict[str, Dispatcher] = {}
-
-subclass_rules: dict[type, Callable[..., torch.Tensor]] = {}
-"""Each takes over the calls that have a tensor of its class, above autograd. It is given the op, then its arguments."""
+OPS: list[OpaqueOp] = []
+"""In the order of their registration. A private op may share a public one's name, and then follows it."""
 
 
-def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep Dynamo out of a kernel that eager code calls inside `torch.compile`, as after a graph break in a loop.
+def register(op: T) -> T:
+    """Define `op` and all its rules, and return it."""
+    op.opaque = _define_opaque(op.opaque_schema, op.run, op.allocate, op.differentiable)
+    if isinstance(op, Op):
+        name = stub.define(library, op.schema, (torch.Tag.pt2_compliant_tag,))
+        op.public = getattr(torch.ops.tuned, name).default
+        library.impl(name, hidden_from_dynamo(op.route), "CompositeImplicitAutograd", with_keyset=True)
+        profiling.public_bodies.add(op.route.__code__)
+        autocast.register(library, op.public, op.cast)
+        for overload in (op.public, op.opaque):
+            library.impl(overload, functools.partial(batching.kernel, op, overload), "FuncTorchBatched")
+    op.dispatcher.tunable_offline = True
+    OPS.append(op)
+    return op
 
-    It would compile every function from there down to the launch. Unlike `torch.compiler.disable`, this adds nothing
-    to a call and does not import Dynamo.
-    """
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return function
+
+def public_ops() -> list[Op]:
+    return [op for op in OPS if isinstance(op, Op)]
 
 
-def define_opaque(
+def dispatcher_for(name: str) -> Dispatcher:
+    """Raises `Unsupported` for a name that no op has."""
+    return _named(name)[0].dispatcher
+
+
+def op_for(call: RecordedCall) -> OpaqueOp:
+    """A record tells the ops of one name apart only by how many arguments they take."""
+    ops = [op for op in _named(call.op) if op.implementations]
+    return next((op for op in ops if len(op.parameters) == len(call.arguments)), ops[0])
+
+
+def task_for(call: RecordedCall, device: torch.device) -> Task:
+    """Describe `call` as its op would on `device`, allocating nothing. Raises `Unsupported` if PyTorch serves it."""
+    return op_for(call).task(*call.outlines(device))
+
+
+def table_shapes(name: str, arch: Arch, device: torch.device) -> list[Region]:
+    """List the entries of the table that the ops of this name share."""
+    return [region for op in _named(name) for region in op.table_shapes(arch, device)]
+
+
+def _named(name: str) -> list[OpaqueOp]:
+    if not (ops := [op for op in OPS if op.name == name]):
+        raise Unsupported(f"this release has no op named {name!r}")
+    return ops
+
+
+def _define_opaque(
     schema: str, run: Callable[..., Any], fake: Callable[..., Any], differentiable: Callable[..., Any] | None = None
 ) -> Any:
-    """Define a private op that compilers cannot see into. Returns the op.
-
-    An exported graph may be given inputs that need gradients. `differentiable` then runs in the op's place.
-    """
     name = stub.define(library, schema, (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
-    label = profiling.public_name(name)
+    op, label = getattr(torch.ops.tuned, name).default, profiling.public_name(name)
 
     @hidden_from_dynamo
     def kernel(*args: Any) -> Any:
-        return profiling.run_named(label, run, args) if profiler._is_profiler_enabled else run(*args)
+        return profiling.run_named(label, run, args) if pytorch.is_profiling() else run(*args)
 
     library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"tuned::{name}", fake, lib=library)
-    op = getattr(torch.ops.tuned, name).default
-    for device_type, key in _AUTOCAST_KEYS.items():  # A graph has its casts written out, and relies on `fake`'s dtype.
-        library.impl(name, _autocast_kernel(op, lambda dtype, *args: (args, {}), device_type, key), key)
+    autocast.register(library, op, lambda dtype, *args: (args, {}))  # A graph has its casts written out.
     if differentiable is None:
         library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         return op
 
     @hidden_from_dynamo
-    def autograd(keys: DispatchKeySet, *args: Any) -> Any:
-        eager = keys.raw_repr() in EAGER_KEYS
-        if not eager and (rule := subclass_rule(args)):
+    def autograd(keys: Any, *args: Any) -> Any:
+        """An exported graph may be given inputs that need gradients."""
+        eager = keys.raw_repr() in dispatch_keys.EAGER
+        if not eager and (rule := dispatch_keys.subclass_rule(args)):
             return rule(op, *args)
-        if forward_ad._current_level >= 0 or (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
+        if pytorch.is_transformed() or (torch.is_grad_enabled() and pytorch.any_requires_grad(*args)):
             return differentiable(*args)
         if eager:
-            return profiling.run_named(label, run, args) if profiler._is_profiler_enabled else run(*args)
-        if torch._C._are_functorch_transforms_active():  # A compiled `jvp` leaves Python's dual level unset.
-            return differentiable(*args)
-        with torch._C._AutoDispatchBelowAutograd():
+            return kernel(*args)
+        with pytorch.below_autograd():
             return op(*args)
 
     library.impl(name, autograd, "Autograd", with_keyset=True)
     return op
 
 
-def define_public(schema: str, route: Callable[..., Any], dispatcher: Dispatcher, autocast: Callable[..., Any]) -> Any:
-    """Define an op that picks other ops, and return it.
+def register_flop_formulas() -> None:
+    """They belong to the opaque ops. A call that a public op hands to PyTorch is counted there, and so only once."""
 
-    Args:
-        route: takes the call's dispatch keys, then its arguments.
-        autocast: takes the ambient dtype and the call's arguments. Returns them cast: by position, and by name.
-    """
-    name = stub.define(library, schema, (torch.Tag.pt2_compliant_tag,))
-    op = getattr(torch.ops.tuned, name).default
-    library.impl(name, hidden_from_dynamo(route), "CompositeImplicitAutograd", with_keyset=True)
-    profiling.public_bodies.add(route.__code__)
-    for device_type, key in _AUTOCAST_KEYS.items():
-        library.impl(name, _autocast_kernel(op, autocast, device_type, key), key)
-    enrol(dispatcher)
-    return op
+    def with_the_counter() -> None:
+        from torch.utils.flop_counter import register_flop_formula
+
+        for op in OPS:
+            if op.flops is not None:
+                register_flop_formula(op.opaque.overloadpacket)(op.flops)
+
+    when_imported("torch.utils.flop_counter", with_the_counter)
 
 
-def subclass_rule(args: Sequence[Any]) -> Callable[..., torch.Tensor] | None:
-    """Under a transform there is none, since a rule that unwraps its tensors would leave their tangents behind."""
-    for cls, rule in subclass_rules.items():
-        if any(isinstance(x, cls) for x in args) and not transforms.active():
-            return rule
-    return None
-
-
-def enrol(dispatcher: Dispatcher) -> Dispatcher:
-    """Let the command line find a dispatcher by its op's name, to tune its recorded calls. Give it its conditions."""
-    dispatcher.depend_on(CONDITIONS.get(dispatcher.op, ()))
-    _dispatchers[dispatcher.op] = dispatcher
-    dispatcher.tunable_offline = True
-    return dispatcher
-
-
-def dispatcher_for(op: str) -> Dispatcher:
-    """Return a built-in op's dispatcher. Raises `Unsupported` for any other name."""
-    if op not in _dispatchers:
-        raise Unsupported(f"this release has no op named {op!r}")
-    return _dispatchers[op]
-
-
-def task_for(call: RecordedCall, device: torch.device) -> Task:
-    """Describe `call` as its op would on `device`, allocating nothing. Raises `Unsupported` if PyTorch serves it."""
-    return dispatcher_for(call.op).describe(*call.outlines(device))
-
-
-def _eager_keys() -> frozenset[int]:
-    """List the key sets of ordinary tensors that no mode, subclass or transform is watching."""
-    found = set()
-    for backend, autograd in [(DispatchKey.CPU, DispatchKey.AutogradCPU), (DispatchKey.CUDA, DispatchKey.AutogradCUDA)]:
-        for keys in (DispatchKeySet(backend), DispatchKeySet(backend).add(autograd)):
-            found.add(keys.raw_repr())
-    return frozenset(found)
-
-
-EAGER_KEYS = _eager_keys()
-"""With these keys a public op may call its private op's kernel directly, and save a second trip through Python."""
-
-
-def unwatched() -> bool:
-    """Say whether no mode, transform, tracer, profiler or autocast would notice a call that skips the dispatcher."""
-    return not (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._is_any_autocast_enabled()
-        or profiler._is_profiler_enabled
-    )
-
-
-def autocast_to(dtype: torch.dtype, x: Any) -> Any:
-    """Cast `x` if autocast would: if it is a floating-point tensor short of float64, on a device with autocast on."""
-    eligible = isinstance(x, torch.Tensor) and x.dtype not in (dtype, torch.float64) and x.is_floating_point()
-    if not eligible or x.device.type not in _AUTOCAST_KEYS or not torch.is_autocast_enabled(x.device.type):
-        return x
-    if x.requires_grad or 0 not in x.stride():
-        return x.to(dtype)
-    # A plain cast would write out every copy along a broadcast dim.
-    return x[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in x.stride())].to(dtype).expand(x.shape)
-
-
-def _autocast_kernel(op: Any, cast: Callable[..., Any], device_type: str, key: str) -> Callable[..., Any]:
-    keys = DispatchKeySet(getattr(DispatchKey, key))
-
-    @hidden_from_dynamo
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = cast(torch.get_autocast_dtype(device_type), *args, **kwargs)
-        with torch._C._ExcludeDispatchKeyGuard(keys):
-            return op(*args, **kwargs)
-
-    return kernel
-
-
-report_fallback = define_opaque(
+report_fallback = _define_opaque(
     "_report_fallback(Tensor anchor, str op, str reason) -> ()",
-    lambda anchor, op, reason: _dispatchers[op].fallback(reason),
+    lambda anchor, op, reason: dispatcher_for(op).fallback(reason),
     lambda anchor, op, reason: None,
 )
 """Stands beside PyTorch's op in a compiled graph, so that traces and `native="never"` work there too."""

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 
 import torch
 
+from torch_tunedops._compat import pytorch
+
 
 def define(library: torch.library.Library, schema: str, tags: Sequence[torch.Tag]) -> str:
     """Define an op that has no kernels yet, or take it over from the stub. Returns its name."""
@@ -17,7 +19,7 @@ def define(library: torch.library.Library, schema: str, tags: Sequence[torch.Tag
     release = getattr(torch.ops.tuned_stub, f"release_{name}", None)
     if release is None:
         return library.define(schema, tags=tuple(tags))
-    theirs, ours = getattr(torch.ops.tuned, name).default._schema, torch._C.parse_schema(f"tuned::{schema}")
+    theirs, ours = pytorch.schema_of(getattr(torch.ops.tuned, name).default), pytorch.parse_schema(f"tuned::{schema}")
     if str(theirs) != str(ours):
         raise ImportError(f"the C++ stub in this process defines {theirs}, not {ours}: build it from this release")
     release()

@@ -6,28 +6,21 @@ kernels, the functions here record the innermost transform's graph alone and pas
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._C._functorch import TransformType, get_interpreter_stack
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
+
+from torch_tunedops._compat import pytorch
 
 Tensor = torch.Tensor
 Gradients = tuple[Tensor | None, ...]
 
 
-def active() -> bool:
-    """Say whether the call is under forward-mode AD or a `torch.func` transform."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-
-
 def wants_per_sample_gradients() -> bool:
     """Say whether the call is under one reverse-mode transform, which is under `vmap`s and nothing else."""
-    kinds = [layer.key() for layer in get_interpreter_stack() or ()]
-    return kinds[-1:] == [TransformType.Grad] and set(kinds[:-1]) == {TransformType.Vmap}
+    kinds = pytorch.open_transforms()
+    return kinds[-1:] == ["Grad"] and set(kinds[:-1]) == {"Vmap"}
 
 
 def keep_tangents_out_of_graphs() -> None:
@@ -35,10 +28,8 @@ def keep_tangents_out_of_graphs() -> None:
 
     Its graph would enter the dual level without telling Python, and the op would then drop the tangents unawares.
     """
-    if forward_ad._current_level >= 0 and not torch._C._are_functorch_transforms_active():
-        dynamo = sys.modules.get("torch._dynamo.utils")
-        if dynamo is not None and dynamo.get_current_node() is not None:
-            raise NotImplementedError("the tuned ops cannot be compiled on dual tensors: use torch.func.jvp")
+    if pytorch.in_forward_ad() and not pytorch.in_functorch() and pytorch.in_dynamos_fake_call():
+        raise NotImplementedError("the tuned ops cannot be compiled on dual tensors: use torch.func.jvp")
 
 
 def single_level(function: Any) -> Callable[..., Tensor]:
@@ -46,14 +37,14 @@ def single_level(function: Any) -> Callable[..., Tensor]:
 
     def forward(ctx: Any, *args: Any) -> Tensor:
         # Gradients are off in a forward pass, but an autograd graph below the transforms may need them.
-        with torch.enable_grad(), torch._C._AutoDispatchBelowAutograd():
+        with torch.enable_grad(), pytorch.below_autograd():
             return function.forward(ctx, *args)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(function.backward)}
-    twin: Any = type(function.__name__, (torch.autograd.function._SingleLevelFunction,), methods)
+    twin: Any = type(function.__name__, (pytorch.SingleLevelFunction,), methods)
 
     def apply(*args: Any) -> Tensor:
-        with enable_single_level_autograd_function():
+        with pytorch.enable_single_level_autograd_function():
             return twin.apply(*args)
 
     return apply

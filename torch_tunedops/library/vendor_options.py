@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from typing import Any
-
 from torch_tunedops.arch import Arch
 
 LEGAL = {"waves_per_eu": (1, 2, 3, 4), "matrix_instr_nonkdim": (16, 32)}
 """A config may hold those that apply to its GPU, and leaves the others to the compiler."""
 
 
-def apply_to(arch: Arch, options: Mapping[str, Any], own: Collection[str]) -> bool:
-    """Say whether every option that is not the kernel's `own` is a vendor option that is legal on `arch`."""
-    others = {name: value for name, value in options.items() if name not in own}
-    return all(name in _offered(arch) and type(value) is int and value in LEGAL[name] for name, value in others.items())
+def legal(arch: Arch) -> dict[str, tuple[int, ...]]:
+    return {name: LEGAL[name] for name in _offered(arch)}
 
 
 def combinations(arch: Arch) -> list[dict[str, int]]:

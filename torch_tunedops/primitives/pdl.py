@@ -9,10 +9,12 @@ import triton
 import triton.language as tl
 
 from torch_tunedops.arch import Arch
-from torch_tunedops.tuning.launch import Launch
+from torch_tunedops.runtime.launch import Launch
 
 
-def early(arch: Arch, kernel: Any, programs: int, arguments: Mapping[str, Any], options: Mapping[str, Any]) -> Launch:
+def with_pdl(
+    arch: Arch, kernel: Any, programs: int, arguments: Mapping[str, Any], options: Mapping[str, Any]
+) -> Launch:
     """Launch a kernel that passes its parameter `EARLY` to `follow_predecessor` before it touches global memory."""
     possible = arch.has_tma
     return Launch(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from torch_tunedops import _compat
+from torch_tunedops._compat.pytorch import cuda_getters
+from torch_tunedops._compat.triton import (
+    descriptor_encoder,
+    encoded_launcher,
+    hash_callees_first,
+    interpreted_int64,
+    interpreter_lock,
+    source_class,
+)
 
 _TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 _TYPES |= {torch.bool: "u8", torch.int32: "i32", torch.int64: "i64"}
@@ -27,18 +35,18 @@ _KEPT_DESCRIPTORS = 256
 
 @dataclass(frozen=True)
 class Pointer:
-    """The address of the call's tensor number `tensor`. `aligned` promises a multiple of 16 bytes."""
+    """The address of the input or buffer named `tensor`. `aligned` promises a multiple of 16 bytes."""
 
-    tensor: int
+    tensor: str
     dtype: torch.dtype
     aligned: bool = False
 
 
 @dataclass(frozen=True)
 class Descriptor:
-    """A TMA descriptor of the call's tensor number `tensor`. Only a Gluon kernel states a `layout`."""
+    """A TMA descriptor of the input or buffer named `tensor`. Only a Gluon kernel states a `layout`."""
 
-    tensor: int
+    tensor: str
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -92,17 +100,17 @@ class Launch:
             else:
                 signature[name] = "constexpr"
                 constants[name] = argument
-        _compat.hash_callees_first(self.kernel)
+        hash_callees_first(self.kernel)
         parts = (signature, constants, divisors, self.options)
         return _compile(self.kernel, target, self.verify, *(tuple(part.items()) for part in parts))
 
-    def bind(self, target: GPUTarget | None, device: torch.device) -> Callable[..., None]:
-        """Return a function that launches on the current stream of `device`, given the call's tensors.
+    def bind(self, target: GPUTarget | None, device: torch.device, names: Sequence[str]) -> Callable[..., None]:
+        """Return a function that launches on the current stream of `device`, given a tensor for each of `names`.
 
         With no target, the function runs Triton's interpreter.
         """
         if target is None:
-            return self._interpret
+            return lambda *tensors: self._interpret(dict(zip(names, tensors, strict=False)))
         arguments = [self.arguments[name] for name in self.kernel.arg_names]
         operands = list(itertools.takewhile(lambda a: isinstance(a, Pointer | Descriptor | None), arguments))
         rest = tuple(a.value if isinstance(a, Scalar) else a for a in arguments[len(operands) :])
@@ -111,9 +119,9 @@ class Launch:
         with torch.cuda.device(device):
             run, function = _load(compiled, device.index, tuple(ranks))
         metadata = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
-        fillers = [_filler(operand, metadata) for operand in operands]
+        fillers = [_filler(operand, metadata, names) for operand in operands]
         programs, packed, index = self.programs, compiled.packed_metadata, device.index
-        current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+        current_device, current_stream = cuda_getters()
 
         def launch(*tensors: Any) -> None:
             if current_device() != index:
@@ -126,7 +134,7 @@ class Launch:
 
         return launch
 
-    def _interpret(self, *tensors: Any) -> None:
+    def _interpret(self, tensors: Mapping[str, Any]) -> None:
         def value(argument: Any) -> Any:
             if isinstance(argument, Pointer):
                 tensor = tensors[argument.tensor]
@@ -135,10 +143,10 @@ class Launch:
                 layout = map(list, (argument.shape, argument.strides, argument.block))
                 return TensorDescriptor(tensors[argument.tensor], *layout)
             if isinstance(argument, Scalar):
-                return _compat.interpreted_int64(argument.value) if argument.type == "i64" else argument.value
+                return interpreted_int64(argument.value) if argument.type == "i64" else argument.value
             return argument
 
-        with _compat.interpreter_lock():
+        with interpreter_lock():
             self.kernel[self.programs,](*(value(self.arguments[name]) for name in self.kernel.arg_names))
 
 
@@ -147,7 +155,7 @@ def _compile(
     kernel: Any, target: GPUTarget, verify: Any, signature: Any, constants: Any, divisors: Any, options: Any
 ) -> Any:
     attributes = {path: [["tt.divisibility", divisor]] for path, divisor in divisors if divisor > 1}
-    source = _compat.source_class(kernel)(kernel, dict(signature), dict(constants), attributes)
+    source = source_class(kernel)(kernel, dict(signature), dict(constants), attributes)
     compiled = triton.compile(source, target=target, options={"enable_fp_fusion": True, **dict(options)})
     if verify is not None:
         verify(compiled)
@@ -162,17 +170,17 @@ def _load(compiled: Any, device: int, ranks: tuple[int, ...]) -> tuple[Callable[
     if (compiled, device) not in _loaded:
         twin = type(compiled)(compiled.src, compiled.metadata_group, compiled.hash)
         run = twin.run
-        _loaded.setdefault((compiled, device), (twin, _compat.encoded_launcher(twin, list(ranks)) if ranks else run))
+        _loaded.setdefault((compiled, device), (twin, encoded_launcher(twin, list(ranks)) if ranks else run))
     twin, run = _loaded[compiled, device]
     return run, twin.function
 
 
-def _filler(operand: Pointer | Descriptor | None, metadata: Any) -> tuple[int | None, Any]:
+def _filler(operand: Pointer | Descriptor | None, metadata: Any, names: Sequence[str]) -> tuple[int | None, Any]:
     """Say which tensor an operand comes from, and how its address becomes launcher arguments."""
     if operand is None:
         return None, (None,)
     if isinstance(operand, Pointer):
-        return operand.tensor, lambda address: (address,)
+        return names.index(operand.tensor), lambda address: (address,)
     # A model's activations come back to the same few addresses, and a descriptor holds nothing else that varies.
-    encode = _compat.descriptor_encoder(operand.shape, operand.strides, next(metadata))
-    return operand.tensor, functools.lru_cache(_KEPT_DESCRIPTORS)(encode)
+    encode = descriptor_encoder(operand.shape, operand.strides, next(metadata))
+    return names.index(operand.tensor), functools.lru_cache(_KEPT_DESCRIPTORS)(encode)

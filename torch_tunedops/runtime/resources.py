@@ -6,12 +6,19 @@ import functools
 import re
 import subprocess
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import triton
 
-from torch_tunedops.tuning.contract import Resources
+
+@dataclass(frozen=True)
+class Resources:
+    """What a compiled kernel needs, in bytes: shared memory for a block, and spilled registers for a thread."""
+
+    shared: int
+    spilled: int
 
 
 @functools.lru_cache(maxsize=4096)

@@ -22,11 +22,12 @@ import filelock
 import torch
 import triton
 
+from torch_tunedops import _json
+from torch_tunedops._json import BadDocument, field, text_field, values_field
 from torch_tunedops.arch import detect
 from torch_tunedops.tuning import conditions, documents
 from torch_tunedops.tuning.conditions import Condition, Readings
 from torch_tunedops.tuning.contract import NATIVE, Config, Task, Value
-from torch_tunedops.tuning.documents import BadDocument, field, text_field, values_field
 from torch_tunedops.tuning.progress import logger, summarise, warn_once
 
 FORMAT = 1
@@ -127,8 +128,8 @@ def present(root: Path, identity: Identity) -> Entry | None:
     """Return what a writer would replace. Raises `OSError` for a file that cannot be read, since it may be sound."""
     path = entry_path(root, identity)
     try:
-        document = documents.parse(documents.read(path, MAX_BYTES))
-        documents.check_format(document, FORMAT)
+        document = _json.parse(documents.read(path, MAX_BYTES))
+        _json.check_format(document, FORMAT)
         field(document, "identity", "the one that names the file", lambda x: x == identity.as_json())
         return _entry(document)
     except FileNotFoundError:
@@ -264,9 +265,9 @@ def encode(identity: Identity, entry: Entry) -> bytes:
 
 def from_json(document: Any) -> tuple[Identity, Entry]:
     """Check an entry's form. Whether its config may be launched is for its op to say. Raises `BadDocument`."""
-    documents.check_format(document, FORMAT)
+    _json.check_format(document, FORMAT)
     fields = field(document, "identity", "an object", lambda x: isinstance(x, dict))
-    with documents.inside("identity"):
+    with _json.inside("identity"):
         identity = Identity(
             key=values_field(fields, "key"),
             conditions=values_field(fields, "conditions") if "conditions" in fields else (),

@@ -14,87 +14,30 @@ from typing import Any
 
 import torch
 
+from torch_tunedops import _json
+from torch_tunedops._compat import pytorch
+from torch_tunedops._json import BadDocument, field
+from torch_tunedops.runtime.layout import ALIGNMENT, Layout, dtype_name
 from torch_tunedops.tuning import documents
 from torch_tunedops.tuning.conditions import Readings
-from torch_tunedops.tuning.documents import BadDocument, field
 
 KIND = "torch_tunedops calls"
 FORMAT = 1
 MAX_BYTES = 4 * 1024 * 1024
-ALIGNMENT = 16
-"""Bytes. Triton specialises a kernel on whether a pointer is a multiple of this."""
 
 _MAX_DIMS = 64
 _MAX_ELEMENTS = 2**56  # Beyond any device, and short of overflowing a count of bytes.
-_DTYPES = {str(x).removeprefix("torch."): x for x in vars(torch).values() if isinstance(x, torch.dtype)}
-
-
-@dataclass(frozen=True)
-class Layout:
-    """A tensor without its numbers. `misalignment` is its address modulo `ALIGNMENT`."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    misalignment: int = 0
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> Layout:
-        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.data_ptr() % ALIGNMENT)
-
-    @classmethod
-    def from_json(cls, document: dict[str, Any]) -> Layout:
-        if unknown := document.keys() - {"shape", "strides", "dtype", "misalignment"}:
-            raise BadDocument(f"a tensor has no field {reprlib.repr(min(unknown))}")
-        shape = field(document, "shape", "a list of sizes", _are_sizes)
-        strides = field(document, "strides", "one size for each dim", lambda x: _are_sizes(x) and len(x) == len(shape))
-        dtype = _DTYPES[field(document, "dtype", "a dtype's name", lambda x: isinstance(x, str) and x in _DTYPES)]
-        misalignment = field(
-            {"misalignment": 0} | document,
-            "misalignment",
-            f"a multiple of {dtype.itemsize} below {ALIGNMENT}",
-            lambda x: type(x) is int and x in range(0, ALIGNMENT, dtype.itemsize),
-        )
-        layout = cls(tuple(shape), tuple(strides), dtype, misalignment)
-        if max(math.prod(shape), layout.extent) > _MAX_ELEMENTS:
-            raise BadDocument("the tensor is too large for any device")
-        return layout
-
-    def as_json(self) -> dict[str, Any]:
-        document = {"shape": list(self.shape), "strides": list(self.strides), "dtype": self._dtype_name}
-        return {**document, "misalignment": self.misalignment} if self.misalignment else document
-
-    @property
-    def offset(self) -> int:
-        return self.misalignment // self.dtype.itemsize
-
-    @property
-    def extent(self) -> int:
-        """How many elements the storage needs."""
-        steps = (max(size - 1, 0) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        return self.offset + sum(steps) + 1
-
-    def stand_in(self, device: torch.device) -> torch.Tensor:
-        """Allocate a tensor of zeros with this layout."""
-        storage = torch.zeros(self.extent, dtype=self.dtype, device=device)
-        return storage.as_strided(self.shape, self.strides, self.offset)
-
-    def __str__(self) -> str:
-        return f"{self._dtype_name}[{','.join(map(str, self.shape))}]"
-
-    @property
-    def _dtype_name(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
+_DTYPES = {dtype_name(x): x for x in vars(torch).values() if isinstance(x, torch.dtype)}
 
 
 class _Hollow(torch.Tensor):
     """Has a layout, a device and an alignment, but no memory: a video model's arguments would take gigabytes."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = pytorch.no_torch_function
 
     @staticmethod
     def __new__(cls, layout: Layout, device: torch.device) -> _Hollow:
-        return torch.Tensor._make_wrapper_subclass(
+        return pytorch.tensor_without_storage(
             cls, layout.shape, strides=layout.strides, storage_offset=layout.offset, dtype=layout.dtype, device=device
         )
 
@@ -133,33 +76,35 @@ class RecordedCall:
         cls, op: str, args: Sequence[Any], key: str | None = None, precision: str | None = None, switches: Readings = ()
     ) -> RecordedCall:
         """Describe real arguments. Raises `BadDocument` for one that could not be read back."""
-        arguments = [Layout.of(x).as_json() if isinstance(x, torch.Tensor) else x for x in args]
+        arguments = [_layout_as_json(Layout.of(x)) if isinstance(x, torch.Tensor) else x for x in args]
         return cls.from_json(
             {"op": op, "arguments": arguments, "key": key, "precision": precision, "switches": dict(switches)}
         )
 
     @classmethod
     def from_json(cls, document: Any) -> RecordedCall:
-        op = documents.text_field(document, "op")
+        op = _json.text_field(document, "op")
         arguments = []
         for number, value in enumerate(field(document, "arguments", "a list", lambda x: isinstance(x, list)), 1):
-            with documents.inside(f"argument {number}"):
+            with _json.inside(f"argument {number}"):
                 arguments.append(_argument(value))
         key, precision = (
-            None if document.get(name) is None else documents.text_field(document, name)
-            for name in ("key", "precision")
+            None if document.get(name) is None else _json.text_field(document, name) for name in ("key", "precision")
         )
-        switches = documents.values_field(document, "switches") if "switches" in document else ()
+        switches = _json.values_field(document, "switches") if "switches" in document else ()
         return cls(op, tuple(arguments), key, precision, switches)
 
     def as_json(self) -> dict[str, Any]:
-        document = {"op": self.op, "arguments": [x.as_json() if isinstance(x, Layout) else x for x in self.arguments]}
+        document = {
+            "op": self.op,
+            "arguments": [_layout_as_json(x) if isinstance(x, Layout) else x for x in self.arguments],
+        }
         optional = {"key": self.key, "precision": self.precision, "switches": dict(self.switches) or None}
         return document | {name: value for name, value in optional.items() if value is not None}
 
-    def stand_ins(self, device: torch.device) -> tuple[Any, ...]:
+    def zeros(self, device: torch.device) -> tuple[Any, ...]:
         """Make arguments that the op can run on. The tensors hold zeros."""
-        return tuple(x.stand_in(device) if isinstance(x, Layout) else x for x in self.arguments)
+        return tuple(x.zeros(device) if isinstance(x, Layout) else x for x in self.arguments)
 
     def outlines(self, device: torch.device) -> tuple[Any, ...]:
         """Make arguments that the op can only describe. They take no memory."""
@@ -177,24 +122,47 @@ def encode(calls: Iterable[RecordedCall]) -> bytes:
 
 def decode(data: bytes) -> list[RecordedCall]:
     calls = []
-    for number, document in enumerate(documents.decode_list(documents.parse(data), KIND, FORMAT, "calls"), 1):
-        with documents.inside(f"call {number}"):
+    for number, document in enumerate(documents.decode_list(_json.parse(data), KIND, FORMAT, "calls"), 1):
+        with _json.inside(f"call {number}"):
             calls.append(RecordedCall.from_json(document))
     return calls
 
 
 def load(path: Path) -> list[RecordedCall]:
     """Read a file of calls. Raises `OSError` or `BadDocument`."""
-    with documents.inside(path):
+    with _json.inside(path):
         return decode(documents.read(path, MAX_BYTES))
 
 
 def _argument(value: Any) -> Argument:
     if isinstance(value, dict):
-        return Layout.from_json(value)
+        return _layout(value)
     if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
         return value
     raise BadDocument(f"expected a tensor, a finite number, text, true, false or null, not {reprlib.repr(value)}")
+
+
+def _layout(document: dict[str, Any]) -> Layout:
+    if unknown := document.keys() - {"shape", "strides", "dtype", "misalignment"}:
+        raise BadDocument(f"a tensor has no field {reprlib.repr(min(unknown))}")
+    shape = field(document, "shape", "a list of sizes", _are_sizes)
+    strides = field(document, "strides", "one size for each dim", lambda x: _are_sizes(x) and len(x) == len(shape))
+    dtype = _DTYPES[field(document, "dtype", "a dtype's name", lambda x: isinstance(x, str) and x in _DTYPES)]
+    misalignment = field(
+        {"misalignment": 0} | document,
+        "misalignment",
+        f"a multiple of {dtype.itemsize} below {ALIGNMENT}",
+        lambda x: type(x) is int and x in range(0, ALIGNMENT, dtype.itemsize),
+    )
+    layout = Layout(tuple(shape), tuple(strides), dtype, misalignment)
+    if max(math.prod(shape), layout.extent) > _MAX_ELEMENTS:
+        raise BadDocument("the tensor is too large for any device")
+    return layout
+
+
+def _layout_as_json(layout: Layout) -> dict[str, Any]:
+    document = {"shape": list(layout.shape), "strides": list(layout.strides), "dtype": dtype_name(layout.dtype)}
+    return {**document, "misalignment": layout.misalignment} if layout.misalignment else document
 
 
 def _are_sizes(value: Any) -> bool:

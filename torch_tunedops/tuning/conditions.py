@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -30,6 +31,21 @@ class Condition:
     impose: Callable[[Value], contextlib.AbstractContextManager[object]] | None = None
     getters: Sequence[Callable[[], object]] = ()
     when: Key = field(default_factory=dict)
+
+
+def switch(name: str, get: Callable[[], Value], write: Callable[[Any], object], **when: Value) -> Condition:
+    """Make the condition for a setting of the whole process."""
+
+    @contextlib.contextmanager
+    def impose(value: Value) -> Iterator[None]:
+        before = get()
+        write(value)
+        try:
+            yield
+        finally:
+            write(before)
+
+    return Condition(name, lambda device: get(), impose, [get], when)
 
 
 def read(conditions: Sequence[Condition], key: Key, device: torch.device) -> Readings:

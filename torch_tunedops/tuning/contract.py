@@ -8,6 +8,8 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 
+from torch_tunedops.runtime.resources import Resources
+
 Value = bool | int | str
 Key = Mapping[str, Value]
 Runner = Callable[..., Any]
@@ -43,20 +45,19 @@ class Unsupported(Exception):
     """The call is valid, but none of our kernels covers it. The message is the reason shown in the trace."""
 
 
+class Empty(Unsupported):
+    """A tensor of the call has no elements. No kernel is wanted, so `native="never"` allows it."""
+
+    def __init__(self) -> None:
+        super().__init__("there is nothing to compute")
+
+
 class WrongAnswer(Exception):
     """A candidate's result is too far from the reference."""
 
 
 class Inconclusive(Exception):
     """A trial's data cannot tell a right result from a wrong one. The search ends, and a later call may search."""
-
-
-@dataclass(frozen=True)
-class Resources:
-    """What a compiled kernel needs, in bytes: shared memory for a block, and spilled registers for a thread."""
-
-    shared: int
-    spilled: int
 
 
 class Trial(Protocol):

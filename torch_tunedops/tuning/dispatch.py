@@ -13,10 +13,10 @@ from torch_tunedops._settings import Settings, current
 from torch_tunedops._trace import open_traces, record
 from torch_tunedops.tuning import conditions, misses, timing
 from torch_tunedops.tuning.cache import Entry, Identity
-from torch_tunedops.tuning.choices import Chooser, Knowledge, inside_search, make_room
 from torch_tunedops.tuning.conditions import Condition
-from torch_tunedops.tuning.contract import NATIVE, Approximate, Config, Remarking, Runner, Task, Unsupported
+from torch_tunedops.tuning.contract import NATIVE, Approximate, Config, Empty, Remarking, Runner, Task, Unsupported
 from torch_tunedops.tuning.progress import forget_warnings, logger, summarise, warn_once
+from torch_tunedops.tuning.selector import KeyState, Selector, inside_search, make_room
 
 MAX_PLANS = 4096
 """For each combination of settings and switches."""
@@ -30,7 +30,7 @@ class _Plan:
     config: Config
     source: str
     reason: str | None = None
-    known: Knowledge | None = None
+    state: KeyState | None = None
 
 
 _Plans = dict[Hashable, _Plan]
@@ -54,21 +54,22 @@ class Dispatcher:
         describe: takes the op's arguments and returns their `Task`. Raises `Unsupported` for a call that PyTorch
             must serve, and anything else for bad arguments.
         native: PyTorch's own implementation, which takes the same arguments.
+        empty: serves a call for which `describe` raises `Empty`, if `native` cannot.
 
     Attributes:
         tunable_offline: whether another process can find this op by its name. Only then are its misses recorded.
         conditions: what its winners depend on beside the call, as `depend_on` was told.
     """
 
-    def __init__(self, op: str, describe: Callable[..., Task], native: Runner) -> None:
+    def __init__(self, op: str, describe: Callable[..., Task], native: Runner, empty: Runner | None = None) -> None:
         self.op = op
         self.describe = describe
         self.tunable_offline = False
-        self._native = native
+        self._native, self._empty = native, empty or native
         self._forced: Config | None = None
         self.conditions: Sequence[Condition] = ()
         self._getters: list[Callable[[], object]] = []
-        self._chooser = Chooser(op, self._drop_plans)
+        self._selector = Selector(op, self._drop_plans)
         self._plans: dict[tuple[Settings, str, Config | None], _Plans] = {}
         # By the settings' id, which is quicker than their hash. Threads with different settings each keep their own.
         self._active: dict[int, tuple[Settings, list[object], _Plans]] = {}
@@ -108,9 +109,9 @@ class Dispatcher:
     def tune(self, task: Task) -> Tuned:
         """Find the winner for `task` as a first call would under the current settings, but run no call."""
         settings = current()
-        known = self._chooser.recall(task, settings)
-        searched = self._chooser.tune(known, task, settings)
-        return Tuned(known.identity, known.entry, searched, dict(known.broken))
+        state = self._selector.recall(task, settings)
+        searched = self._selector.tune(state, task, settings)
+        return Tuned(state.identity, state.entry, searched, dict(state.broken))
 
     @contextmanager
     def force(self, config: Config) -> Iterator[None]:
@@ -130,7 +131,7 @@ class Dispatcher:
         forget_warnings()
 
     def _start_afresh(self) -> None:
-        self._chooser = Chooser(self.op, self._drop_plans, self.conditions)
+        self._selector = Selector(self.op, self._drop_plans, self.conditions)
         self._plans = {}
         self._active = {}
 
@@ -145,17 +146,19 @@ class Dispatcher:
         active[id(settings)] = (settings, switches, plans)
         return plans
 
-    def _drop_plans(self, known: Knowledge) -> None:
+    def _drop_plans(self, state: KeyState) -> None:
         """Let the plans made under other settings, such as `tune="off"`, pick up a key's new winner."""
         for plans in list(self._plans.values()):
             for signature, plan in plans.copy().items():
-                if plan.known is known:
+                if plan.state is state:
                     plans.pop(signature, None)
 
     def _first_call(self, settings: Settings, args: tuple[Any, ...]) -> tuple[Any, _Plan | None]:
         """Return the call's result, and the plan for later calls if there is one to keep."""
         try:
             task = self.describe(*args)
+        except Empty as empty:
+            plan = _Plan(self._empty, NATIVE, "fallback", str(empty))
         except Unsupported as unsupported:
             plan = self._fallback_plan(settings, str(unsupported))
         else:
@@ -169,23 +172,23 @@ class Dispatcher:
         return plan.run(*args), plan
 
     def _tuned_call(self, settings: Settings, task: Task, args: tuple[Any, ...]) -> tuple[Any, _Plan | None]:
-        known = self._chooser.recall(task, settings)
-        if settings.misses_file and settings.tune == "off" and known.entry is None and self.tunable_offline:
+        state = self._selector.recall(task, settings)
+        if settings.misses_file and settings.tune == "off" and state.entry is None and self.tunable_offline:
             precision = settings.attention_precision if isinstance(task, Approximate) else None
-            switches = conditions.switches(self.conditions, known.identity.conditions)
-            misses.record(settings.misses_file, known.identity, args, precision, switches)
+            switches = conditions.switches(self.conditions, state.identity.conditions)
+            misses.record(settings.misses_file, state.identity, args, precision, switches)
         # Such a call cannot search, and what fails in it may work elsewhere. So it leaves nothing behind.
         provisional = inside_search() or timing.capturing(task.device)
-        searched = not provisional and self._chooser.tune(known, task, settings)
-        provisional = provisional or known.wants_search(settings.tune)  # Its search was inconclusive.
-        broken = dict(known.broken) if provisional else known.broken
+        searched = not provisional and self._selector.tune(state, task, settings)
+        provisional = provisional or state.wants_search(settings.tune)  # Its search was inconclusive.
+        broken = dict(state.broken) if provisional else state.broken
         failure = None
-        for config, source in self._chooser.choices(known, task, settings):
-            remark = task.remark(config, known.entry is not None) if isinstance(task, Remarking) else None
+        for config, source in self._selector.choices(state, task, settings):
+            remark = task.remark(config, state.entry is not None) if isinstance(task, Remarking) else None
             if config == NATIVE:
                 if failure is not None:
                     break  # To the same kernel, but with the reason and a warning.
-                plan = _Plan(self._native, config, source, remark, known)
+                plan = _Plan(self._native, config, source, remark, state)
                 result = plan.run(*args)
             else:
                 attempt = broken.get(config) or _attempt(task, config, args, broken)
@@ -194,11 +197,11 @@ class Dispatcher:
                     failure = failure or f"{config} failed with {attempt}"
                     continue
                 run, result = attempt
-                plan = _Plan(run, config, source, remark, known)
+                plan = _Plan(run, config, source, remark, state)
             self._record(replace(plan, source="search") if searched and source == "cache" else plan)
             return result, None if provisional else plan
 
-        plan = replace(self._fallback_plan(settings, failure or "no config fits this call"), known=known)
+        plan = replace(self._fallback_plan(settings, failure or "no config fits this call"), state=state)
         warn_once((self.op, "fallback"), f"{self.op} falls back to PyTorch: {plan.reason}")
         self._record(plan)
         return plan.run(*args), None if provisional else plan

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch_tunedops import _json
+from torch_tunedops._json import BadDocument
 from torch_tunedops.tuning import cache, documents
 from torch_tunedops.tuning.cache import Entry, Identity
-from torch_tunedops.tuning.documents import BadDocument
 
 _ENTRY = re.compile(r"[0-9a-f]{32}\.json")
 _OPENING = f'{{\n  "format": {cache.FORMAT},\n  "identity": {{'.encode()
@@ -30,7 +31,7 @@ def scan(root: Path) -> Inventory:
     entries, damaged = [], {}
     for path in _files(root, _ENTRY):
         try:
-            identity, entry = cache.from_json(documents.parse(documents.read(path, cache.MAX_BYTES)))
+            identity, entry = cache.from_json(_json.parse(documents.read(path, cache.MAX_BYTES)))
             if cache.entry_path(root, identity) != path:
                 raise BadDocument("its name does not match its identity")
             entries.append((identity, entry))
@@ -88,7 +89,7 @@ def _is_ours(path: Path) -> bool:
         data = documents.read(path, cache.MAX_BYTES)
         if _OPENING.startswith(data[: len(_OPENING)]):
             return True
-        document = documents.parse(data)
+        document = _json.parse(data)
     except (OSError, BadDocument):
         return False
     return isinstance(document, dict) and {"identity", "native_wins"} <= document.keys()

@@ -67,7 +67,7 @@ def make_room(memo: dict[Any, Any], limit: int) -> None:
 
 
 @dataclass(eq=False)
-class Knowledge:
+class KeyState:
     """What this process has learnt about one key in one cache folder."""
 
     identity: Identity
@@ -80,53 +80,53 @@ class Knowledge:
         return tune != "off" and tune not in self.attempted and not (self.entry and self.entry.satisfies(tune))
 
 
-class Chooser:
+class Selector:
     """Finds one op's winners in memory, on disk or by a search.
 
     `on_change` is told when a key has been searched, or has a new entry.
     """
 
-    def __init__(self, op: str, on_change: Callable[[Knowledge], None], conditions: Sequence[Condition] = ()) -> None:
+    def __init__(self, op: str, on_change: Callable[[KeyState], None], conditions: Sequence[Condition] = ()) -> None:
         self._op = op
         self._conditions = conditions
         self._on_change = on_change
-        self._known: dict[tuple[Path | None, Identity], Knowledge] = {}
+        self._states: dict[tuple[Path | None, Identity], KeyState] = {}
 
-    def recall(self, task: Task, settings: Settings) -> Knowledge:
+    def recall(self, task: Task, settings: Settings) -> KeyState:
         """Look the key up. Only the first time reads a file."""
         identity = Identity.of(self._op, task, self._conditions)
-        known = self._known.get((settings.cache_dir, identity))
-        if known is None:
-            make_room(self._known, MAX_KEYS)
-            fresh = Knowledge(identity, _read(settings.cache_dir, identity, task))
-            known = self._known.setdefault((settings.cache_dir, identity), fresh)
-        return known
+        state = self._states.get((settings.cache_dir, identity))
+        if state is None:
+            make_room(self._states, MAX_KEYS)
+            fresh = KeyState(identity, _read(settings.cache_dir, identity, task))
+            state = self._states.setdefault((settings.cache_dir, identity), fresh)
+        return state
 
-    def tune(self, known: Knowledge, task: Task, settings: Settings) -> bool:
+    def tune(self, state: KeyState, task: Task, settings: Settings) -> bool:
         """Search, unless there is no need or another thread or process gets there first. Say whether we found it."""
-        if not known.wants_search(settings.tune):
+        if not state.wants_search(settings.tune):
             return False
         found = False
         with contextlib.ExitStack() as turn:
             try:
                 turn.enter_context(_turn.taken(LOCK_TIMEOUTS[settings.tune]))
-                if not known.wants_search(settings.tune):
+                if not state.wants_search(settings.tune):
                     return False
-                postponed = known.postponed
-                found = self._tune_once(known, task, settings)
-                if known.postponed > postponed:
+                postponed = state.postponed
+                found = self._tune_once(state, task, settings)
+                if state.postponed > postponed:
                     return False
             except Exception as error:
                 self._warn_untuned(summarise(error))
-            known.attempted.add(settings.tune)
-            self._on_change(known)
+            state.attempted.add(settings.tune)
+            self._on_change(state)
             return found
 
-    def choices(self, known: Knowledge, task: Task, settings: Settings) -> Iterator[tuple[Config, str]]:
+    def choices(self, state: KeyState, task: Task, settings: Settings) -> Iterator[tuple[Config, str]]:
         """Yield each config that may run `task` once, with its source. Lazy, so that a winner needs no table."""
         allow_native = settings.native != "never" and not detect(task.device).is_interpreter
         seen = set()
-        for config, source in self._ranked(known.entry, task, settings):
+        for config, source in self._ranked(state.entry, task, settings):
             allowed = allow_native or not config.is_native
             if allowed and config not in seen and (config == NATIVE or task.accepts(config)):
                 seen.add(config)
@@ -161,38 +161,38 @@ class Chooser:
     def _warn_untuned(self, cause: str) -> None:
         warn_once((self._op, "untuned"), f"{self._op} runs untuned ({cause})")
 
-    def _tune_once(self, known: Knowledge, task: Task, settings: Settings) -> bool:
+    def _tune_once(self, state: KeyState, task: Task, settings: Settings) -> bool:
         root, tune = settings.cache_dir, settings.tune
-        with cache.locked(root, known.identity, LOCK_TIMEOUTS[tune]):
-            saved = _read(root, known.identity, task)
+        with cache.locked(root, state.identity, LOCK_TIMEOUTS[tune]):
+            saved = _read(root, state.identity, task)
             if saved is not None and saved.satisfies(tune):
-                known.entry = saved
+                state.entry = saved
                 return False
             ranked = self._ranked(None, task, settings)
             untuned = (config for config, _ in ranked if not config.is_native and task.accepts(config))
             outcome = search(self._op, task, next(untuned, None), tune)
-            known.broken.update(outcome.rejected)
-            known.postponed += outcome.inconclusive
+            state.broken.update(outcome.rejected)
+            state.postponed += outcome.inconclusive
             if outcome.failure is not None:
                 self._warn_untuned(outcome.failure)
             if outcome.entry is None:
                 return False
-            known.broken.pop(outcome.entry.config, None)
-            known.entry = outcome.entry
-            if self._may_save(known, task):
+            state.broken.pop(outcome.entry.config, None)
+            state.entry = outcome.entry
+            if self._may_save(state, task):
                 # An import does not wait for a search, so an entry may have arrived meanwhile.
-                known.entry = cache.write(
+                state.entry = cache.write(
                     root,
-                    known.identity,
+                    state.identity,
                     outcome.entry,
-                    lambda x: task.accepts(x.config) and x.config not in known.broken,
+                    lambda x: task.accepts(x.config) and x.config not in state.broken,
                 )
             return True
 
-    def _may_save(self, known: Knowledge, task: Task) -> bool:
+    def _may_save(self, state: KeyState, task: Task) -> bool:
         """PyTorch's switches hold for the whole process, so another thread may have flipped one under the search."""
         in_doubt = isinstance(task, Doubting) and task.in_doubt()
-        return not in_doubt and Identity.of(self._op, task, self._conditions) == known.identity
+        return not in_doubt and Identity.of(self._op, task, self._conditions) == state.identity
 
 
 def _read(root: Path | None, identity: Identity, task: Task) -> Entry | None:

@@ -37,6 +37,11 @@ class Region:
     """The kernels whose second best config gets a row too, since another Triton release may refuse their best."""
 
 
+def meta(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    """Make an argument for one of a region's calls. It takes no memory."""
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
 def measure(op: str, region: Region, tune: str) -> list[Row]:
     """Return the region's rows: PyTorch's if it has to come first, our best, and a spare if that needs one.
 

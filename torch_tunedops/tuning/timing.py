@@ -13,6 +13,8 @@ from typing import Any, Protocol
 
 import torch
 
+from torch_tunedops._compat.pytorch import spin
+
 _TICK = 1e-9  # No time is reported as less, so that ratios are defined.
 _BATCH = 32  # Calls behind one delay. The driver blocks the host once about a thousand launches are queued.
 _CYCLES_PER_SECOND = 2e9  # Roughly. A delay that proves too short is doubled.
@@ -121,7 +123,7 @@ class GpuStopwatch:
         """Queue a batch while the GPU spins, so that it then runs with no gaps."""
         while True:
             start, end = _event(), _event()
-            torch.cuda._sleep(int(self.delay * _CYCLES_PER_SECOND))
+            spin(int(self.delay * _CYCLES_PER_SECOND))
             start.record()
             for _ in range(_BATCH):
                 self._run()

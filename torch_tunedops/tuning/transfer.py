@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch_tunedops import _json
 from torch_tunedops.tuning import cache, documents
 from torch_tunedops.tuning.cache import Entry, Identity
 
@@ -42,8 +43,8 @@ def decode(data: bytes) -> list[Winner]:
     """Check a whole export. Raises `BadDocument`."""
     documents.check_size(len(data), MAX_BYTES)
     winners = []
-    for number, document in enumerate(documents.decode_list(documents.parse(data), KIND, FORMAT, "entries"), 1):
-        with documents.inside(f"entry {number}"):
+    for number, document in enumerate(documents.decode_list(_json.parse(data), KIND, FORMAT, "entries"), 1):
+        with _json.inside(f"entry {number}"):
             winner = cache.from_json(document)
             documents.check_size(len(cache.encode(*winner)), cache.MAX_BYTES)
         winners.append(winner)

@@ -10,7 +10,7 @@ from tests.ops.attention.kernels import Kernel
 from tests.ops.attention.oracle import random_call
 from torch_tunedops.arch import detect
 from torch_tunedops.ops.attention.op import dispatcher
-from torch_tunedops.ops.attention.variants.op import backward_dispatcher
+from torch_tunedops.ops.attention.with_lse import BACKWARD, WITH_LSE
 
 
 def _kernel(name, device):
@@ -36,7 +36,8 @@ def emulated(request, device):
 
 def _forget():
     dispatcher.forget()
-    backward_dispatcher.forget()
+    WITH_LSE.dispatcher.forget()
+    BACKWARD.dispatcher.forget()
 
 
 @pytest.fixture(scope="session", params=["portable", pytest.param("hopper", marks=pytest.mark.hopper)])
@@ -65,10 +66,10 @@ def make(request):
 @pytest.fixture
 def cold(tmp_path):
     """An op that has seen no call, with an empty cache. Yields the cache's folder."""
-    dispatcher.forget()
+    _forget()
     with tt.settings(cache_dir=tmp_path / "cache"):
         yield tmp_path / "cache"
-    dispatcher.forget()
+    _forget()
 
 
 @pytest.fixture

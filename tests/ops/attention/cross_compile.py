@@ -14,10 +14,11 @@ from triton.backends.compiler import GPUTarget
 from torch_tunedops.arch import Arch, load, shipped
 from torch_tunedops.arch.probe import MATRIX_INSTRUCTIONS
 from torch_tunedops.ops.attention import shapes
+from torch_tunedops.ops.attention.op import FLASH_ATTN
 from torch_tunedops.ops.attention.problem import reduce_call
-from torch_tunedops.ops.attention.task import AttentionTask
+from torch_tunedops.ops.attention.tunable import AttentionTunable
+from torch_tunedops.runtime.resources import resources
 from torch_tunedops.tuning.contract import Config
-from torch_tunedops.tuning.resources import resources
 
 
 def _arch(name, facts):
@@ -43,14 +44,14 @@ def task_for(arch, dim, dtype=torch.bfloat16, mask=None, causal=False, v_dim=Non
         kind, values = mask.split("-")
         mask_dtype = dtype if values == "additive" else getattr(torch, values)
         mask = torch.empty(2, 1, q_len if kind == "dense" else 1, length, dtype=mask_dtype, device="meta")
-    shape = (2, 8, q_len, v_dim)
-    strides = shapes.output_strides(q, shape)
-    problem = replace(reduce_call(q, k, v, mask, causal, None, shape, strides), **changes)
-    return AttentionTask(problem, arch, q.device, shape, strides)
+    result = shapes.output_layout(q, k, v, mask, False)
+    problem = replace(reduce_call(q, k, v, mask, causal, None, result), **changes)
+    return AttentionTunable(FLASH_ATTN, arch, q.device, problem)
 
 
 def compile_for(task, config):
-    return task.launch(task.problem, config).compile(task.arch.target)
+    (launch,) = task.program(config).launches
+    return launch.compile(task.arch.target)
 
 
 def inspect(task, config):

@@ -6,8 +6,7 @@ import torch
 
 import torch_tunedops as tt
 from tests.ops.attention.oracle import assert_right
-from torch_tunedops.ops.attention.op import dispatcher
-from torch_tunedops.ops.attention.task import describe
+from torch_tunedops.ops.attention.op import FLASH_ATTN, dispatcher
 
 
 @contextlib.contextmanager
@@ -27,7 +26,7 @@ class Kernel:
 
     def configs(self, call, exhaustive=False):
         """Fails for a call that the implementation does not take, so that no test is skipped in silence."""
-        task = describe(*call)
+        task = FLASH_ATTN.task(*call)
         configs = [config for config in task.candidates(exhaustive) if config.implementation == self.name]
         assert configs, f"the {self.name} kernel does not take {task.problem}"
         assert all(map(task.accepts, configs))

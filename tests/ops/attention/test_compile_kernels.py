@@ -71,7 +71,7 @@ def test_hopper_has_candidates_that_do_not_depend_on_the_length(dim):
 
 
 def test_a_kernel_that_shares_a_barrier_with_triton_is_refused():
-    from torch_tunedops.ops.warpgroups import check_numbering
+    from torch_tunedops.primitives.warpgroups import check_numbering
 
     check_numbering(SimpleNamespace(asm={"ptx": "bar.sync \t3, 128;\n@%p1 bar.sync %r7, 256;"}))
     with pytest.raises(RuntimeError, match="named barriers"):

@@ -8,7 +8,7 @@ import triton
 
 from tests.ops.attention.oracle import Call, assert_right, holes, noise, random_call, same_bits
 from torch_tunedops.ops.attention.hopper.schedule import schedule
-from torch_tunedops.ops.attention.task import describe
+from torch_tunedops.ops.attention.op import FLASH_ATTN
 
 SHARES = 6
 
@@ -82,7 +82,7 @@ def _call_with_tiles(row, config, kinds):
         for q_len in range(50, 800, 64):
             call = row.map(lambda x, heads=heads: x.expand(1, heads, -1, -1))
             call = call._replace(q=call.q.expand(-1, -1, q_len, -1))
-            task = describe(*call)
+            task = FLASH_ATTN.task(*call)
             tiles = schedule(task.problem, config.as_dict()["warpgroups"], task.arch.processors)
             if (tiles.tall > 0, tiles.short > 0) == kinds:
                 return call

@@ -6,7 +6,7 @@ import torch
 import torch_tunedops as tt
 from tests.ops.attention import layouts
 from tests.ops.attention.oracle import Call, assert_right, holes, noise, random_call, same_bits
-from torch_tunedops.ops.attention.task import describe
+from torch_tunedops.ops.attention.op import FLASH_ATTN
 
 FP16, BF16 = torch.float16, torch.bfloat16
 
@@ -170,4 +170,4 @@ def test_hopper_refuses_what_it_does_not_cover(hopper):
     others = [call._replace(k=store(call.k)) for store in layouts.UNALIGNED.values()]
     others += [call._replace(mask=holes(40, 72)), call._replace(scale=0.0), call._replace(scale=-1.0)]
     for other in [*others, random_call(dim=7)]:
-        assert not describe(*other).accepts(config)
+        assert not FLASH_ATTN.task(*other).accepts(config)

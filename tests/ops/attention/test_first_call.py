@@ -13,9 +13,9 @@ import torch
 
 import torch_tunedops as tt
 from tests.ops.attention.oracle import Call, assert_right, holes, random_call, same_bits
-from torch_tunedops.ops.attention.noise import shrink
-from torch_tunedops.ops.attention.op import dispatcher
-from torch_tunedops.ops.attention.task import AttentionTask, describe
+from torch_tunedops.ops.attention.op import FLASH_ATTN, dispatcher
+from torch_tunedops.ops.attention.samples import shrink
+from torch_tunedops.ops.attention.tunable import AttentionTunable
 from torch_tunedops.tuning.contract import WrongAnswer
 
 flash_attn = torch.ops.tuned.flash_attn
@@ -95,7 +95,7 @@ print(json.dumps([torch.cuda.is_initialized(), touched, hasattr(torch.ops.tuned,
 def without_storage(device, batch, heads, q_len, kv_len, key_heads=None, **rest):
     row = torch.empty(64, dtype=torch.float16, device=device)
     k = row.expand(batch, key_heads or heads, kv_len, 64)
-    return describe(*Call(row.expand(batch, heads, q_len, 64), k, k, gqa=key_heads is not None, **rest))
+    return FLASH_ATTN.task(*Call(row.expand(batch, heads, q_len, 64), k, k, gqa=key_heads is not None, **rest))
 
 
 def test_200_lengths_share_a_few_keys_and_one_list_of_kernels(device):
@@ -109,7 +109,7 @@ def test_different_kinds_of_work_have_different_keys():
     kinds = [call, call._replace(causal=True), call.map(torch.Tensor.bfloat16), call._replace(v=call.v[..., :32])]
     kinds += [call._replace(mask=mask) for mask in (holes(1, 72), holes(40, 72), holes(1, 72).half())]
     kinds += [call._replace(k=call.k[:, :1], gqa=True), call._replace(k=call.k.mT.contiguous().mT)]
-    assert len({tuple(describe(*kind).key().items()) for kind in kinds}) == len(kinds)
+    assert len({tuple(FLASH_ATTN.task(*kind).key().items()) for kind in kinds}) == len(kinds)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -120,7 +120,7 @@ def test_different_kinds_of_work_have_different_keys():
 )
 def test_a_huge_call_is_searched_on_a_bounded_one_of_the_same_kind(device, sizes, causal):
     task = without_storage(device, *sizes, causal=causal)
-    p = shrink(task.problem, replace(task.arch, name="sm90"))
+    p = shrink(task.problem)
     assert 0 < p.flops <= 1e13
     assert p.slices * (p.q_len + p.kv_len) * (p.qk_dim + p.v_dim) * 2 <= 2**29
     assert (p.dtype, p.qk_dim, p.v_dim, p.causal) == (torch.float16, 64, 64, causal)
@@ -136,15 +136,19 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_trial_rejects_a_wrong_kernel_even_after_a_right_one(monkeypatch, fault):
-    task = describe(*random_call())
+    task = FLASH_ATTN.task(*random_call())
     config = task.candidates(False)[-1]
-    launch, spoil = AttentionTask.launch, [lambda p: p]
-    monkeypatch.setattr(AttentionTask, "launch", lambda self, p, config: launch(self, spoil[0](p), config))
-    stand_in = task.trial()
-    stand_in.check(config)
+    program, spoil = AttentionTunable.program, [lambda p: p]
+
+    def spoilt(task, config):
+        return program(AttentionTunable(task.op, task.arch, task.device, spoil[0](task.problem)), config)
+
+    monkeypatch.setattr(AttentionTunable, "program", spoilt)
+    trial = task.trial()
+    trial.check(config)
     spoil[0] = FAULTS[fault]
     with pytest.raises(WrongAnswer):
-        stand_in.check(config)
+        trial.check(config)
 
 
 def test_a_tampered_entry_is_refused(cold):

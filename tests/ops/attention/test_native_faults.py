@@ -16,9 +16,10 @@ from tests.ops.attention.oracle import formula, noise, pytorch_sdpa, random_call
 from tests.ops.attention.test_fallbacks import assert_close
 from tests.subprocesses import ROOT
 from torch_tunedops.arch import lookup
-from torch_tunedops.ops.attention import native, task
-from torch_tunedops.ops.attention.variants import task as variant_task
-from torch_tunedops.ops.attention.variants.call import Call
+from torch_tunedops.ops.attention import native, native_lse
+from torch_tunedops.ops.attention.arguments import AttentionArgs
+from torch_tunedops.ops.attention.op import FLASH_ATTN
+from torch_tunedops.ops.attention.with_lse import WITH_LSE
 from torch_tunedops.tuning.contract import NATIVE
 
 MISALIGNED = {name: layouts.ALL[name] for name in ("odd row stride", "one element in")}
@@ -125,10 +126,10 @@ def test_pytorch_says_which_kernel_it_would_run(device):
 
 @pytest.mark.parametrize("backend", [SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION])
 def test_a_gpu_without_a_fused_kernel_starts_from_ours(backend, monkeypatch):
-    monkeypatch.setattr(task, "is_present", lambda arch, device: True)
+    monkeypatch.setattr(native, "can_ask", lambda arch, device: True)
     monkeypatch.setattr(native, "chosen_backend", lambda *call, **options: backend)
     arch, call = ARCHES["gfx1100"], random_call(4096, 4096).map(lambda x: x.to("meta"))
-    described = task.describe_for(arch, call.q.device, *call)
+    described = FLASH_ATTN.task_on(arch, call.q.device, *call)
     unfused = backend == SDPBackend.MATH
     assert (NATIVE not in described.defaults()) == unfused
     assert (lookup(arch, "flash_attn", described.key())[0].implementation == "portable") == unfused
@@ -136,10 +137,10 @@ def test_a_gpu_without_a_fused_kernel_starts_from_ours(backend, monkeypatch):
 
 @pytest.mark.parametrize("backend", [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])
 def test_cudnn_competes_only_where_pytorch_prefers_it(backend, monkeypatch):
-    monkeypatch.setattr(variant_task.native, "is_present", lambda arch, device: True)
-    monkeypatch.setattr(variant_task.native, "chosen_backend", lambda *call, **options: backend)
+    monkeypatch.setattr(native_lse, "can_ask", lambda arch, device: True)
+    monkeypatch.setattr(native_lse, "chosen_backend", lambda *call, **options: backend)
     q, mask = torch.empty(1, 2, 256, 64, dtype=torch.float16, device="meta"), torch.empty(256, dtype=torch.bool)
-    described = variant_task.describe_for(ARCHES["sm90"], q.device, *Call(q, q, q, mask.to("meta"), bottom_right=False))
+    described = WITH_LSE.task_on(ARCHES["sm90"], q.device, *AttentionArgs(q, q, q, mask.to("meta"), bottom_right=False))
     assert (NATIVE in described.defaults()) == (backend == SDPBackend.CUDNN_ATTENTION)
 
 

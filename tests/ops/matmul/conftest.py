@@ -4,7 +4,7 @@ import pytest
 
 import torch_tunedops as tt
 from tests.ops.matmul.kernels import available
-from torch_tunedops.ops.registry import dispatcher_for
+from torch_tunedops.library.registry import dispatcher_for
 
 HOPPER = pytest.param("hopper", marks=pytest.mark.gpu)
 

@@ -13,16 +13,18 @@ import torch
 from tests.ops.attention.cross_compile import ARCHES, disassemble
 from torch_tunedops.arch import load
 from torch_tunedops.arch.probe import MATRIX_INSTRUCTIONS
-from torch_tunedops.ops.matmul.survey import SURVEYS
+from torch_tunedops.library import registry
+from torch_tunedops.runtime.resources import resources
 from torch_tunedops.tuning.contract import Config
-from torch_tunedops.tuning.resources import resources
+
+OPS = ("matmul", "linear", "linear_backward")
 
 
 def served(name):
-    """Pair each of our configs in a table with the last surveyed call of its entry."""
+    """Pair each of our configs in a table with the last listed call of its entry."""
     found = []
-    for op, survey in SURVEYS.items():
-        regions = survey(ARCHES[name], torch.device("meta"))
+    for op in OPS:
+        regions = registry.table_shapes(op, ARCHES[name], torch.device("meta"))
         for row in load(name).ops[op]:
             if row.implementation != "native":
                 (region,) = [region for region in regions if (region.kind, region.when) == (row.kind, row.when)]
@@ -32,8 +34,7 @@ def served(name):
 
 def inspect(task, config):
     arch = task.arch
-    launches = task.launches(config) if hasattr(task, "launches") else task.program(config.as_dict()).launches
-    for launch in launches:
+    for launch in task.program(config).launches:
         compiled = launch.compile(arch.target)
         needs, code = resources(compiled), compiled.asm["amdgcn" if arch.vendor == "amd" else "ptx"]
         tiled = compiled.name in ("tuned_matmul_portable", "tuned_matmul_hopper") and task.key()["kind"] != "fp32"
@@ -60,5 +61,5 @@ if __name__ == "__main__":
         for config, task in [rows[int(number)] for number in numbers.split(",")] if numbers else rows:
             kernels += inspect(task, config)
             if config.implementation == "hopper" and task.key()["fused"]:
-                kernels += inspect(replace(task, problem=replace(task.problem, seam=64)), config)
+                kernels += inspect(type(task)(task.op, task.arch, task.device, replace(task.problem, seam=64)), config)
     print(json.dumps(kernels, indent=1))

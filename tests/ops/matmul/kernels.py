@@ -8,7 +8,7 @@ import torch
 import torch_tunedops as tt
 from tests.ops.matmul.oracle import assert_right
 from torch_tunedops.arch import detect
-from torch_tunedops.ops.registry import dispatcher_for
+from torch_tunedops.library.registry import dispatcher_for
 from torch_tunedops.tuning.contract import Config
 
 _WALK = dict(order="rows", group=4, subtiles=1, saved_subtiles=1)

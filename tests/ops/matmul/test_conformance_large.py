@@ -7,7 +7,7 @@ from tests.ops.attention.oracle import same_bits
 from tests.ops.matmul.kernels import available
 from tests.ops.matmul.oracle import Matmul, assert_right, linear, mapped, matmul
 from torch_tunedops.arch import detect
-from torch_tunedops.ops.registry import dispatcher_for
+from torch_tunedops.library.registry import dispatcher_for
 
 pytestmark = pytest.mark.gpu
 FP16 = torch.float16

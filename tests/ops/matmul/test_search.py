@@ -11,10 +11,11 @@ from tests.ops.attention import layouts
 from tests.ops.attention.cross_compile import ARCHES
 from tests.ops.attention.oracle import same_bits
 from tests.ops.matmul.oracle import Matmul, assert_right, linear, mapped, matmul
-from torch_tunedops.ops.matmul import trial
-from torch_tunedops.ops.matmul.survey import Probe
-from torch_tunedops.ops.matmul.task import MatmulTask
-from torch_tunedops.ops.registry import dispatcher_for
+from torch_tunedops.library.registry import dispatcher_for
+from torch_tunedops.ops.matmul import samples
+from torch_tunedops.ops.matmul.op import LINEAR
+from torch_tunedops.ops.matmul.table_shapes import Probe
+from torch_tunedops.ops.matmul.tunable import MatmulTunable
 from torch_tunedops.tuning.contract import NATIVE, Cautious, WrongAnswer
 
 META = torch.device("meta")
@@ -22,6 +23,10 @@ META = torch.device("meta")
 
 def describe(call):
     return dispatcher_for(call.op).describe(*call)
+
+
+def on(arch, probe):
+    return LINEAR.task_on(ARCHES[arch], META, *probe.arguments())
 
 
 def traced(call):
@@ -54,7 +59,7 @@ def test_a_tampered_entry_is_refused(cold):
             assert (traced(full())[1].source == "cache") == (name is None)
 
 
-STAND_INS = {
+LAYOUTS = {
     "cut from wider": lambda: mapped(full(), lambda x: layouts.cut_from_wider(x) if x.dim() > 1 else x),
     "every other column": lambda: mapped(full(), layouts.every_other_column),
     "one element in": lambda: mapped(full(), layouts.one_element_in),
@@ -65,12 +70,12 @@ STAND_INS = {
 }
 
 
-@pytest.mark.parametrize("name", STAND_INS)
-def test_a_stand_in_has_the_calls_layout_and_is_right_for_both_sides(name):
-    task = describe(STAND_INS[name]())
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_sample_has_the_calls_layout_and_is_right_for_both_sides(name):
+    task = describe(LAYOUTS[name]())
     found = task.trial()
-    stand_in = found._stand_ins[0]
-    again = dispatcher_for("linear" if task.is_linear else "matmul").describe(*stand_in.args)
+    sample = found.samples[0]
+    again = task.op.task(*sample.args)
     assert again.key() | {"slices": 0} == task.key() | {"slices": 0}
     config = task.candidates(False)[0]
     found.check(config)
@@ -85,22 +90,28 @@ def test_a_stand_in_has_the_calls_layout_and_is_right_for_both_sides(name):
 )
 def test_the_trial_rejects_a_wrong_kernel_even_after_a_right_one(monkeypatch, fault):
     task = describe(full())
-    config, found, launches = task.defaults()[-1], task.trial(), MatmulTask.launches
+    program, spoil = MatmulTunable.program, [lambda p: p]
+
+    def spoilt(task, config):
+        return program(MatmulTunable(task.op, task.arch, task.device, spoil[0](task.problem)), config)
+
+    monkeypatch.setattr(MatmulTunable, "program", spoilt)
+    config, found = task.defaults()[-1], task.trial()
     found.check(config)
-    monkeypatch.setattr(MatmulTask, "launches", lambda t, c: launches(replace(t, problem=fault(t.problem)), c))
+    spoil[0] = fault
     with pytest.raises(WrongAnswer):
         found.check(config)
 
 
 def test_only_a_plain_product_needs_a_clear_lead_over_cublas():
-    plain, fused = (Probe(512, 1280, 1280, activation).task(ARCHES["sm90"], META) for activation in (None, "gelu"))
+    plain, fused = (on("sm90", Probe(512, 1280, 1280, activation)) for activation in (None, "gelu"))
     assert isinstance(plain, Cautious)
     assert plain.lead_needed(7e-6) > 1e-6 and plain.lead_needed(1e-3) > 2e-5
     assert fused.lead_needed(1e-3) == 0
 
 
 def test_200_lengths_share_a_few_keys():
-    tasks = [Probe(round(1024 * 64 ** (i / 199)), 3072, 3072).task(ARCHES["sm90"], META) for i in range(200)]
+    tasks = [on("sm90", Probe(round(1024 * 64 ** (i / 199)), 3072, 3072)) for i in range(200)]
     assert len({tuple(task.key().items()) for task in tasks}) <= 25
     assert len({config for task in tasks for config in task.candidates(False)}) <= 8
 
@@ -119,14 +130,14 @@ def test_different_kinds_of_work_have_different_keys():
 
 @pytest.mark.parametrize("sizes", [(2**22, 13824, 5120), (1, 2**20, 2**16), (8, 8, 2**29), (2**29, 8, 8)], ids=str)
 def test_a_huge_call_is_searched_on_a_bounded_one(sizes):
-    p = trial.shrink(Probe(*sizes).task(ARCHES["sm90"], META).problem)
+    p = samples.shrink(on("sm90", Probe(*sizes)).problem)
     assert 0 < 2 * p.m * p.n * p.k <= 1e12
     assert p.m * p.k + p.k * p.n + p.m * p.n <= 2**28
 
 
 def test_the_whole_space_varies_everything_that_is_searched():
     def values(probe, arch, name):
-        return {config.as_dict().get(name) for config in probe.task(ARCHES[arch], META).candidates(True)} - {None}
+        return {config.as_dict().get(name) for config in on(arch, probe).candidates(True)} - {None}
 
     large, training = Probe(4096, 4096, 4096), Probe(4096, 4096, 4096, "gelu", saves=True)
     for name in ("rows", "columns", "depth", "order", "group", "descriptors", "persistent", "num_warps", "num_stages"):

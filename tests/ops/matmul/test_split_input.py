@@ -11,9 +11,9 @@ from tests.ops.attention import layouts
 from tests.ops.attention.oracle import same_bits
 from tests.ops.matmul.kernels import KERNELS, available
 from tests.ops.matmul.oracle import assert_right, linear
+from torch_tunedops.library.registry import dispatcher_for
 from torch_tunedops.ops.matmul import native
-from torch_tunedops.ops.matmul.task import MatmulTask
-from torch_tunedops.ops.registry import dispatcher_for
+from torch_tunedops.ops.matmul.hopper.implementation import Hopper
 from torch_tunedops.tuning.contract import NATIVE, WrongAnswer
 
 split_linear = torch.ops.tuned._split_linear.default
@@ -69,10 +69,10 @@ def test_the_hopper_kernel_reads_both_parts_in_place_and_gives_the_same_bits(nam
 @pytest.mark.hopper
 @pytest.mark.parametrize("seam", [64, 128, 192])
 def test_the_seam_may_fall_anywhere_in_a_last_wave_that_is_split_along_k(seam, hopper, monkeypatch):
-    from torch_tunedops.ops.matmul.hopper import plan
+    from torch_tunedops.ops.matmul.hopper import implementation
 
     call, kernel = linear(70, 72, 264, residual=(70,)), hopper.but(**SMALL_TILES, last_wave="split")
-    monkeypatch.setattr(plan, "_last_wave", lambda *_: (2, 2, 2))
+    monkeypatch.setattr(implementation, "_last_wave", lambda *_: (2, 2, 2))
     out = run(kernel.config, call, parts(call, seam))
     assert_right(out, call)
     assert same_bits(out, kernel.run(call))
@@ -115,17 +115,18 @@ def test_other_kernels_and_other_parts_are_concatenated_first(seam, change):
 @pytest.mark.hopper
 def test_a_search_has_its_own_key_and_checks_the_seam(hopper, monkeypatch):
     call = linear(40, 24, 328, residual=(40,))
-    task, launches = describe(call, 192), MatmulTask.launches
+    task, sound = describe(call, 192), Hopper.program
     assert task.key() != dispatcher_for("linear").describe(*call).key()
     trial = task.trial()
     trial.check(hopper.config)
     torch.testing.assert_close(trial.runner(hopper.config)(), trial.runner(NATIVE)(), rtol=0.05, atol=0.1)
 
-    def without_the_rest(task, config):
-        (launch,) = launches(task, config)
-        return [replace(launch, arguments={**launch.arguments, "rest": None, "seam": None})]
+    def without_the_rest(kernel, options):
+        program = sound(kernel, options)
+        (launch,) = program.launches
+        return replace(program, launches=[replace(launch, arguments={**launch.arguments, "rest": None, "seam": None})])
 
-    monkeypatch.setattr(MatmulTask, "launches", without_the_rest)
+    monkeypatch.setattr(Hopper, "program", without_the_rest)
     with pytest.raises(WrongAnswer):
         trial.check(hopper.config)
 

@@ -6,18 +6,18 @@ import pytest
 import torch
 
 from tests.ops.attention.cross_compile import ARCHES
-from tests.ops.matmul.cross_compile import served
+from tests.ops.matmul.cross_compile import OPS, served
 from tests.subprocesses import run_compiling
 from torch_tunedops.arch import lookup
-from torch_tunedops.ops.matmul.survey import SURVEYS
+from torch_tunedops.library import registry
 from torch_tunedops.tuning.contest import HARMLESS_SPILL
 from torch_tunedops.tuning.contract import Config
 
 
 @pytest.mark.parametrize("name", ARCHES)
-def test_every_surveyed_call_has_a_row_and_pytorch_goes_before_an_untimed_product(name):
-    for op, survey in SURVEYS.items():
-        for region in survey(ARCHES[name], torch.device("meta")):
+def test_every_listed_call_has_a_row_and_pytorch_goes_before_an_untimed_product(name):
+    for op in OPS:
+        for region in registry.table_shapes(op, ARCHES[name], torch.device("meta")):
             for task in region.tasks:
                 rows = lookup(task.arch, op, task.key())
                 assert any(task.accepts(Config(row.implementation, row.options)) for row in rows), (op, task.key())

@@ -10,15 +10,17 @@ import sys
 import torch
 
 from tests.ops.attention.cross_compile import ARCHES
+from tests.ops.vector.oracle import OPERATIONS
 from torch_tunedops.arch import load
-from torch_tunedops.ops.vector.survey import SURVEYS
+from torch_tunedops.runtime.resources import resources
 from torch_tunedops.tuning.contract import Config
-from torch_tunedops.tuning.resources import resources
 
 
 def served(name, op):
-    """Pair each of our configs in a table with the first surveyed call that its row matches, or with None."""
-    tasks = [task for region in SURVEYS[op](ARCHES[name], torch.device("meta")) for task in region.tasks]
+    """Pair each of our configs in a table with the first listed call that its row matches, or with None."""
+    tasks = [
+        task for region in OPERATIONS[op].table_shapes(ARCHES[name], torch.device("meta")) for task in region.tasks
+    ]
     for row in load(name).ops[op]:
         if row.implementation != "native":
             config = Config(row.implementation, row.options)
@@ -28,7 +30,7 @@ def served(name, op):
 def inspect(name, op):
     arch = ARCHES[name]
     for config, task in served(name, op):
-        for launch in task.program(config.as_dict()).launches:
+        for launch in task.program(config).launches:
             compiled = launch.compile(arch.target)
             needs, code = resources(compiled), compiled.asm["amdgcn" if arch.vendor == "amd" else "ptx"]
             yield {
@@ -45,5 +47,5 @@ if __name__ == "__main__":
     found = []
     for argument in sys.argv[1:]:
         name, _, ops = argument.partition(":")
-        found += [kernel for op in (ops.split(",") if ops else SURVEYS) for kernel in inspect(name, op)]
+        found += [kernel for op in (ops.split(",") if ops else OPERATIONS) for kernel in inspect(name, op)]
     print(json.dumps(found, indent=1))

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import torch_tunedops as tt
-from torch_tunedops.ops.vector.ops import OPERATIONS
+from torch_tunedops.library import registry
+
+OPERATIONS = {op.name: op for op in registry.OPS if type(op).__module__.startswith("torch_tunedops.ops.vector.")}
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -123,7 +125,7 @@ class Call:
         return (*self.args, *(self.kwargs.get(a.name, a.default_value) for a in schema[len(self.args) :]))
 
     def configs(self):
-        return OPERATIONS[self.op].describe(*self.positional()).candidates(False)
+        return OPERATIONS[self.op].task(*self.positional()).candidates(False)
 
 
 def assert_accurate(ours, theirs, exact):

@@ -13,6 +13,7 @@ from tests.ops.vector.oracle import (
     BF16,
     FP16,
     FP32,
+    OPERATIONS,
     Call,
     among_nan,
     channels_last,
@@ -22,7 +23,6 @@ from tests.ops.vector.oracle import (
     randn,
     typical,
 )
-from torch_tunedops.ops.vector.ops import OPERATIONS
 from torch_tunedops.tuning.contract import Config
 
 

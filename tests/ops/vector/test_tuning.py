@@ -7,20 +7,19 @@ import torch
 
 import torch_tunedops as tt
 from tests.ops.attention.cross_compile import ARCHES
-from tests.ops.vector.oracle import EXPRESSIONS, Call, assert_accurate, gradients, typical
-from torch_tunedops.ops.vector import survey
-from torch_tunedops.ops.vector.ops import OPERATIONS
+from tests.ops.vector.oracle import EXPRESSIONS, OPERATIONS, Call, assert_accurate, gradients, typical
 from torch_tunedops.ops.vector.rows import divisor
-from torch_tunedops.ops.vector.trial import shrink
-from torch_tunedops.tuning.calls import Layout, RecordedCall
+from torch_tunedops.ops.vector.tunable import shrink
+from torch_tunedops.runtime.layout import Layout
+from torch_tunedops.tuning.calls import RecordedCall
 from torch_tunedops.tuning.contract import Config, WrongAnswer
 
 META = torch.device("meta")
-PROBES = [(op, args) for op, entries in survey.entries().items() for _, calls in entries for args in calls]
+PROBES = [(name, args) for name, op in OPERATIONS.items() for _, calls in op.table_entries() for args in calls]
 
 
 def describe(op, *args):
-    return OPERATIONS[op].describe_for(ARCHES["sm90"], META, *args)
+    return OPERATIONS[op].task_on(ARCHES["sm90"], META, *args)
 
 
 @pytest.fixture
@@ -48,8 +47,9 @@ def test_a_first_call_searches_and_disturbs_nothing(op, device):
 
 @pytest.mark.parametrize("fault", ["unwritten", "wrong"])
 def test_a_trial_rejects_a_faulty_kernel(fault, monkeypatch):
-    task = OPERATIONS["add"].describe(*typical("add", length=40).positional())
-    trial, config, sound = task.trial(), task.candidates(False)[0], type(task).program
+    task = OPERATIONS["add"].task(*typical("add", length=40).positional())
+    kernel = type(task.implementation)
+    trial, config, sound = task.trial(), task.candidates(False)[0], kernel.program
     trial.check(config)
 
     def faulty(self, options):
@@ -60,18 +60,20 @@ def test_a_trial_rejects_a_faulty_kernel(fault, monkeypatch):
         alpha = replace(launch.arguments["alpha"], value=0.55)
         return replace(program, launches=[replace(launch, arguments=launch.arguments | {"alpha": alpha})])
 
-    monkeypatch.setattr(type(task), "program", faulty)
+    monkeypatch.setattr(kernel, "program", faulty)
     with pytest.raises(WrongAnswer):
         trial.check(config)
 
 
 @pytest.mark.parametrize(("op", "args"), PROBES, ids=[op for op, _ in PROBES])
-def test_a_stand_in_is_the_same_kind_of_call(op, args):
+def test_a_sample_is_the_same_kind_of_call(op, args):
     task = describe(op, *args)
-    shrunk = shrink(task.call.arguments, task.FIXED_DIM, 2**20)
+    shrunk = shrink(task.problem.arguments, task.implementation.fixed_dim, 2**20)
     assert all(x.extent <= 2**21 for x in shrunk if isinstance(x, Layout))
     key = describe(op, *RecordedCall(op, tuple(shrunk)).outlines(META)).key()
-    lengths = {"slices", "rows", "elements", "positions", "group_elements"} | (set() if task.FIXED_DIM else {"width"})
+    lengths = {"slices", "rows", "elements", "positions", "group_elements"} | (
+        set() if task.implementation.fixed_dim else {"width"}
+    )
     assert all(key[name] == value for name, value in task.key().items() if name not in lengths)
 
 
@@ -95,7 +97,7 @@ def test_lengths_share_keys_and_kernels(op):
         call = example.map(lambda x, length=length: stretched(x, length))
         task = describe(op, *call.positional())
         keys.add(tuple(task.key().items()))
-        launch = task.program(task.candidates(False)[-1].as_dict()).launches[-1]
+        launch = task.program(task.candidates(False)[-1]).launches[-1]
         constants.add(tuple(x for x in launch.arguments.values() if isinstance(x, int)))
     assert len(keys) <= 7
     assert len(constants) <= 2

@@ -17,9 +17,9 @@ from torch_tunedops.compiler.editing import Editor, Offer, Proposal
 from torch_tunedops.compiler.graph import Graph
 from torch_tunedops.compiler.rewrites.linear import Epilogue, epilogues, objection_to, read_linear
 from torch_tunedops.compiler.values import example, is_last_dim
-from torch_tunedops.ops.checks import estimate
+from torch_tunedops.library.checks import estimate
 from torch_tunedops.ops.matmul.problem import SEAM_UNIT
-from torch_tunedops.ops.tasks import FLOATS
+from torch_tunedops.runtime.layout import FLOATS
 
 _NARROWEST_PART = 1024  # No narrower one has been timed.
 

@@ -2,7 +2,7 @@
 
 import importlib
 
-from torch_tunedops.ops.imports import when_imported
+from torch_tunedops.library.imports import when_imported
 
 
 def register() -> None:

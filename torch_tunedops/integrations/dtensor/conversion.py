@@ -12,10 +12,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DeviceMesh, DTensor, Placement, Replicate
 
-from torch_tunedops.ops.checks import estimate
-from torch_tunedops.ops.fused import with_strides
-from torch_tunedops.ops.vector.shapes import dense
-from torch_tunedops.tuning.calls import Layout
+from torch_tunedops.library.checks import estimate
+from torch_tunedops.runtime.layout import Layout, dense, with_strides
 
 Placements = tuple[Placement, ...]
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Placement, Replicate, Shard
 
-from torch_tunedops.integrations.dtensor.splits import Split
-from torch_tunedops.ops.checks import estimate, known
-from torch_tunedops.tuning.calls import Layout
+from torch_tunedops.library.checks import estimate, known
+from torch_tunedops.library.sharding import Split
+from torch_tunedops.runtime.layout import Layout
 
 
 @dataclass(frozen=True)

@@ -11,22 +11,25 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Partial, Shard
 
-from torch_tunedops.integrations.dtensor import shards, splits
+from torch_tunedops._compat.pytorch import has_context_parallelism, pytorch_sdpa
+from torch_tunedops.integrations.dtensor import shards
 from torch_tunedops.integrations.dtensor.plan import Plan, choose
-from torch_tunedops.ops import registry
-from torch_tunedops.ops.attention.native import pytorch_sdpa
-from torch_tunedops.ops.catalog import OPS, Arguments, Op
+from torch_tunedops.library import dispatch_keys, registry
+from torch_tunedops.library.checks import Arguments
+from torch_tunedops.library.op import Op
+from torch_tunedops.library.sharding import along
 from torch_tunedops.ops.matmul import native
-from torch_tunedops.tuning.calls import Layout
+from torch_tunedops.ops.matmul.problem import GATED
+from torch_tunedops.runtime.layout import Layout
 
 Tensor = torch.Tensor
 
-_OWNERS = {overload: op for op in OPS.values() for overload in (op.public, op.private)}
+_OWNERS = {overload: op for op in registry.public_ops() for overload in (op.public, op.opaque)}
 _EPILOGUE = ("activation", "gate", "residual")
 
 
 def register() -> None:
-    registry.subclass_rules[DTensor] = _call
+    dispatch_keys.subclass_rules[DTensor] = _call
     for overload in _OWNERS:  # Inference mode skips autograd, and with it the rule above.
         torch.library.register_torch_dispatch(overload, DTensor, _below_autograd, lib=registry.library)
 
@@ -39,11 +42,11 @@ def _call(overload: Any, *args: Any, **kwargs: Any) -> Tensor:
     op = _OWNERS[overload]
     arguments = op.bind(overload, args, kwargs)
     if op.name == "flash_attn" and (reason := _needs_pytorchs_attention(arguments)):
-        registry.dispatcher_for(op.name).fallback(reason)
+        op.dispatcher.fallback(reason)
         return pytorch_sdpa(**arguments)
     mesh, tensors = shards.on_one_mesh(arguments)
     out = op.layout(arguments)  # On the global shapes, so that a bad call fails on every rank.
-    plan = choose(mesh, tensors, splits.SPLITS[op.name](arguments, out.shape), out)
+    plan = choose(mesh, tensors, op.sharding(arguments, out.shape), out)
     if op.name == "linear" and Partial() in plan.result_placements():
         return _row_parallel(op, arguments, tensors, plan, out)
     return shards.run(op.public, arguments, tensors, plan, out)
@@ -53,8 +56,7 @@ def _needs_pytorchs_attention(arguments: Arguments) -> str | None:
     if arguments["dropout_p"] != 0:  # The ranks' generators are DTensor's to keep in step.
         return "the call has dropout"
     key = arguments["key"]
-    ring = torch.ops.aten._scaled_dot_product_flash_attention.default in DTensor._op_dispatcher._custom_op_handlers
-    if ring and isinstance(key, DTensor) and Shard(key.dim() - 2) in key.placements:
+    if has_context_parallelism(DTensor) and isinstance(key, DTensor) and Shard(key.dim() - 2) in key.placements:
         return "PyTorch's context parallelism is on"  # It may have reordered the tokens, and only it knows how.
     return None
 
@@ -68,7 +70,8 @@ def _row_parallel(op: Op, arguments: Arguments, tensors: dict[str, DTensor], pla
         return product
     rest = {"input": product, **{name: tensors.get(name, arguments[name]) for name in _EPILOGUE}}
     mesh, terms = shards.on_one_mesh(rest)
-    return shards.run(_epilogue, rest, terms, choose(mesh, terms, splits.epilogue(rest, out.shape), out), out)
+    splits = along(out.shape, range(len(out.shape) - (arguments["activation"] in GATED)), rest)
+    return shards.run(_epilogue, rest, terms, choose(mesh, terms, splits, out), out)
 
 
 def _epilogue(input: Tensor, activation: str | None, gate: Tensor | None, residual: Tensor | None) -> Tensor:

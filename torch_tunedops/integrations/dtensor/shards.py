@@ -7,10 +7,11 @@ from collections.abc import Callable
 import torch
 from torch.distributed.tensor import DeviceMesh, DTensor, Replicate
 
+from torch_tunedops._compat.pytorch import replicates_implicitly
 from torch_tunedops.integrations.dtensor.conversion import Parts, Unwrap, Wrap
 from torch_tunedops.integrations.dtensor.plan import Plan
-from torch_tunedops.ops.catalog import Arguments
-from torch_tunedops.tuning.calls import Layout
+from torch_tunedops.library.checks import Arguments
+from torch_tunedops.runtime.layout import Layout
 
 
 def on_one_mesh(arguments: Arguments) -> tuple[DeviceMesh, dict[str, DTensor]]:
@@ -20,7 +21,7 @@ def on_one_mesh(arguments: Arguments) -> tuple[DeviceMesh, dict[str, DTensor]]:
     found = {}
     for name, x in tensors.items():
         if not isinstance(x, DTensor):
-            if not (x.numel() == 1 or DTensor._op_dispatcher._allow_implicit_replication):
+            if not (x.numel() == 1 or replicates_implicitly(DTensor)):
                 raise RuntimeError(f"{name} must be a DTensor, as {first} is, but is a plain tensor")
             x = DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim, run_check=False)
         elif x.device_mesh != mesh:

@@ -1,4 +1,4 @@
-"""The arguments of the two private ops, their checks, and the layouts of the results. Sizes may be symbolic."""
+"""The arguments of the ops in `with_lse`, their checks, and the layouts of the results. Sizes may be symbolic."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_tunedops.ops import checks
+from torch_tunedops.library import checks
 from torch_tunedops.ops.attention import shapes
+from torch_tunedops.runtime.layout import Layout, dense
 
 Tensor = torch.Tensor
 
@@ -19,7 +20,7 @@ PARAMETERS = (
 )
 
 
-class Call(NamedTuple):
+class AttentionArgs(NamedTuple):
     """The query, key and value are (batch, heads, length, dim), and the last two may have fewer heads.
 
     Attributes:
@@ -52,6 +53,11 @@ class Call(NamedTuple):
     longest_key: int = 0
     deterministic: bool = False
 
+    def for_sdpa(self) -> tuple[Any, ...]:
+        """Return the arguments of `flash_attn`'s twin, for a call that needs no more."""
+        grouped = not self.query.shape[1] == self.key.shape[1] == self.value.shape[1]
+        return *self[:4], self.right == 0, self.scale, grouped
+
     @property
     def factor(self) -> float:
         return self.scale if self.scale is not None else 1 / math.sqrt(max(self.query.shape[-1], 1))
@@ -66,7 +72,7 @@ class Call(NamedTuple):
         return torch.promote_types(self.query.dtype, torch.float32)
 
 
-class BackwardCall(NamedTuple):
+class BackwardArgs(NamedTuple):
     """What the backward op takes before the forward call's arguments."""
 
     grad: Tensor
@@ -81,12 +87,12 @@ def draw_seed(dropout_p: float, query: Tensor) -> Tensor | None:
     return torch.randint(2**62, (1,), device=query.device) if dropout_p != 0 else None
 
 
-def split(args: tuple[Any, ...]) -> tuple[BackwardCall, Call]:
-    count = len(BackwardCall._fields)
-    return BackwardCall(*args[:count]), Call(*args[count:])
+def split(args: tuple[Any, ...]) -> tuple[BackwardArgs, AttentionArgs]:
+    count = len(BackwardArgs._fields)
+    return BackwardArgs(*args[:count]), AttentionArgs(*args[count:])
 
 
-def output_shape(call: Call) -> tuple[int, ...]:
+def output_shape(call: AttentionArgs) -> tuple[int, ...]:
     """Check all that the kernels rely on to stay inside their tensors."""
     query, key, value = call[:3]
     if not query.dim() == key.dim() == value.dim() == 4:
@@ -113,7 +119,7 @@ def output_shape(call: Call) -> tuple[int, ...]:
     return shape
 
 
-def check_backward(saved: BackwardCall, call: Call) -> None:
+def check_backward(saved: BackwardArgs, call: AttentionArgs) -> None:
     shape = output_shape(call)
     for name, x in [("grad", saved.grad), ("out", saved.out)]:
         _check(name, x, call.query, call.query.dtype, shape, contiguous=False)
@@ -141,29 +147,26 @@ def has_rows(x: Tensor) -> bool:
     return x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and all(step and step % 16 == 0 for step in steps)
 
 
-def like(x: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
-    """Allocate a dense tensor with rows, whose other dims are in the order of `x`'s."""
-    shape = tuple(x.shape) if shape is None else shape
-    return x.new_empty_strided(shape, shapes.output_strides(x, shape))
-
-
-def allocate(*args: Any) -> tuple[Tensor, Tensor]:
-    """Return the output and the log-sum-exp, unwritten."""
-    call = Call(*args)
+def forward_layouts(call: AttentionArgs) -> list[Layout]:
+    """Of the output and the log-sum-exp."""
     shape = output_shape(call)
-    return like(call.query, shape), call.query.new_empty(shape[:-1], dtype=call.precision)
+    return [_like(call.query, shape), dense(shape[:-1], call.precision)]
 
 
-def allocate_backward(*args: Any) -> list[Tensor]:
-    """Return the gradients of the query, key and value, then what `extra_results` picks."""
-    saved, call = split(args)
+def backward_layouts(saved: BackwardArgs, call: AttentionArgs) -> list[Layout]:
+    """Of the gradients of the query, key and value, and then of what further gradients need.
+
+    A sink's needs `delta`, each row's sum of grad * out less the log-sum-exp's gradient. A mask's needs every score's.
+    """
     check_backward(saved, call)
-    lse = saved.lse
-    to_scores = lse.new_empty((*lse.shape, call.key.shape[2])) if saved.to_mask else None
-    return [*map(like, call[:3]), *extra_results(saved, call, torch.empty_like(lse), to_scores)]
+    found, rows = [_like(x, tuple(x.shape)) for x in call[:3]], tuple(saved.lse.shape)
+    if call.sink is not None:
+        found.append(dense(rows, call.precision))
+    if saved.to_mask:
+        found.append(dense((*rows, call.key.shape[2]), call.precision))
+    return found
 
 
-def extra_results(saved: BackwardCall, call: Call, delta: Tensor, to_scores: Tensor | None = None) -> list[Tensor]:
-    """A sink's gradient needs `delta`, each row's sum of grad * out less the log-sum-exp's gradient. A mask's needs
-    that of every score."""
-    return [x for x, wanted in [(delta, call.sink is not None), (to_scores, saved.to_mask)] if wanted and x is not None]
+def _like(x: Tensor, shape: tuple[int, ...]) -> Layout:
+    """Lay out a dense tensor with rows, whose other dims are in the order of `x`'s."""
+    return Layout(shape, shapes.output_strides(x, shape), x.dtype)

@@ -1,56 +1,24 @@
-"""The switches and libraries that decide how fast PyTorch's kernel is, and so who wins, for each op."""
+"""The switches and libraries that decide how fast PyTorch's attention is, and so who wins."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torch_tunedops.tuning.conditions import Condition
+from torch_tunedops._compat import pytorch
+from torch_tunedops.tuning.conditions import Condition, switch
 from torch_tunedops.tuning.contract import Value
 
-_C: Any = torch._C  # The getters behind `torch.backends` take a tenth of the time of its attributes.
-
-_SDPA_BACKENDS = {
-    SDPBackend.CUDNN_ATTENTION: _C._get_cudnn_sdp_enabled,
-    SDPBackend.FLASH_ATTENTION: _C._get_flash_sdp_enabled,
-    SDPBackend.EFFICIENT_ATTENTION: _C._get_mem_efficient_sdp_enabled,
-    SDPBackend.MATH: _C._get_math_sdp_enabled,
+_ENABLED = {
+    SDPBackend.CUDNN_ATTENTION: pytorch.SDPA_ENABLED["cudnn"],
+    SDPBackend.FLASH_ATTENTION: pytorch.SDPA_ENABLED["flash"],
+    SDPBackend.EFFICIENT_ATTENTION: pytorch.SDPA_ENABLED["mem_efficient"],
+    SDPBackend.MATH: pytorch.SDPA_ENABLED["math"],
 }
-_REDUCTIONS: dict[Value, tuple[bool, bool]] = {
-    "reduced": (True, True),
-    "full": (False, True),
-    "unsplit": (False, False),
-}
-
-
-def _switch(
-    name: str, read: Callable[[], Value], write: Callable[[Any], object], *getters: Any, **when: Value
-) -> Condition:
-    @contextlib.contextmanager
-    def impose(value: Value) -> Iterator[None]:
-        before = read()
-        write(value)
-        try:
-            yield
-        finally:
-            write(before)
-
-    return Condition(name, lambda device: read(), impose, getters, when)
-
-
-def _flag(name: str, get: Callable[[], bool], write: Callable[[bool], object], **when: Value) -> Condition:
-    return _switch(name, get, write, get, **when)
-
-
-def _reduction(short: str, dtype: str) -> Condition:
-    get, write = (getattr(_C, f"_{verb}_cublas_allow_{short}_reduced_precision_reduction") for verb in ("get", "set"))
-    names = {flags: name for name, flags in _REDUCTIONS.items()}
-    return _switch(f"{short}_reduction", lambda: names[get()], lambda name: write(*_REDUCTIONS[name]), get, dtype=dtype)
 
 
 def _cudnn_release(device: torch.device) -> Value:
@@ -61,53 +29,27 @@ def _cudnn_release(device: torch.device) -> Value:
 
 
 @functools.cache
-def _settle_sdpa_priority(device: torch.device) -> None:
+def _settle_priority(device: torch.device) -> None:
     """PyTorch moves cuDNN to the front, where it prefers it, only when it first chooses a kernel on a GPU."""
     if device.type == "cuda":
         x = torch.empty(1, 1, 64, 64, dtype=torch.float16, device=device)
         with contextlib.suppress(RuntimeError):  # No enabled kernel takes it.
-            torch._fused_sdp_choice(x, x, x)
+            pytorch.sdpa_choice(x, x, x)
 
 
-def _sdpa_backends(device: torch.device) -> str:
+def _backends(device: torch.device) -> str:
     """Name the enabled backends, in the order in which PyTorch tries them."""
-    _settle_sdpa_priority(device)
-    order = map(SDPBackend, _C._get_sdp_priority_order())
-    return ",".join(one.name.lower() for one in order if one in _SDPA_BACKENDS and _SDPA_BACKENDS[one]())
+    _settle_priority(device)
+    order = map(SDPBackend, pytorch.sdpa_priority())
+    return ",".join(one.name.lower() for one in order if one in _ENABLED and _ENABLED[one]())
 
 
-def _only_sdpa_backends(names: Any) -> contextlib.AbstractContextManager[object]:
+def _only(names: Any) -> contextlib.AbstractContextManager[object]:
     return sdpa_kernel([getattr(SDPBackend, name.upper()) for name in names.split(",") if name], set_priority=True)
 
 
-_ATTENTION = (
+CONDITIONS = (
     Condition("cudnn", _cudnn_release),
-    Condition("sdpa", _sdpa_backends, _only_sdpa_backends, (_C._get_sdp_priority_order, *_SDPA_BACKENDS.values())),
-    _flag("deterministic", _C._get_deterministic_algorithms, _C._set_deterministic_algorithms),
+    Condition("sdpa", _backends, _only, (pytorch.sdpa_priority, *_ENABLED.values())),
+    switch("deterministic", *pytorch.switch("deterministic_algorithms")),
 )
-_PRODUCTS = (
-    # Asking takes microseconds, so it has no getter, and a call that has a plan keeps it.
-    _switch("blas", lambda: _C._get_blas_preferred_backend().name.lower(), torch.backends.cuda.preferred_blas_library),
-    _flag(
-        "fp16_accumulation",
-        _C._get_cublas_allow_fp16_accumulation,
-        _C._set_cublas_allow_fp16_accumulation,
-        dtype="float16",
-    ),
-    _reduction("fp16", "float16"),
-    _reduction("bf16", "bfloat16"),
-    # Our own kernels follow this one, so a call's signature already holds it and no getter has to.
-    _switch(
-        "tf32",
-        lambda: _C._get_fp32_precision_getter("cuda", "matmul") == "tf32",
-        _C._set_cublas_allow_tf32,
-        dtype="float32",
-    ),
-)
-
-CONDITIONS: dict[str, tuple[Condition, ...]] = {
-    "flash_attn": _ATTENTION,
-    "flash_attn_backward": _ATTENTION,
-    "matmul": _PRODUCTS,
-    "linear": _PRODUCTS,
-}

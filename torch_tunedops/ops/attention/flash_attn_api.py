@@ -8,10 +8,10 @@ from numbers import Integral
 
 import torch
 
+from torch_tunedops.library.autocast import autocast_to
+from torch_tunedops.ops.attention.arguments import draw_seed
 from torch_tunedops.ops.attention.op import flash_attn
-from torch_tunedops.ops.attention.variants.call import draw_seed
-from torch_tunedops.ops.attention.variants.op import forward
-from torch_tunedops.ops.registry import autocast_to
+from torch_tunedops.ops.attention.with_lse import forward
 
 Tensor = torch.Tensor
 

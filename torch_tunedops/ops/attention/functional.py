@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._subclasses.fake_tensor import FakeTensor
 
-from torch_tunedops.ops import registry
-from torch_tunedops.ops.attention.native import enabled_backends, pytorch_sdpa
+from torch_tunedops._compat import pytorch
+from torch_tunedops._compat.pytorch import FakeTensor, pytorch_sdpa
+from torch_tunedops.ops.attention.native import enabled_backends
 from torch_tunedops.ops.attention.op import attend, dispatcher, flash_attn
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter, FakeTensor)
 _DISTRIBUTED = ("DTensor", "AsyncCollectiveTensor")  # By name, since their modules are slow to import.
 _NUMBERS = (float, int)
+_is_flash_enabled = pytorch.SDPA_ENABLED["flash"]
 
 renaming = threading.RLock()
 """Held by whoever changes what `F.scaled_dot_product_attention` names."""
@@ -59,10 +60,10 @@ class _Function:
                 )
             return pytorch_sdpa(*args, **kwargs) if compiling else _for_subclasses(args, kwargs)
         if not compiling:
-            if torch._C._is_torch_function_mode_enabled():
+            if pytorch.in_function_mode():
                 return torch.overrides.handle_torch_function(scaled_dot_product_attention, tensors, *args, **kwargs)
             # The runtimes of TorchScript and ONNX do not have our ops.
-            if torch._C._is_tracing() or (type(query) is FakeTensor and torch.onnx.is_in_onnx_export()):
+            if pytorch.is_jit_tracing() or (type(query) is FakeTensor and torch.onnx.is_in_onnx_export()):
                 return pytorch_sdpa(*args, **kwargs)
             if enabled_backends() == ("math",):
                 dispatcher.fallback("sdpa_kernel allows only the math backend")
@@ -89,8 +90,8 @@ def _skips_dispatcher(tensors: tuple[Any, ...], dropout_p: Any, is_causal: Any, 
         type(is_causal) is type(enable_gqa) is bool
         and type(dropout_p) in _NUMBERS
         and (scale is None or type(scale) is float)
-        and torch._C._get_flash_sdp_enabled()
-        and registry.unwatched()
+        and _is_flash_enabled()
+        and pytorch.unwatched()
     )
 
 

@@ -8,18 +8,17 @@ from collections.abc import Sequence
 
 import torch
 from torch.nn.attention import SDPBackend
-from torch.utils._python_dispatch import _disable_current_modes
 
-from torch_tunedops.ops.checks import estimate, known
+from torch_tunedops._compat import pytorch
+from torch_tunedops._compat.pytorch import pytorch_sdpa
+from torch_tunedops.arch import Arch, detect
+from torch_tunedops.library.checks import estimate, known
 
-BACKENDS = ("cudnn", "flash", "mem_efficient", "math")
+BACKENDS = tuple(pytorch.SDPA_ENABLED)
 
 NO_DROPOUT = -0.0
 """PyTorch keeps cuDNN's plans by the bytes of a key that lacks the gradient's strides, and a plan for other strides
 gives wrong numbers. The sign sets our plans, which are all for the output's strides, apart from those of other code."""
-
-pytorch_sdpa = torch._C._nn.scaled_dot_product_attention
-"""The builtin itself, whatever has been patched over its name in `torch.nn.functional`."""
 
 
 def attention(
@@ -90,7 +89,7 @@ def _aligned(x: torch.Tensor) -> torch.Tensor:
 
 def _starts_aligned(x: torch.Tensor) -> bool:
     """A tensor that is traced or transformed has no address, but its storage will be aligned."""
-    real = type(x) is torch.Tensor and torch._C._has_storage(x) and not torch._C._are_functorch_transforms_active()
+    real = type(x) is torch.Tensor and pytorch.has_storage(x) and not pytorch.in_functorch()
     return known((x.data_ptr() if real else x.storage_offset() * x.element_size()) % 16 == 0)
 
 
@@ -129,6 +128,11 @@ def infer(
     return pytorch_sdpa(query, key, value, scale=scale, enable_gqa=enable_gqa)
 
 
+def can_ask(arch: Arch, device: torch.device) -> bool:
+    """Say whether PyTorch can be asked about `arch`. Of a GPU that is only compiled for, we assume the usual."""
+    return device.type == "cuda" and torch.cuda.is_available() and not arch.is_interpreter and detect(device) == arch
+
+
 def chosen_backend(
     device: torch.device, tensors: Sequence[torch.Tensor | None], is_causal: bool, needs_gradients: bool
 ) -> SDPBackend:
@@ -143,16 +147,16 @@ def chosen_backend(
         shape = [1] * (4 - x.dim()) + [estimate(size) for size in x.shape]
         return torch.empty(shape[-1], dtype=x.dtype, device=device).expand(shape)
 
-    with _disable_current_modes(), torch.inference_mode(False), torch.set_grad_enabled(needs_gradients):
+    with pytorch.without_modes(), torch.inference_mode(False), torch.set_grad_enabled(needs_gradients):
         query, key, value, mask = map(probe, tensors)
         assert query is not None and key is not None and value is not None
         arguments = (query.detach().requires_grad_(needs_gradients), key, value, mask, 0.0, is_causal)
         try:
-            return SDPBackend(torch._fused_sdp_choice(*arguments, enable_gqa=query.shape[1] != key.shape[1]))
+            return SDPBackend(pytorch.sdpa_choice(*arguments, enable_gqa=query.shape[1] != key.shape[1]))
         except RuntimeError:  # The user has turned off every kernel that takes the call.
             return SDPBackend.MATH
 
 
 def enabled_backends() -> tuple[str, ...]:
     """Name the kernels that `torch.nn.attention.sdpa_kernel` and its like have left PyTorch."""
-    return tuple(name for name in BACKENDS if getattr(torch.backends.cuda, f"{name}_sdp_enabled")())
+    return tuple(name for name, is_enabled in pytorch.SDPA_ENABLED.items() if is_enabled())

@@ -8,20 +8,15 @@ from typing import NamedTuple
 
 import torch
 
-from torch_tunedops._compat import FUSED_SDPA_RANKS
+from torch_tunedops._compat.pytorch import FUSED_SDPA_RANKS
+from torch_tunedops.runtime.layout import Layout
 from torch_tunedops.tuning.contract import Unsupported, bucket
 
-HALVES = (torch.float16, torch.bfloat16)
-DTYPES = (*HALVES, torch.float32)
 MAX_HEAD_DIM = 512
 WIDEST_PART = 256
 LOWEST_LSE = -(2.0**24)
 """Below this, a log-sum-exp in float32 no longer tells a row's weights."""
 LOG2_E = 1.4426950408889634
-QUERY, KEY, VALUE, OUT, MASK = range(5)
-LSE, SLOPES, SINK, SEED, QUERY_STARTS, KEY_STARTS = range(5, 11)
-GRAD, TO_QUERY, TO_KEY, TO_VALUE, *WORKSPACE = range(11, 18)
-"""The order in which a bound launch takes its tensors."""
 
 
 class Strides(NamedTuple):
@@ -41,7 +36,7 @@ class Strides(NamedTuple):
 
 @dataclass(frozen=True)
 class Variant:
-    """What a call has beyond SDPA's contract. See `variants.call.Call`.
+    """What a call has beyond SDPA's contract. See `AttentionArgs`.
 
     Attributes:
         slope_stride: from one sequence's ALiBi slopes to the next's, if there are any.
@@ -85,6 +80,8 @@ class Problem:
     key: Strides
     value: Strides
     out: Strides
+    result: Layout
+    """The output in the call's own dims."""
     aligned: bool
     """Every row of the query, key, value and output is contiguous, and starts and ends on a multiple of 16 bytes."""
     fusable: bool
@@ -98,6 +95,8 @@ class Problem:
 
     variant: Variant | None = None
     """With one, the call has four dims and also returns its log-sum-exp."""
+    precision: str = "exact"
+    """The lowest that `attention_precision` allows, if the 8-bit kernels take the call."""
 
     def unpacked(self) -> Problem:
         """Return about as much work in a batch of equal lengths. Its strides are no longer valid."""
@@ -141,16 +140,18 @@ class Problem:
 
 @dataclass(frozen=True)
 class Backward:
-    """The strides of the output's gradient and of the three results. `to_scores` asks for every score's gradient."""
+    """`results` begins with the gradients of the query, key and value. `to_scores` asks for that of every score."""
 
     forward: Problem
     grad: Strides
-    to_query: Strides
-    to_key: Strides
-    to_value: Strides
+    results: tuple[Layout, ...]
     to_scores: bool
     has_lse_gradient: bool
     deterministic: bool
+
+    @property
+    def gradient_strides(self) -> list[Strides]:
+        return [Strides.of(x.shape, x.strides) for x in self.results[:3]]
 
 
 def dropout_threshold(probability: float) -> int:
@@ -176,13 +177,13 @@ def reduce_call(
     mask: torch.Tensor | None,
     causal: bool,
     scale: float | None,
-    shape: tuple[int, ...],
-    out_strides: tuple[int, ...],
+    result: Layout,
 ) -> Problem:
-    """Describe a valid call whose result has `shape` and `out_strides`. Raises `Unsupported`."""
+    """Describe a valid call. Raises `Unsupported`."""
+    shape = result.shape
     rank = max(len(shape), 3)
     *leading, heads, q_len, v_dim = (1,) * (rank - len(shape)) + shape
-    layouts = [(t.shape, t.stride()) for t in (query, key, value)] + [(shape, out_strides)]
+    layouts = [(t.shape, t.stride()) for t in (query, key, value)] + [(shape, result.strides)]
     layouts.append(((), ()) if mask is None else (mask.shape, mask.stride()))
     steps = [
         [0] * (rank - len(sizes)) + [stride if size > 1 else 0 for size, stride in zip(sizes, strides, strict=True)]
@@ -193,6 +194,7 @@ def reduce_call(
         raise Unsupported("the dims before the heads cannot be viewed as two")
     (outer, outer_steps), (batch, batch_steps) = [(1, [0] * len(steps))] * (2 - len(dims)) + dims
     strides = [Strides(a, b, *step[-3:]) for a, b, step in zip(outer_steps, batch_steps, steps, strict=True)]
+    of_query, of_key, of_value, of_out, of_mask = strides
 
     qk_dim = query.shape[-1]
     aligned = qk_dim % 8 == 0 and v_dim % 8 == 0
@@ -211,17 +213,18 @@ def reduce_call(
         v_dim,
         key_group=heads // (key.shape[-3] if key.dim() > 2 else 1),
         value_group=heads // (value.shape[-3] if value.dim() > 2 else 1),
-        query=strides[QUERY],
-        key=strides[KEY],
-        value=strides[VALUE],
-        out=strides[OUT],
+        query=of_query,
+        key=of_key,
+        value=of_value,
+        out=of_out,
+        result=result,
         aligned=aligned,
         fusable=fusable,
         scale=qk_dim**-0.5 if scale is None else scale,
         causal=causal,
         mask_dtype=None if mask is None else mask.dtype,
-        mask=strides[MASK],
-        mask_aligned=mask is not None and strides[MASK].row != 0 and _aligned(mask, strides[MASK]),
+        mask=of_mask,
+        mask_aligned=mask is not None and of_mask.row != 0 and _aligned(mask, of_mask),
     )
 
 

@@ -1,4 +1,4 @@
-"""The same results from PyTorch's ops, with the same dropout mask. It shares no code with the kernels."""
+"""Attention's formula in PyTorch's ops, with the kernels' dropout mask. It shares no code with them."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_tunedops.ops.attention import arguments
+from torch_tunedops.ops.attention.arguments import AttentionArgs
 from torch_tunedops.ops.attention.problem import LOWEST_LSE, dropout_threshold
-from torch_tunedops.ops.attention.variants import call as calls
-from torch_tunedops.ops.attention.variants.call import Call
+from torch_tunedops.runtime.layout import Layout
 
 Tensor = torch.Tensor
 
@@ -26,7 +27,7 @@ class _Tokens(NamedTuple):
     length: Tensor
 
 
-def attend(call: Call, rows: slice = slice(None)) -> tuple[Tensor, Tensor]:
+def attend(call: AttentionArgs, rows: slice = slice(None)) -> tuple[Tensor, Tensor]:
     """Return some rows' output and log-sum-exp, differentiably and in `call.precision`."""
     scores, _, boosts = _scores(call, rows)
     sink = scores.new_full((), -math.inf) if call.sink is None else call.sink[:, None, None]
@@ -42,7 +43,8 @@ def attend(call: Call, rows: slice = slice(None)) -> tuple[Tensor, Tensor]:
 
 def forward(*args: Any) -> tuple[Tensor, Tensor]:
     """The forward op. It takes a few rows at a time, so that memory stays linear in the length."""
-    call, (out, lse) = Call(*args), calls.allocate(*args)
+    call = AttentionArgs(*args)
+    out, lse = _allocated(call, arguments.forward_layouts(call))
     for rows in _chunks(call):
         out[:, :, rows], lse[:, :, rows] = attend(call, rows)
     return out, lse
@@ -50,7 +52,8 @@ def forward(*args: Any) -> tuple[Tensor, Tensor]:
 
 def backward(*args: Any) -> list[Tensor]:
     """The backward op."""
-    (saved, call), results = calls.split(args), calls.allocate_backward(*args)
+    saved, call = arguments.split(args)
+    results = _allocated(call, arguments.backward_layouts(saved, call))
     to_query, to_key, to_value, *extras = results
     query, grad = (_used(x, call.query_starts).to(call.precision) for x in (call.query, saved.grad))
     key, value = _for_each_head(call, call.key), _for_each_head(call, call.value)
@@ -72,7 +75,7 @@ def backward(*args: Any) -> list[Tensor]:
         to_query[:, :, rows] = change @ key
         key_total += change.mT @ query[:, :, rows]
     for result, total in [(to_key, key_total), (to_value, value_total)]:
-        result.copy_(total.unflatten(1, (result.shape[1], _group(call))).sum(2))
+        result.copy_(total.unflatten(1, (result.shape[1], _group(call, result))).sum(2))
     return results
 
 
@@ -81,17 +84,21 @@ def usable_lse(lse: Tensor) -> Tensor:
     return lse.masked_fill(lse < LOWEST_LSE * (2**29 if lse.dtype == torch.float64 else 1), math.inf)
 
 
-def _chunks(call: Call) -> Iterator[slice]:
+def _allocated(call: AttentionArgs, layouts: list[Layout]) -> list[Tensor]:
+    return [call.query.new_empty_strided(x.shape, x.strides, dtype=x.dtype) for x in layouts]
+
+
+def _chunks(call: AttentionArgs) -> Iterator[slice]:
     step = max(1, _SCORES_AT_ONCE // max(1, math.prod(call.query.shape[:2]) * call.key.shape[2]))
     return (slice(start, start + step) for start in range(0, call.query.shape[2], step))
 
 
-def _group(call: Call) -> int:
-    return call.query.shape[1] // max(call.key.shape[1], 1)
+def _group(call: AttentionArgs, x: Tensor) -> int:
+    return call.query.shape[1] // max(x.shape[1], 1)
 
 
-def _for_each_head(call: Call, x: Tensor) -> Tensor:
-    return _used(x, call.key_starts).to(call.precision).repeat_interleave(_group(call), 1)
+def _for_each_head(call: AttentionArgs, x: Tensor) -> Tensor:
+    return _used(x, call.key_starts).to(call.precision).repeat_interleave(_group(call, x), 1)
 
 
 def _used(x: Tensor, starts: Tensor | None) -> Tensor:
@@ -99,7 +106,7 @@ def _used(x: Tensor, starts: Tensor | None) -> Tensor:
     return x if starts is None else x.where(_tokens(x, starts).sequence[:, None, :, None] >= 0, 0)
 
 
-def _scores(call: Call, rows: slice) -> tuple[Tensor, Tensor | float, Tensor | float]:
+def _scores(call: AttentionArgs, rows: slice) -> tuple[Tensor, Tensor | float, Tensor | float]:
     """Return the scores, the derivative of the cap, and what dropout multiplies each weight by."""
     scores = (
         _used(call.query, call.query_starts)[:, :, rows].to(call.precision)

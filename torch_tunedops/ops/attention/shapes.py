@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_tunedops._compat import FUSED_SDPA_RANKS
-from torch_tunedops.ops.checks import known
-from torch_tunedops.ops.strides import dense_strides
+from torch_tunedops._compat.pytorch import FUSED_SDPA_RANKS
+from torch_tunedops.library.checks import known
+from torch_tunedops.runtime.layout import Layout, dense_strides, with_strides
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -39,6 +39,13 @@ def output_shape(
     if attn_mask is not None:
         _check_mask(attn_mask, query, (*scores, query.shape[-2], key.shape[-2]))
     return (*leading, query.shape[-2], value.shape[-1])
+
+
+def output_layout(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attn_mask: torch.Tensor | None, enable_gqa: bool
+) -> Layout:
+    shape = output_shape(query, key, value, attn_mask, enable_gqa)
+    return Layout(shape, output_strides(query, shape), query.dtype)
 
 
 def check_dropout(dropout_p: float) -> None:
@@ -76,12 +83,7 @@ def in_output_layout(result: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
     found = result.stride()
     if len(found) == 4 and found == query.stride() and found[3] == 1 and result.shape == query.shape:
         return result
-    strides = output_strides(query, result.shape)
-    if found == strides:
-        return result
-    if all(a == b or size == 1 for a, b, size in zip(found, strides, result.shape, strict=True)):
-        return result.as_strided(result.shape, strides)
-    return result.new_empty_strided(result.shape, strides).copy_(result)
+    return with_strides(result, output_strides(query, result.shape))
 
 
 def is_empty(shape: Sequence[int], key: torch.Tensor) -> bool:

@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_tunedops.arch import Arch
-from torch_tunedops.ops.attention.hopper import plan as hopper
-from torch_tunedops.ops.attention.task import describe_for
-from torch_tunedops.ops.attention.variants import task as variants
-from torch_tunedops.ops.attention.variants.call import Call, allocate, draw_seed
+from torch_tunedops.library.opaque import OpaqueOp
+from torch_tunedops.ops.attention.arguments import AttentionArgs, draw_seed, forward_layouts
 from torch_tunedops.tuning.contract import Task
 from torch_tunedops.tuning.tabulate import Region
 
@@ -31,7 +29,7 @@ class Probe(NamedTuple):
     dropout: float = 0.0
     deterministic: bool = False
 
-    def call(self) -> Call:
+    def call(self) -> AttentionArgs:
         def operand(length: int, dim: int) -> torch.Tensor:
             return torch.empty(self.batch, length, self.heads, dim, dtype=self.dtype, device="meta").transpose(1, 2)
 
@@ -40,19 +38,18 @@ class Probe(NamedTuple):
             shape = (self.batch, 1, self.q_len if "dense" in self.mask else 1, self.kv_len)
             mask = torch.empty(shape, dtype=torch.bool if "bool" in self.mask else self.dtype, device="meta")
         query, key = operand(self.q_len, self.dim), operand(self.kv_len, self.dim)
-        call = Call(query, key, operand(self.kv_len, self.v_dim or self.dim), mask, bottom_right=False)
+        call = AttentionArgs(query, key, operand(self.kv_len, self.v_dim or self.dim), mask, bottom_right=False)
         call = call._replace(seed=draw_seed(self.dropout, query), dropout_p=self.dropout)
         return call._replace(right=self.causal - 1, deterministic=self.deterministic)
 
-    def task(self, arch: Arch, device: torch.device) -> Task:
-        if self.dropout:
-            return variants.describe_for(arch, device, *self.call())
-        return describe_for(arch, device, *self.call()[:4], self.causal, None, False)
-
-    def backward_task(self, arch: Arch, device: torch.device) -> Task:
+    def forward_task(self, op: OpaqueOp, arch: Arch, device: torch.device) -> Task:
         call = self.call()
-        out, lse = allocate(*call)
-        return variants.describe_backward_for(arch, device, out, None, out, lse, False, *call)
+        return op.task_on(arch, device, *(call if self.dropout else call.for_sdpa()))
+
+    def backward_task(self, op: OpaqueOp, arch: Arch, device: torch.device) -> Task:
+        call = self.call()
+        out, lse = (x.zeros(call.query.device) for x in forward_layouts(call))
+        return op.task_on(arch, device, out, None, out, lse, False, *call)
 
 
 def _up_to(**limits: int) -> dict[str, Any]:
@@ -62,7 +59,7 @@ def _up_to(**limits: int) -> dict[str, Any]:
 
 Entry = tuple[str, dict[str, Any], list[Probe]]
 
-_DROPOUT: list[Entry] = [
+DROPOUT_ENTRIES: list[Entry] = [
     (
         "dropout",
         _up_to(qk_dim=dim, v_dim=dim),
@@ -135,7 +132,6 @@ ENTRIES: list[Entry] = [
         _up_to(qk_dim=192, v_dim=128),
         [Probe(1, 16, 4096, 4096, 192, v_dim=128), Probe(2, 16, 1024, 1024, 96, v_dim=64)],
     ),
-    *_DROPOUT,
     ("fp32", _up_to(qk_dim=64, v_dim=64), [Probe(2, 10, 4096, 4096, 64, FP32), Probe(2, 10, 4096, 77, 64, FP32)]),
     ("fp32", _up_to(qk_dim=128, v_dim=128), [Probe(1, 8, 4096, 4096, 128, FP32), Probe(2, 8, 1024, 1024, 80, FP32)]),
     ("fp32", _up_to(qk_dim=512), [Probe(1, 1, 8192, 8192, 512, FP32), Probe(1, 1, 6240, 6240, 384, FP32)]),
@@ -163,20 +159,20 @@ BACKWARD_ENTRIES: list[Entry] = [
     ),
     # These rows serve the calls that the Hopper kernel refuses.
     *(("default", _up_to(qk_dim=dim), [Probe(1, 16, 4096, 4096, dim, deterministic=True)]) for dim in (64, 128)),
-    *_DROPOUT,
+    *DROPOUT_ENTRIES,
     ("fp32", _up_to(qk_dim=64, v_dim=64), [Probe(1, 10, 2048, 2048, 64, FP32)]),
 ]
 
 
-def regions(arch: Arch, device: torch.device) -> list[Region]:
+def forward(op: OpaqueOp, arch: Arch, device: torch.device, entries: list[Entry]) -> list[Region]:
     return [
-        Region(kind, when, [probe.task(arch, device) for probe in probes], {"native": "any"}, spares=[hopper.NAME])
-        for kind, when, probes in ENTRIES
+        Region(kind, when, [probe.forward_task(op, arch, device) for probe in probes], {"native": "any"}, ["hopper"])
+        for kind, when, probes in entries
     ]
 
 
-def backward_regions(arch: Arch, device: torch.device) -> list[Region]:
+def backward(op: OpaqueOp, arch: Arch, device: torch.device) -> list[Region]:
     return [
-        Region(kind, when, [probe.backward_task(arch, device) for probe in probes], {"native": "any"})
+        Region(kind, when, [probe.backward_task(op, arch, device) for probe in probes], {"native": "any"})
         for kind, when, probes in BACKWARD_ENTRIES
     ]

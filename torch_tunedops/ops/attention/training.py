@@ -1,21 +1,21 @@
-"""SDPA's calls with gradients or dropout: which run on our kernels, and how they become a call of the variants' op."""
+"""SDPA's calls with gradients or dropout: which run on our kernels, and how they become a call of `with_lse`'s op."""
 
 from __future__ import annotations
 
 import math
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 from torch.nn.attention import SDPBackend
 
-from torch_tunedops import _compat
+from torch_tunedops._compat.pytorch import FUSED_SDPA_RANKS, is_fake, is_transformed
+from torch_tunedops._compat.triton import INTERPRETED
 from torch_tunedops._settings import current
 from torch_tunedops.arch import detect
-from torch_tunedops.ops import transforms
+from torch_tunedops.library.checks import estimate, known
 from torch_tunedops.ops.attention import native, shapes
-from torch_tunedops.ops.attention.problem import DTYPES, HALVES, MAX_HEAD_DIM
-from torch_tunedops.ops.attention.variants.call import Call, draw_seed
-from torch_tunedops.ops.checks import estimate, known
+from torch_tunedops.ops.attention.arguments import AttentionArgs, draw_seed
+from torch_tunedops.ops.attention.problem import MAX_HEAD_DIM
+from torch_tunedops.runtime.layout import FLOATS, HALVES
 
 Tensor = torch.Tensor
 
@@ -34,14 +34,14 @@ def takes(
     is right under any setting.
     """
     tensors = (query, key, value) if mask is None else (query, key, value, mask)
-    if query.dtype not in DTYPES or min(x.dim() for x in tensors[:3]) < 2:
+    if query.dtype not in FLOATS or min(x.dim() for x in tensors[:3]) < 2:
         return False
     setting, traced = current().native, is_fake(query)
-    insists = setting == "never" or (_compat.INTERPRETED and query.is_cpu)
+    insists = setting == "never" or (INTERPRETED and query.is_cpu)
     # PyTorch's dropout draws another mask. So no search could race it, and no off switch could reach it in a graph.
     if (setting == "always" and not traced) or not (insists or (dropout_p == 0 and _is_large(query, key, value))):
         return False
-    if transforms.active() or torch.compiler.is_exporting() or (query.is_cuda and not torch.cuda.is_available()):
+    if is_transformed() or torch.compiler.is_exporting() or (query.is_cuda and not torch.cuda.is_available()):
         return False
     arch = detect(query.device)
     if arch.obstacle is not None or not all(_is_ordinary(x, traced) for x in tensors):
@@ -79,7 +79,7 @@ def attend(
     pairs = [(key.shape[0], shape[0]), (value.shape[0], shape[0]), (key.shape[1], value.shape[1])]
     pairs += zip(query.shape[:2], shape, strict=False)
     as_it_is = query.dim() == key.dim() == value.dim() == 4 and all(known(a == b) for a, b in pairs)
-    call = Call(*((query, key, value, mask) if as_it_is else _in_four_dims(shape, query, key, value, mask)))
+    call = AttentionArgs(*((query, key, value, mask) if as_it_is else _in_four_dims(shape, query, key, value, mask)))
     call = call._replace(seed=draw_seed(dropout_p, query), dropout_p=dropout_p, scale=scale)
     out = torch.ops.tuned._flash_attn_with_lse.default(*call._replace(bottom_right=False, right=is_causal - 1))[0]
     if as_it_is:
@@ -139,7 +139,7 @@ def _is_same_along(mask: Tensor, dim: int) -> bool:
 
 
 def _is_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, gqa: bool) -> bool:
-    if not query.dim() == key.dim() == value.dim() in _compat.FUSED_SDPA_RANKS:
+    if not query.dim() == key.dim() == value.dim() in FUSED_SDPA_RANKS:
         return False
     if not all(known(x.stride(-1) == 1) for x in (query, key, value)) or not (
         gqa or known(query.shape[-3] == key.shape[-3])

@@ -8,9 +8,9 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from torch_tunedops._compat import narrow
-from torch_tunedops.ops.activations import activate
+from torch_tunedops._compat.triton import narrow
 from torch_tunedops.ops.matmul.addressing import addresses
+from torch_tunedops.primitives.activations import activate
 
 
 @triton.jit
@@ -24,7 +24,7 @@ def finish(
     gate: tl.tuple,
     residual: tl.tuple,
     ACTIVATION: tl.constexpr,
-    ROUGH: tl.constexpr,
+    FAST_MATH: tl.constexpr,
     FLOAT16: tl.constexpr,
     SUBTILES: tl.constexpr = 1,
     SAVED_SUBTILES: tl.constexpr = 1,
@@ -48,7 +48,7 @@ def finish(
         biased = biased + (subtiles(x, SUBTILES),)
 
     for i in tl.static_range(SUBTILES):
-        y = activate(biased[len(halves) - 1][i], ACTIVATION, ROUGH)
+        y = activate(biased[len(halves) - 1][i], ACTIVATION, FAST_MATH)
         place = (at[0], at[1], at[2] + i * y.shape[1])
         if len(halves) == 2:
             y *= biased[0][i]

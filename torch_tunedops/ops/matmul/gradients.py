@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from torch_tunedops.ops import fused
-from torch_tunedops.ops.checks import known
+from torch_tunedops.library.checks import known
+from torch_tunedops.library.gradients import Unread, by_reference, needs_reference, owned
+from torch_tunedops.library.ranges import widened
 from torch_tunedops.ops.matmul import native
 from torch_tunedops.ops.matmul.backward.op import LINEAR_BACKWARD
-from torch_tunedops.ops.ranges import widened
 
 Gradient = torch.Tensor | None
 
@@ -30,7 +30,7 @@ class Matmul(torch.autograd.Function):
         ctx.save_for_backward(a if needs_b else None, b if needs_a else None)
         ctx.shapes = a.shape, b.shape
         ctx.transposed = _is_transposed(a), _is_transposed(b)
-        return fused.owned(torch.ops.tuned._matmul_infer(a, b))
+        return owned(torch.ops.tuned._matmul_infer(a, b))
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Gradient, Gradient]:  # type: ignore[override]
@@ -77,12 +77,12 @@ class _Linear(torch.autograd.Function):
         needs_input, needs_weight, needs_bias, _, needs_gate, _ = ctx.needs_input_grad
         ctx.needs_product = needs_input or needs_weight or needs_bias
         if needs_gate or (activation is not None and ctx.needs_product):
-            out, saved = map(fused.owned, torch.ops.tuned._linear_train(*args))
+            out, saved = map(owned, torch.ops.tuned._linear_train(*args))
         else:
-            out, saved = fused.owned(torch.ops.tuned._linear_infer(*args)), None
+            out, saved = owned(torch.ops.tuned._linear_infer(*args)), None
         kept = input if needs_weight else None, weight if needs_input else None, gate if ctx.needs_product else None
         ctx.save_for_backward(*kept, saved)
-        ctx.unread_gate = fused.Unread.of(gate) if needs_gate and not ctx.needs_product else None
+        ctx.unread_gate = Unread.of(gate) if needs_gate and not ctx.needs_product else None
         ctx.activation, ctx.dtype, ctx.is_vector = activation, input.dtype, weight.dim() == 1
         ctx.transposed = _is_transposed(weight)
         ctx.set_materialize_grads(False)
@@ -95,7 +95,7 @@ class _Linear(torch.autograd.Function):
         _, _, needs_bias, _, needs_gate, needs_residual = ctx.needs_input_grad
         inner = grad_gate = grad_input = grad_weight = None
         if ctx.unread_gate is not None:
-            gate = ctx.unread_gate.stand_in(differentiable=grad is not None and fused.needs_reference(grad))
+            gate = ctx.unread_gate.placeholder(differentiable=grad is not None and needs_reference(grad))
         if grad is not None and saved is not None:
             inner, grad_gate = _through_epilogue(grad, saved, ctx.activation, gate, needs_gate)
         elif grad is not None and ctx.needs_product:
@@ -118,7 +118,7 @@ class _Linear(torch.autograd.Function):
 def _through_epilogue(
     grad: torch.Tensor, saved: torch.Tensor, activation: str | None, gate: Gradient, needs_gate: bool
 ) -> tuple[Gradient, Gradient]:
-    if not fused.needs_reference(grad):
+    if not needs_reference(grad):
         found = LINEAR_BACKWARD.opaque(grad, saved, activation, gate, int(needs_gate))
         return found[0], found[1] if needs_gate else None
 
@@ -126,7 +126,5 @@ def _through_epilogue(
         return native.epilogue(*args).to(grad.dtype)
 
     with torch.enable_grad():
-        inner, _, grad_gate = fused.gradients_by_reference(
-            expression, (saved, activation, gate), (True, False, needs_gate), grad
-        )
+        inner, _, grad_gate = by_reference(expression, (saved, activation, gate), (True, False, needs_gate), grad)
     return inner, grad_gate

@@ -8,10 +8,11 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from torch_tunedops.ops import activations
+from torch_tunedops._compat import pytorch
+from torch_tunedops.library.ranges import narrows, widened
 from torch_tunedops.ops.matmul.problem import GATED
 from torch_tunedops.ops.matmul.shapes import linear_dtype
-from torch_tunedops.ops.ranges import narrows, widened
+from torch_tunedops.primitives import activations
 from torch_tunedops.tuning.contract import Config
 
 LT_EPILOGUE = Config.of("native", epilogue="cublaslt")
@@ -19,8 +20,8 @@ LT_ACTIVATIONS = ("relu", "gelu_tanh")
 
 _IN_PLACE: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "relu": torch.relu_,
-    "gelu": torch._C._nn.gelu_,  # type: ignore[attr-defined]
-    "gelu_tanh": functools.partial(torch._C._nn.gelu_, approximate="tanh"),  # type: ignore[attr-defined]
+    "gelu": pytorch.gelu_,
+    "gelu_tanh": functools.partial(pytorch.gelu_, approximate="tanh"),
     "silu": functools.partial(F.silu, inplace=True),
 }
 
@@ -99,7 +100,7 @@ def linear_with_lt_epilogue(
 ) -> torch.Tensor:
     """cuBLASLt's GELU is the tanh form."""
     input = joined(input, rest)
-    x = torch._addmm_activation(bias, input.reshape(-1, input.shape[-1]), weight.t(), use_gelu=activation != "relu")
+    x = pytorch.addmm_activation(bias, input.reshape(-1, input.shape[-1]), weight.t(), use_gelu=activation != "relu")
     return _scale_and_add(x.view(*input.shape[:-1], -1), gate, residual, linear_dtype(x, residual))
 
 

@@ -9,11 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from torch_tunedops.tuning.calls import ALIGNMENT, Layout
+from torch_tunedops.arch import Arch
+from torch_tunedops.runtime.layout import ALIGNMENT, Layout
 from torch_tunedops.tuning.contract import Unsupported, bucket
-
-A, B, BIAS, GATE, RESIDUAL, OUT, SAVED, PARTIAL, REST = range(9)
-"""The order of a launch's tensors."""
 
 SEAM_UNIT = 64
 """A step along K never straddles a multiple of this."""
@@ -77,6 +75,8 @@ class Problem:
     saves: bool = False
     """Whether the pre-activation is stored too, for a backward pass."""
     tf32: bool = False
+    shape: tuple[int, ...] = ()
+    """The output's, in the call's own dims."""
     seam: int = 0
     """If not 0, `a` describes a concatenation that is not written out: of this many columns, and then the rest."""
 
@@ -112,6 +112,9 @@ class Problem:
         """Whether TMA descriptors can describe `a`, `b` and the output."""
         factors = ((self.a, self.m, self.k), (self.b, self.k, self.halves * self.n))
         return self.outer == 1 and self.out_aligned and all(describable(*factor) for factor in factors)
+
+    def takes_descriptors(self, arch: Arch) -> bool:
+        return (arch.has_tma or arch.is_interpreter) and self.addressable
 
 
 def readable_apart(first: torch.Tensor, rest: torch.Tensor) -> bool:

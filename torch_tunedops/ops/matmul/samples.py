@@ -1,21 +1,19 @@
-"""The stand-in calls that a search checks and times its candidates on: seeded noise in the real call's layout."""
+"""A search's products on noise, and what they must give: a slice of the real call to time, and a small ragged one."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from torch_tunedops.arch import Arch
+from torch_tunedops.library.trial import Expected
 from torch_tunedops.ops.matmul import native
 from torch_tunedops.ops.matmul.problem import SEAM_UNIT, Operand, Problem
-from torch_tunedops.tuning.contract import NATIVE, Config, Resources, WrongAnswer
-from torch_tunedops.tuning.resources import resources
 
-if TYPE_CHECKING:
-    from torch_tunedops.ops.matmul.task import MatmulTask
+Tensor = torch.Tensor
 
 _MOST_FLOPS = 1e12  # About 1.5 ms on an H100, and still many waves of tiles.
 _MOST_ELEMENTS = 2**28
@@ -48,93 +46,60 @@ def _limited(p: Problem, **limits: int) -> Problem:
     return replace(p, **{x: min(size, limits[x] // _PERIOD * _PERIOD + size % _PERIOD) for x, size in sizes.items()})
 
 
-class MatmulTrial:
-    """Times on a slice of the call, and also checks on a small ragged one, since a winner serves other sizes too."""
-
-    def __init__(self, task: MatmulTask) -> None:
-        p = task.problem
-        small = replace(p, outer=min(p.outer, 2), batch=min(p.batch, 2))
-        if task.arch.is_interpreter:
-            self._stand_ins = [_StandIn(task, _limited(small, m=32, n=32, k=80))]
-        else:
-            self._stand_ins = [_StandIn(task, shrink(p)), _StandIn(task, _limited(small, m=208, n=336, k=464))]
-
-    def compile(self, config: Config) -> Resources | None:
-        target = self._stand_ins[0].task.arch.target
-        if target is None:
-            return None
-        needs = [resources(launch.compile(target)) for x in self._stand_ins for launch in x.task.launches(config)]
-        return Resources(max(need.shared for need in needs), max(need.spilled for need in needs))
-
-    def check(self, config: Config) -> None:
-        for stand_in in self._stand_ins:
-            stand_in.check(config)
-
-    def runner(self, config: Config) -> Callable[[], object]:
-        timed = self._stand_ins[0]
-        if config == NATIVE:
-            run: Callable[..., object] = native.linear if timed.task.is_linear else native.matmul
-        else:
-            if config.is_native:  # The search checks only our configs.
-                self.check(config)
-            run = timed.task.build(config)
-        return lambda: run(*timed.args)
+def problems(p: Problem, arch: Arch) -> list[Problem]:
+    """A winner serves other sizes too, so the second is ragged."""
+    small = replace(p, outer=min(p.outer, 2), batch=min(p.batch, 2))
+    return (
+        [_limited(small, m=32, n=32, k=80)]
+        if arch.is_interpreter
+        else [shrink(p), _limited(small, m=208, n=336, k=464)]
+    )
 
 
-class _StandIn:
-    """One call on noise, with its exact result at sampled rows and columns of its last matrix."""
+def call(
+    p: Problem, real: Problem, device: torch.device, is_linear: bool
+) -> tuple[Problem, tuple[Any, ...], list[Expected]]:
+    """Make a call with the sizes of `p` and the layouts of `real`. Return its problem, arguments and results."""
+    generator, n = torch.Generator(device).manual_seed(0), p.halves * p.n
 
-    def __init__(self, task: MatmulTask, p: Problem) -> None:
-        generator, n = torch.Generator(task.device).manual_seed(0), p.halves * p.n
+    def noise(x: Operand, rows: int, columns: int, real: tuple[int, int], spread: float = 1.0) -> Tensor:
+        return _noise(x, (p.outer, p.batch, rows, columns), real, spread, generator)
 
-        def noise(x: Operand, rows: int, columns: int, real: tuple[int, int], spread: float = 1.0) -> torch.Tensor:
-            return _noise(x, (p.outer, p.batch, rows, columns), real, spread, generator)
+    a = noise(p.a, p.m, p.k, (real.m, real.k))
+    b = noise(p.b, p.k, n, (real.k, real.halves * real.n), p.k**-0.5)
+    bias = p.bias and noise(p.bias, 1, n, (1, real.halves * real.n))
+    gate, residual = (x and noise(x, p.m, p.n, (real.m, real.n)) for x in (p.gate, p.residual))
+    operands = {"a": a, "b": b, "bias": bias, "gate": gate, "residual": residual}
+    strided: dict[str, Any] = {name: _restrided(getattr(p, name), x) for name, x in operands.items() if x is not None}
+    seam = real.seam and max(real.seam * p.k // real.k // SEAM_UNIT, 1) * SEAM_UNIT
+    args: tuple[Any, ...] = (a if p.a.batch or p.a.outer else a[0, 0], b if p.b.batch or p.b.outer else b[0, 0])
+    if is_linear:
+        args = (a, b[0, 0].t(), None if bias is None else bias[0, 0, 0], p.activation, gate, residual, p.saves)
+    if seam:
+        first, rest = (x.clone(memory_format=torch.contiguous_format) for x in a.tensor_split([seam], -1))
+        args = (first, *args[1:], rest)
+    problem = replace(p, seam=seam, shape=(p.outer, p.batch, p.m, p.n), **strided)
+    return problem, args, _expected(p, a, b, bias, gate, residual)
 
-        real = task.problem
-        a = noise(p.a, p.m, p.k, (real.m, real.k))
-        b = noise(p.b, p.k, n, (real.k, real.halves * real.n), p.k**-0.5)
-        bias = p.bias and noise(p.bias, 1, n, (1, real.halves * real.n))
-        gate, residual = (x and noise(x, p.m, p.n, (real.m, real.n)) for x in (p.gate, p.residual))
-        operands = {"a": a, "b": b, "bias": bias, "gate": gate, "residual": residual}
-        strided: dict[str, Any] = {
-            name: _restrided(getattr(p, name), x) for name, x in operands.items() if x is not None
-        }
-        seam = real.seam and max(real.seam * p.k // real.k // SEAM_UNIT, 1) * SEAM_UNIT
-        self.task = replace(task, problem=replace(p, seam=seam, **strided), out_shape=(p.outer, p.batch, p.m, p.n))
-        if task.is_linear:
-            vector = None if bias is None else bias[0, 0, 0]
-            self.args: tuple[Any, ...] = (a, b[0, 0].t(), vector, p.activation, gate, residual, p.saves)
-            if seam:
-                first, rest = (x.clone(memory_format=torch.contiguous_format) for x in a.tensor_split([seam], -1))
-                self.args = (first, *self.args[1:], rest)
-        else:
-            self.args = (a if p.a.batch or p.a.outer else a[0, 0], b if p.b.batch or p.b.outer else b[0, 0])
 
-        self._rows, self._columns = (_spread(size, count) for size, count in zip((p.m, p.n), _CHECKED, strict=True))
-        self._both = [half * p.n + column for half in range(p.halves) for column in self._columns]
-        # On the CPU, where the search leaves no cuBLAS workspace behind.
-        before = a[-1, -1, self._rows].cpu().double() @ b[-1, -1][:, self._both].cpu().double()
-        before = before if bias is None else before + bias[-1, -1, 0, self._both].cpu()
-        after = native.epilogue(before, p.activation, None if gate is None else self._sample(gate, self._columns))
-        self._exact = after if residual is None else after + self._sample(residual, self._columns), before
-
-    def check(self, config: Config) -> None:
-        """The allocator would hand one candidate the right answer that another left behind, so outputs start as NaN."""
-        p = self.task.problem
-        result = self.task.build(config, lambda *args, **kw: torch.empty(*args, **kw).fill_(math.nan))(*self.args)
-        eps = _TF32_EPS if p.tf32 else max(torch.finfo(p.dtype).eps, 2**-23 * math.sqrt(p.k))
-        pairs = zip(result if p.saves else [result], self._exact, (self._columns, self._both), strict=False)
-        for out, exact, columns in pairs:
-            if out.max().isnan():
-                raise WrongAnswer("part of the output is unwritten or not a number")
-            error = float((self._sample(out, columns) - exact).norm())
-            # The floor is for a sample of a few numbers, which may be small by chance.
-            allowed = max(eps, torch.finfo(out.dtype).eps) * (float(exact.norm()) + 4)
-            if not error <= allowed:
-                raise WrongAnswer(f"the error against float64 is {error:.3g}, where {allowed:.3g} is allowed")
-
-    def _sample(self, x: torch.Tensor, columns: list[int]) -> torch.Tensor:
-        return x[-1, -1, self._rows][:, columns].cpu().double()
+def _expected(
+    p: Problem, a: Tensor, b: Tensor, bias: Tensor | None, gate: Tensor | None, residual: Tensor | None
+) -> list[Expected]:
+    """Expect some rows and columns of the last matrix. Work on the CPU, where no cuBLAS workspace is left behind."""
+    rows, columns = (_spread(size, count) for size, count in zip((p.m, p.n), _CHECKED, strict=True))
+    both = [half * p.n + column for half in range(p.halves) for column in columns]
+    in_out, in_saved = ((-1, -1, [[row] for row in rows], chosen) for chosen in (columns, both))
+    before = a[-1, -1, rows].cpu().double() @ b[-1, -1][:, both].cpu().double()
+    before = before if bias is None else before + bias[-1, -1, 0, both].cpu()
+    after = native.epilogue(before, p.activation, None if gate is None else gate[in_out].cpu().double())
+    after = after if residual is None else after + residual[in_out].cpu()
+    eps = _TF32_EPS if p.tf32 else max(torch.finfo(p.dtype).eps, 2**-23 * math.sqrt(p.k))
+    results = [(after, p.out_dtype, in_out), (before, p.dtype, in_saved)][: 1 + p.saves]
+    # The floor is for a sample of a few numbers, which may be small by chance.
+    return [
+        Expected(exact, max(eps, torch.finfo(dtype).eps) * (float(exact.norm()) + 4), result, index)
+        for result, (exact, dtype, index) in enumerate(results)
+    ]
 
 
 def _spread(size: int, count: int) -> list[int]:

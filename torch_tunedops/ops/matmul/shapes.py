@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from torch_tunedops.ops import activations
-from torch_tunedops.ops.checks import check_devices, check_expands, check_floating, known
+from torch_tunedops.library.checks import check_devices, check_expands, check_floating, known
 from torch_tunedops.ops.matmul.problem import GATED
+from torch_tunedops.primitives import activations
 
 ACTIVATIONS = (None, *activations.FUNCTIONS, *GATED)
 

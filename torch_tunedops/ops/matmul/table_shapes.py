@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from torch_tunedops.arch import Arch
-from torch_tunedops.ops.matmul.backward.op import LINEAR_BACKWARD
+from torch_tunedops.library.opaque import OpaqueOp
 from torch_tunedops.ops.matmul.problem import GATED
-from torch_tunedops.ops.matmul.task import MatmulTask, linear_task, matmul_task
-from torch_tunedops.tuning.tabulate import Region
+from torch_tunedops.tuning.tabulate import Region, meta
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
-
-
-def _tensor(*shape: int, dtype: torch.dtype = BF16) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 class Probe(NamedTuple):
@@ -31,12 +25,12 @@ class Probe(NamedTuple):
     gate_and_residual: bool = False
     saves: bool = False
 
-    def task(self, arch: Arch, device: torch.device) -> MatmulTask:
+    def arguments(self) -> tuple[Any, ...]:
         width = self.n // 2 if self.activation in GATED else self.n
         shapes = [(self.m, self.k), (self.n, self.k), (self.n,), (width,), (self.m, width)]
-        input, weight, bias, *terms = (_tensor(*shape, dtype=self.dtype) for shape in shapes)
+        input, weight, bias, *terms = (meta(*shape, dtype=self.dtype) for shape in shapes)
         gate, residual = terms if self.gate_and_residual else (None, None)
-        return linear_task(arch, device, input, weight, bias, self.activation, gate, residual, self.saves)
+        return input, weight, bias, self.activation, gate, residual, self.saves
 
 
 _LARGE = {"m": {"min": 2048}, "n": {"min": 1024}}
@@ -51,29 +45,15 @@ LINEAR: list[tuple[str, dict[str, Any], list[Probe]]] = [
 ]
 
 
-def _linear(arch: Arch, device: torch.device) -> list[Region]:
+def linear(op: OpaqueOp, arch: Arch, device: torch.device) -> list[Region]:
     return [
-        Region(kind, {"aligned": True} | when, [probe.task(arch, device) for probe in probes], {})
+        Region(kind, {"aligned": True} | when, [op.task_on(arch, device, *probe.arguments()) for probe in probes], {})
         for kind, when, probes in LINEAR
     ]
 
 
-def _matmul(arch: Arch, device: torch.device) -> list[Region]:
+def matmul(op: OpaqueOp, arch: Arch, device: torch.device) -> list[Region]:
     """The calls are the two products of a linear's backward pass."""
-    grad, weight, input = _tensor(4608, 12288), _tensor(12288, 3072), _tensor(4608, 3072)
-    calls = [matmul_task(arch, device, grad, weight), matmul_task(arch, device, grad.t(), input)]
+    grad, weight, input = meta(4608, 12288), meta(12288, 3072), meta(4608, 3072)
+    calls = [op.task_on(arch, device, grad, weight), op.task_on(arch, device, grad.t(), input)]
     return [Region("default", {"aligned": True} | _LARGE, calls, {})]
-
-
-def _linear_backward(arch: Arch, device: torch.device) -> list[Region]:
-    grad = _tensor(4096, 5120)
-    calls = [(grad, grad, "gelu_tanh", None, 0), (grad, _tensor(4096, 10240), "geglu", None, 0)]
-    described = [LINEAR_BACKWARD.describe_for(arch, device, *call) for call in calls]
-    return [Region("default", {"aligned": True}, described, {"fused": False})]
-
-
-SURVEYS: dict[str, Callable[[Arch, torch.device], list[Region]]] = {
-    "matmul": _matmul,
-    "linear": _linear,
-    "linear_backward": _linear_backward,
-}

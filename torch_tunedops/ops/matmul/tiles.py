@@ -12,7 +12,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from torch_tunedops.tuning.launch import Scalar
+from torch_tunedops.runtime.launch import Scalar
 
 OPTIONS: dict[str, tuple[Any, ...]] = {"order": ("rows", "columns"), "group": (1, 4, 8, 16, 32)}
 """A band is `group` rows of tiles, or `group` columns of them. Both are run-time arguments, and compile nothing."""

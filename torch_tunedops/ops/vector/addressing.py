@@ -8,7 +8,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from torch_tunedops._compat import narrow
+from torch_tunedops._compat.triton import narrow
 
 
 @triton.jit

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from triton import cdiv
 
-from torch_tunedops.ops.tasks import dtype_name
-from torch_tunedops.tuning.calls import ALIGNMENT, Layout
+from torch_tunedops.runtime.launch import Pointer, Scalar
+from torch_tunedops.runtime.layout import ALIGNMENT, Layout, dtype_name
 from torch_tunedops.tuning.contract import Key, Unsupported, bucket
-from torch_tunedops.tuning.launch import Pointer, Scalar
 
 VECTOR = 8
 """The 16-bit elements in one 16-byte access."""
@@ -81,21 +80,21 @@ class Rows:
             "elements": bucket(self.slices * self.count * self.width),
         }
 
-    def arguments(self, tensors: Mapping[str, int]) -> dict[str, Any]:
-        """Return the kernel's arguments for each operand, given its number among the launch's tensors."""
+    def arguments(self, *names: str) -> dict[str, Any]:
+        """Return the kernel's arguments for the named operands, or for all. The program's tensors have their names."""
         found: dict[str, Any] = {}
-        for name, tensor in tensors.items():
-            found |= operand_arguments(name, tensor, self.operands[name])
+        for name in names or self.operands:
+            found |= operand_arguments(name, self.operands[name])
         return found
 
 
-def operand_arguments(name: str, tensor: int, operand: Operand | None, may_share: bool = True) -> dict[str, Any]:
+def operand_arguments(name: str, operand: Operand | None, may_share: bool = True) -> dict[str, Any]:
     """A shared operand has no row stride, and one that is the same along a row has no step."""
     if operand is None:
         return dict.fromkeys((name, f"{name}_strides", f"{name}_step"))
     multiple = ALIGNMENT // operand.dtype.itemsize if operand.aligned else 1
     return {
-        name: Pointer(tensor, operand.dtype, operand.aligned),
+        name: Pointer(name, operand.dtype, operand.aligned),
         f"{name}_strides": Scalar(operand.strides[: 2 if may_share and operand.shared else 3], "i64", multiple),
         f"{name}_step": {0: None, 1: 1}.get(operand.step, Scalar(operand.step, "i64")),
     }

@@ -1,4 +1,4 @@
-"""Lay out results. Sizes may be symbolic, since the fake kernels run this too."""
+"""Broadcast shapes, and order a result's dims. Sizes may be symbolic, since the fake kernels run this too."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_tunedops.ops.checks import known
-from torch_tunedops.ops.strides import dense_strides
-from torch_tunedops.tuning.calls import Layout
+from torch_tunedops.library.checks import known
 
 
 def broadcast(**tensors: torch.Tensor) -> tuple[int, ...]:
@@ -45,8 +43,3 @@ def memory_order(rank: int, tensors: Sequence[torch.Tensor]) -> list[int]:
             elif outside is not None:
                 break
     return order
-
-
-def dense(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> Layout:
-    """Store the dims in `order`, outermost first, with no gaps."""
-    return Layout(tuple(shape), dense_strides(shape, range(len(shape)) if order is None else order), dtype)

@@ -1,77 +1,92 @@
-"""The stand-in calls that a search checks and times its candidates on: seeded noise in the real call's layout."""
+"""A call of a vector op as the tuner sees it."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
-from torch_tunedops.tuning.calls import Layout
-from torch_tunedops.tuning.contract import NATIVE, Config, Resources, WrongAnswer
-from torch_tunedops.tuning.resources import resources
+from torch_tunedops.arch import Arch
+from torch_tunedops.library.checks import require_readable
+from torch_tunedops.library.opaque import OpaqueOp
+from torch_tunedops.library.trial import Sample, as_accurate_as
+from torch_tunedops.library.tunable import Tunable
+from torch_tunedops.ops.vector.implementation import Problem, VectorImplementation
+from torch_tunedops.runtime.layout import Layout, dtype_name
+from torch_tunedops.tuning.contract import NATIVE, Config, Key, Unsupported
+from torch_tunedops.tuning.tabulate import Region
 
-if TYPE_CHECKING:
-    from torch_tunedops.ops.vector.task import VectorTask
-
+_MOST_ELEMENTS = 2**37  # Beyond any device, and short of 2**31 programs.
 _TIMED = 3 * 2**25  # Elements. Half as many still overflow any L2 cache.
 _CHECKED = 2**20
 _INTERPRETED = 2**11
 _PERIOD = 16  # A long dim keeps its remainder by this, and so every stride keeps its alignment.
 
-
-class VectorTrial:
-    """Times on as much of the call as shows its speed, and checks a smaller part of it against float64."""
-
-    def __init__(self, task: VectorTask) -> None:
-        self._checked = _StandIn(task, _INTERPRETED if task.arch.is_interpreter else _CHECKED)
-        self._timed = self._checked if task.arch.is_interpreter else _StandIn(task, _TIMED)
-        args, reference = self._checked.args, task.call.operation.reference
-        self._checked.task.prepare_check(*args)
-        self._exact = _listed(reference(*(x.double() if isinstance(x, torch.Tensor) else x for x in args)))
-        self._tolerances = list(map(_tolerance, _listed(reference(*args)), self._exact))
-
-    def compile(self, config: Config) -> Resources | None:
-        self._checked.compile(config)
-        return self._timed.compile(config)
-
-    def check(self, config: Config) -> None:
-        results = self._checked.run_on_nan(config)
-        for result, exact, tolerance in zip(results, self._exact, self._tolerances, strict=True):
-            error = float((result - exact).abs().max())
-            if not error <= tolerance:
-                raise WrongAnswer(f"the error against float64 is {error:.3g}, where {tolerance:.3g} is allowed")
-        if self._timed is not self._checked and any(x.max().isnan() for x in self._timed.run_on_nan(config)):
-            raise WrongAnswer("part of the output is unwritten or not a number")
-
-    def runner(self, config: Config) -> Callable[[], object]:
-        task, args = self._timed.task, self._timed.args
-        run = task.call.operation.native if config == NATIVE else task.build(config)
-        return lambda: run(*args)
+Entry = tuple[dict[str, Any], Sequence[tuple[Any, ...]]]
+"""The conditions of an entry of the op's table, and calls that span what it serves."""
 
 
-class _StandIn:
-    def __init__(self, task: VectorTask, most_elements: int) -> None:
-        generator = torch.Generator(task.device).manual_seed(0)
-        arguments = shrink(task.call.arguments, task.FIXED_DIM, most_elements)
-        self.args = [_noise(x, generator) if isinstance(x, Layout) else x for x in arguments]
-        self.task: VectorTask = task.call.operation.describe_for(task.arch, task.device, *self.args)
+class VectorOp(OpaqueOp):
+    """An op whose tensors broadcast against each other, and which waits on memory."""
 
-    def compile(self, config: Config) -> Resources | None:
-        target = self.task.arch.target
-        if target is None:
-            return None
-        needs = [resources(launch.compile(target)) for launch in self.task.program(config.as_dict()).launches]
-        return Resources(max(need.shared for need in needs), max(need.spilled for need in needs))
+    def table_entries(self) -> Iterable[Entry]:
+        return ()
 
-    def run_on_nan(self, config: Config) -> list[torch.Tensor]:
-        """The allocator would hand one candidate the right answer that another left behind."""
+    def describe(self, arch: Arch, device: torch.device, *args: Any) -> VectorTunable:
+        outputs = tuple(self.outputs(*args))
+        require_readable(*args)
+        if any(isinstance(x, int | float) and not abs(x) < 2**127 for x in args):
+            raise Unsupported("a number is beyond the range of float32")
+        if any(math.prod(x.shape) > _MOST_ELEMENTS for x in outputs):
+            raise Unsupported("the call has more than 2**37 elements")
+        arguments = tuple(Layout.of(x) if isinstance(x, torch.Tensor) else x for x in args)
+        return VectorTunable(self, arch, device, Problem(self.name, arguments, outputs))
 
-        def poisoned(*args: Any, **kwargs: Any) -> torch.Tensor:
-            return torch.empty_strided(*args, **kwargs).fill_(math.nan)
+    def table_shapes(self, arch: Arch, device: torch.device) -> list[Region]:
+        """Where PyTorch wins a call, its row is for the calls that take it one pass, as that one did."""
+        return [
+            Region(
+                "default", {"aligned": True} | when, [self.task_on(arch, device, *x) for x in calls], {"fused": False}
+            )
+            for when, calls in self.table_entries()
+        ]
 
-        return _listed(self.task.program(config.as_dict()).bind(self.task.arch, self.task.device, poisoned)(*self.args))
+
+class VectorTunable(Tunable[Problem]):
+    """Kernels that wait on memory differ too little for a quick search to refine its choice."""
+
+    @property
+    def implementation(self) -> VectorImplementation:
+        (only,) = self.implementations.values()
+        assert isinstance(only, VectorImplementation)
+        return only
+
+    def key(self) -> Key:
+        return {"dtype": dtype_name(self.problem.arguments[0].dtype), **self.implementation.key()}
+
+    def defaults(self) -> list[Config]:
+        """Unmeasured, our kernel goes first only where it saves PyTorch whole passes over memory."""
+        key, ours = self.key(), self.configs(exhaustive=False)
+        return ours if key["fused"] and key["aligned"] else [NATIVE, *ours]
+
+    def samples(self) -> list[Sample]:
+        """Time as much of the call as shows its speed, and check a smaller part of it against float64."""
+        if self.arch.is_interpreter:
+            return [self._sample(_INTERPRETED, checked=True)]
+        return [self._sample(_TIMED, checked=False), self._sample(_CHECKED, checked=True)]
+
+    def _sample(self, most_elements: int, checked: bool) -> Sample:
+        generator = torch.Generator(self.device).manual_seed(0)
+        layouts = shrink(self.problem.arguments, self.implementation.fixed_dim, most_elements)
+        args = [x.noise(generator) if isinstance(x, Layout) else x for x in layouts]
+        task = self.op.describe(self.arch, self.device, *args)
+        assert isinstance(task, VectorTunable)
+        if not checked:
+            return Sample(task.program, args)
+        task.implementation.disambiguate(*args)
+        return Sample(task.program, args, as_accurate_as(self.op.reference, *args))
 
 
 def shrink(arguments: Sequence[Any], fixed_dim: int | None, most_elements: int) -> list[Any]:
@@ -110,18 +125,3 @@ def _compacted(x: Layout, shape: tuple[int, ...]) -> Layout:
         strides[dim] = end + (min(gap, 1) if end == 1 else gap and (gap % _PERIOD or 4 * _PERIOD))
         old_end, end = x.strides[dim] * x.shape[dim], strides[dim] * shape[dim]
     return Layout(shape, tuple(strides), x.dtype, x.misalignment)
-
-
-def _noise(x: Layout, generator: torch.Generator) -> torch.Tensor:
-    storage = torch.empty(x.extent, dtype=x.dtype, device=generator.device).normal_(generator=generator)
-    return storage.as_strided(x.shape, x.strides, x.offset)
-
-
-def _listed(result: Any) -> list[torch.Tensor]:
-    return result if isinstance(result, list) else [result]
-
-
-def _tolerance(theirs: torch.Tensor, exact: torch.Tensor) -> float:
-    """Twice PyTorch's error. The floor is one rounding, or in float32 the few that another order of summing costs."""
-    floor = max(torch.finfo(theirs.dtype).eps, 2**-18) * max(float(exact.abs().max()), 1.0)
-    return 2 * float((theirs - exact).abs().max()) + floor

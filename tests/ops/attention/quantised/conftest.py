@@ -1,3 +1,4 @@
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -6,9 +7,8 @@ import torch
 import torch_tunedops as tt
 from tests.ops.attention.oracle import formula
 from torch_tunedops.arch import detect
-from torch_tunedops.ops.attention.op import dispatcher
-from torch_tunedops.ops.attention.quantised import operands, task
-from torch_tunedops.ops.attention.task import describe
+from torch_tunedops.ops.attention.op import FLASH_ATTN, dispatcher
+from torch_tunedops.ops.attention.quantised import operands, tunable
 from torch_tunedops.tuning.contract import Config
 
 CONFIGS = {
@@ -27,27 +27,27 @@ class Kernel:
 
     def run(self, call, **options):
         """Afterwards `exact` lists the matrices that were not rounded."""
-        buffers, allocate = [], operands.allocate
+        buffers, program = {}, operands.program
 
-        def keep(*args):
-            buffers.extend(allocate(*args))
-            return buffers
+        def kept(*args):
+            return replace(program(*args), initialise=buffers.update)
 
+        dispatcher.forget()  # A plan from an earlier call would not show its buffers.
         with (
-            mock.patch.object(operands, "allocate", keep),
+            mock.patch.object(operands, "program", kept),
             tt.settings(attention_precision="fp8"),
             dispatcher.force(self.config(**options)),
             tt.trace() as calls,
         ):
             out = call.through(torch.ops.tuned.flash_attn)
         assert [x.implementation for x in calls] == [self.name]
-        subsets = (buffers[place - operands.QUERY].tolist() for place in (operands.ROUNDED, operands.EXACT))
+        subsets = (buffers[name].tolist() for name in ("rounded", "exact"))
         rounded, self.exact = (numbers[:count] for count, *numbers in subsets)
         assert sorted(rounded + self.exact) == list(range(out.shape[:-2].numel()))
         return out
 
     def trial(self, call):
-        return task.under("fp8", describe(*call)).trial(), self.config()
+        return tunable.under("fp8", FLASH_ATTN.task(*call)).trial(), self.config()
 
     def check(self, call, exact=(), **options):
         """Each matrix must be right in direction and in size, and all but those in `exact` must have been rounded."""
@@ -69,7 +69,7 @@ class Kernel:
 def small(request, device, monkeypatch):
     if "hopper" in request.param and device != "cpu" and not detect(torch.device(device)).has_wgmma:
         pytest.skip("needs sm90")
-    monkeypatch.setattr(task, "SHORTEST", 0)
+    monkeypatch.setattr(tunable, "SHORTEST", 0)
     return Kernel(request.param)
 
 

@@ -9,10 +9,10 @@ import torch_tunedops as tt
 from tests.ops.attention.cross_compile import ARCHES, task_for
 from tests.ops.attention.oracle import assert_right, formula, holes, noise, random_call
 from tests.subprocesses import run_compiling
-from torch_tunedops._compat import COPIES_REGISTER_OPERANDS
+from torch_tunedops._compat.triton import COPIES_REGISTER_OPERANDS
 from torch_tunedops._settings import current
-from torch_tunedops.ops.attention.quantised.task import under
-from torch_tunedops.tuning import cache, choices
+from torch_tunedops.ops.attention.quantised.tunable import under
+from torch_tunedops.tuning import cache, selector
 from torch_tunedops.tuning.contest import HARMLESS_SPILL
 
 flash_attn = torch.ops.tuned.flash_attn
@@ -60,9 +60,9 @@ def test_one_graph_follows_the_setting_and_each_precision_has_its_own_search(pre
 
 @pytest.mark.parametrize(("arch", "length"), [("sm90", 8192), ("sm90", 512), ("sm89", 8192)])
 def test_without_a_search_a_call_runs_what_an_exact_one_would(arch, length, monkeypatch):
-    for module in (choices, cache):
+    for module in (selector, cache):
         monkeypatch.setattr(module, "detect", lambda device: ARCHES[arch])
-    chooser, exact = choices.Chooser("flash_attn", print), task_for(ARCHES[arch], 128, length=length)
+    chooser, exact = selector.Selector("flash_attn", print), task_for(ARCHES[arch], 128, length=length)
 
     def first(task):
         return next(chooser.choices(chooser.recall(task, current()), task, current()))

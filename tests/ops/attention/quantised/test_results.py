@@ -1,6 +1,7 @@
 """Each 8-bit kernel against float64."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -185,6 +186,6 @@ def test_a_query_that_is_not_finite_spoils_only_its_row(small, value):
 def test_the_kernel_passes_a_searchs_check(small, make):
     trial, config = small.trial(make(1100, 1300, mask=holes(1, 1300)))
     assert trial.check(config) is None
-    trial._allowances = {}
+    trial = replace(trial, tolerances={config.implementation: 0.0})
     with pytest.raises(WrongAnswer):
         trial.check(config)

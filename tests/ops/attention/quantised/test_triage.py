@@ -7,9 +7,8 @@ import torch
 
 import torch_tunedops as tt
 from tests.ops.attention.oracle import assert_right, formula, holes, noise, random_call, same_bits
-from torch_tunedops.ops.attention.op import dispatcher
+from torch_tunedops.ops.attention.op import FLASH_ATTN, dispatcher
 from torch_tunedops.ops.attention.quantised import operands
-from torch_tunedops.ops.attention.task import describe
 
 pytestmark = pytest.mark.filterwarnings("ignore:All-NaN slice")  # The interpreter's maximum of such a row.
 
@@ -92,15 +91,15 @@ def test_what_is_not_finite_reaches_only_the_outputs_that_it_must(small, value):
 
 def test_many_matrices_with_many_reports_each(device):
     call = random_call(1, 1).map(lambda x: x.expand(2, 70, 20 * 8 * operands.BLOCK, 64))
-    task = describe(*call._replace(k=call.k[:, ::2], v=call.v[:, ::2], gqa=True))
-    triage = operands.launches(task.problem, task.arch, True, task.problem.scale)[1]
+    task = FLASH_ATTN.task(*call._replace(k=call.k[:, ::2], v=call.v[:, ::2], gqa=True))
+    triage = operands._preparation(task.problem, task.arch, True, task.problem.scale)[1]
     assert triage.arguments["runs"].value == (20, 20)
     reports = torch.zeros(140 + 70 + 70, 20, 2, device=device)
     reports[:210] = 0.1
     reports[3, 19, 0] = reports[139, 0, 1] = reports[140 + 32, 17, 0] = reports[140 + 33, 1, 1] = 10
     reports[210 + 50, 16, 0] = 1
     rounded, exact = torch.full((2, 144), -1, dtype=torch.int32, device=device)
-    triage.bind(task.arch.target, task.device)(*[None] * operands.REPORTS, reports, rounded, exact)
+    triage.bind(task.arch.target, task.device, ["reports", "rounded", "exact"])(reports, rounded, exact)
     expected = [3, 64, 65, 66, 67, 100, 101, 139]
     assert exact.tolist() == [8, *expected, *[-1] * 135]
     assert rounded.tolist() == [132, *(i for i in range(140) if i not in expected), *[-1] * 11]

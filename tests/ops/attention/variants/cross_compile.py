@@ -7,9 +7,9 @@ import torch
 
 from tests.ops.attention.cross_compile import ARCHES
 from torch_tunedops.arch.probe import MATRIX_INSTRUCTIONS
-from torch_tunedops.ops.attention.variants import call as calls
-from torch_tunedops.ops.attention.variants.task import describe_backward_for, describe_for
-from torch_tunedops.tuning.resources import resources
+from torch_tunedops.ops.attention.arguments import AttentionArgs
+from torch_tunedops.ops.attention.with_lse import BACKWARD, WITH_LSE
+from torch_tunedops.runtime.resources import resources
 
 
 def tasks_for(arch, dim, is_packed, everything=True):
@@ -17,7 +17,7 @@ def tasks_for(arch, dim, is_packed, everything=True):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     q = empty(1, 4096, 8, dim, dtype=torch.bfloat16).transpose(1, 2)
-    call = calls.Call(q, q, q, longest_query=1024, longest_key=1024)
+    call = AttentionArgs(q, q, q, longest_query=1024, longest_key=1024)
     if everything:
         call = call._replace(slopes=empty(8), sink=empty(8), seed=empty(1, dtype=torch.int64))
         call = call._replace(
@@ -25,13 +25,13 @@ def tasks_for(arch, dim, is_packed, everything=True):
         )
     if is_packed:
         call = call._replace(query_starts=empty(5, dtype=torch.int32), key_starts=empty(5, dtype=torch.int32))
-    out, lse = calls.allocate(*call)
+    out, lse = WITH_LSE.allocate(*call)
     saved = (out, None, out, lse, call.attn_mask is not None)
-    return describe_for(arch, q.device, *call), describe_backward_for(arch, q.device, *saved, *call)
+    return WITH_LSE.task_on(arch, q.device, *call), BACKWARD.task_on(arch, q.device, *saved, *call)
 
 
 def inspect(task, config):
-    for launch in task.launches(config):
+    for launch in task.program(config).launches:
         compiled = launch.compile(task.arch.target)
         code, needs = compiled.asm["amdgcn" if task.arch.vendor == "amd" else "ptx"], resources(compiled)
         yield dict(

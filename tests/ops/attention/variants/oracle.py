@@ -8,7 +8,7 @@ import torch
 
 import torch_tunedops as tt
 from torch_tunedops.ops.attention.problem import dropout_threshold
-from torch_tunedops.ops.attention.variants.reference import _random_words
+from torch_tunedops.ops.attention.reference import _random_words
 
 SEED = 11
 

@@ -5,7 +5,7 @@ import torch
 
 from tests.ops.attention.cross_compile import ARCHES
 from tests.subprocesses import run_compiling
-from torch_tunedops.ops.attention.survey import Probe
+from torch_tunedops.ops.attention.table_shapes import Probe
 
 
 @pytest.mark.parametrize(("name", "layout"), [("sm80", "packed"), ("gfx942", "dense")])

@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_tunedops as tt
 from tests.ops.attention.variants.oracle import check, packed, qkv
-from torch_tunedops.ops.attention.variants.reference import _random_words
+from torch_tunedops.ops.attention.reference import _random_words
 
 SIZE = 64
 

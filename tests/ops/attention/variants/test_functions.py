@@ -9,10 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import torch_tunedops as tt
 from tests.ops.attention.cross_compile import ARCHES
 from tests.ops.attention.variants.oracle import check, formula, noise, ours, packed, qkv, with_gradients
-from torch_tunedops.ops import registry
-from torch_tunedops.ops.attention.op import dispatcher
-from torch_tunedops.ops.attention.variants import op, task
-from torch_tunedops.ops.attention.variants.call import Call
+from torch_tunedops.library import registry
+from torch_tunedops.ops.attention.arguments import AttentionArgs
+from torch_tunedops.ops.attention.with_lse import BACKWARD, WITH_LSE
 from torch_tunedops.tuning import calls as recorded
 
 
@@ -178,7 +177,7 @@ def test_compiled_dropout_has_one_mask_for_both_passes(device):
 )
 def test_pytorch_is_a_default_only_where_it_has_a_fused_kernel(arch, change, fused):
     q = torch.empty(2, 4, 512, 64, dtype=torch.float16, device="meta")
-    described = task.describe_for(ARCHES[arch], q.device, *Call(q, q, q)._replace(**change(q)))
+    described = WITH_LSE.task_on(ARCHES[arch], q.device, *AttentionArgs(q, q, q)._replace(**change(q)))
     assert described.defaults()[0].is_native == fused == (described.key()["native"] == "any")
 
 
@@ -194,11 +193,13 @@ def test_a_batch_of_gradients_of_the_log_sum_exp(device):
 def test_opcheck(device):
     q, k, v = (x.transpose(1, 2).requires_grad_() for x in qkv(device, 9, 20, heads=(4, 2)).values())
     torch.library.opcheck(
-        op.forward, tuple(Call(q, k, v, left=5, right=0)), test_utils=("test_schema", "test_faketensor")
+        WITH_LSE.opaque, tuple(AttentionArgs(q, k, v, left=5, right=0)), test_utils=("test_schema", "test_faketensor")
     )
-    out, lse = (x.detach() for x in op.forward(*Call(q, k, v)))
-    call = Call(q.detach(), k.detach(), v.detach(), lse.new_zeros(9, 20))
-    torch.library.opcheck(op.backward, (out, lse, out, lse, True, *call), test_utils=("test_schema", "test_faketensor"))
+    out, lse = (x.detach() for x in WITH_LSE.opaque(*AttentionArgs(q, k, v)))
+    call = AttentionArgs(q.detach(), k.detach(), v.detach(), lse.new_zeros(9, 20))
+    torch.library.opcheck(
+        BACKWARD.opaque, (out, lse, out, lse, True, *call), test_utils=("test_schema", "test_faketensor")
+    )
 
 
 def test_flops(device):
@@ -217,8 +218,8 @@ def test_each_pass_is_searched_and_cached_by_itself_and_can_be_tuned_offline(is_
     call |= dict(dropout_p=0.1, window_size=(30, 5), softcap=9.0)
 
     def sources(**settings):
-        dispatcher.forget()
-        op.backward_dispatcher.forget()
+        WITH_LSE.dispatcher.forget()
+        BACKWARD.dispatcher.forget()
         with tt.settings(cache_dir=tmp_path, **settings), tt.trace() as calls:
             check(call)
         return [x.source for x in calls]
@@ -228,5 +229,5 @@ def test_each_pass_is_searched_and_cached_by_itself_and_can_be_tuned_offline(is_
     assert sources() == ["cache", "cache"]
     with tt.settings(cache_dir=tmp_path, tune="quick"):
         for miss in recorded.load(tmp_path / "misses.json"):
-            tuned = registry.dispatcher_for(miss.op).tune(registry.task_for(miss, torch.device(device)))
+            tuned = registry.op_for(miss).dispatcher.tune(registry.task_for(miss, torch.device(device)))
             assert tuned.entry and not tuned.searched and not tuned.rejected

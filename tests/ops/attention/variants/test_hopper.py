@@ -10,8 +10,7 @@ import torch_tunedops as tt
 from tests.ops.attention import layouts
 from tests.ops.attention.oracle import DEVICE
 from tests.ops.attention.variants.oracle import check, noise, ours, packed, qkv, stored_at_random, with_gradients
-from torch_tunedops.ops.attention.op import dispatcher
-from torch_tunedops.ops.attention.variants.op import backward_dispatcher
+from torch_tunedops.ops.attention.with_lse import BACKWARD, WITH_LSE
 from torch_tunedops.tuning.contract import Config
 
 pytestmark = pytest.mark.hopper
@@ -27,7 +26,7 @@ BOTH = ["hopper", "hopper"]
 @pytest.fixture(params=SHAPES)
 def shape(request, hopper):
     shape, options = SHAPES[request.param]
-    with dispatcher.force(Config.of("hopper", keys=128, q_in_registers=False, **options)):
+    with WITH_LSE.dispatcher.force(Config.of("hopper", keys=128, q_in_registers=False, **options)):
         yield shape | dict(heads=(4, 2) if DEVICE == "cuda" else (2, 1))
 
 
@@ -100,7 +99,7 @@ def test_random_bands_and_lengths(seed, shape, device):
         call = qkv(device, length(), length(), batch=(count,), **shape)
     call["q"] *= random.choice([1, 6])
     call = stored_at_random(call, random, layouts.ALIGNED)
-    with backward_dispatcher.force(Config.of("hopper", query_last=seed % 2 == 0)):
+    with BACKWARD.dispatcher.force(Config.of("hopper", query_last=seed % 2 == 0)):
         check(call | dict(window_size=(length() - 1, length() - 1)), kernels=BOTH)
 
 

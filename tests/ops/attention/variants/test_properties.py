@@ -11,8 +11,7 @@ import torch_tunedops as tt
 from tests.ops.attention import layouts
 from tests.ops.attention.oracle import DEVICE
 from tests.ops.attention.variants.oracle import noise
-from torch_tunedops.ops.attention.op import dispatcher
-from torch_tunedops.ops.attention.variants.op import backward_dispatcher
+from torch_tunedops.ops.attention.with_lse import BACKWARD, WITH_LSE
 from torch_tunedops.tuning.contract import Config
 
 SEEDS = range(40 if DEVICE == "cuda" else 8)
@@ -72,7 +71,7 @@ def test_the_portable_kernels(seed, device):
     forward = Config.of("portable", rows=64, keys=64, num_warps=4, num_stages=2)
     owned = 64 if dtype in HALVES else 32  # A GPU takes no larger tile where it multiplies without its matrix units.
     backward = Config.of("portable", owned=owned, step=32, num_warps=4, num_stages=2)
-    with dispatcher.force(forward), backward_dispatcher.force(backward):
+    with WITH_LSE.dispatcher.force(forward), BACKWARD.dispatcher.force(backward):
         check(*call, random.choices(list(layouts.ALL.values()), k=4), "portable")
 
 
@@ -84,5 +83,8 @@ def test_the_hopper_kernels(seed, hopper, device):
     call = draw_call(random, HALVES[seed % 2], 2 * [random.choice([40, 64, 128])], ["key"], device)
     stores = [*random.choices(list(layouts.ALIGNED.values()), k=3), random.choice(list(layouts.ALL.values()))]
     forward = Config.of("hopper", warpgroups=2, keys=128, stages=2, q_in_registers=False)
-    with dispatcher.force(forward), backward_dispatcher.force(Config.of("hopper", query_last=random.random() < 0.5)):
+    with (
+        WITH_LSE.dispatcher.force(forward),
+        BACKWARD.dispatcher.force(Config.of("hopper", query_last=random.random() < 0.5)),
+    ):
         check(*call, stores, "hopper")

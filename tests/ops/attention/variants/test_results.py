@@ -19,8 +19,7 @@ from tests.ops.attention.variants.oracle import (
     stored_at_random,
     with_gradients,
 )
-from torch_tunedops.ops.attention.op import dispatcher
-from torch_tunedops.ops.attention.variants.op import backward_dispatcher
+from torch_tunedops.ops.attention.with_lse import BACKWARD, WITH_LSE
 from torch_tunedops.tuning.contract import Config
 
 FEATURES = {
@@ -139,7 +138,7 @@ def test_tensors_and_gradients_with_any_strides(device, make):
 def test_any_two_configs_agree_on_the_band_and_the_dropout_mask(rows, keys, owned, step, device):
     forward = Config.of("portable", rows=rows, keys=keys, num_warps=4, num_stages=2)
     backward = Config.of("portable", owned=owned, step=step, num_warps=4, num_stages=2)
-    with dispatcher.force(forward), backward_dispatcher.force(backward):
+    with WITH_LSE.dispatcher.force(forward), BACKWARD.dispatcher.force(backward):
         check(qkv(device, 130, 150, batch=(1,), heads=(1, 1)) | dict(dropout_p=0.3, window_size=(70, 33)))
 
 

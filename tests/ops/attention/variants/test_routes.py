@@ -1,7 +1,5 @@
 """Which of SDPA's calls with gradients or dropout a GPU sends to our kernels under the default setting."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -89,7 +87,7 @@ def test_compiled_calls_with_symbolic_sizes_follow_the_same_rules(monkeypatch, d
 
 
 def test_a_mode_around_one_pass_does_not_change_a_checkpoints_route(device, monkeypatch):
-    monkeypatch.setattr(training, "_compat", SimpleNamespace(INTERPRETED=False))
+    monkeypatch.setattr(training, "INTERPRETED", False)
     q = qkv(device, 9, 9)["q"].requires_grad_()
     out = checkpoint(tt.scaled_dot_product_attention, q, q, q, use_reentrant=False)
     with FlopCounterMode(display=False), tt.trace() as calls:

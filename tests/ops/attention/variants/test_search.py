@@ -4,17 +4,17 @@ import pytest
 import torch
 
 from tests.ops.attention.variants.oracle import noise
-from torch_tunedops.ops.attention.variants import call as calls
-from torch_tunedops.ops.attention.variants import task
+from torch_tunedops.ops.attention.arguments import AttentionArgs
+from torch_tunedops.ops.attention.with_lse import BACKWARD, WITH_LSE
+from torch_tunedops.runtime.launch import Launch
 from torch_tunedops.tuning.contract import WrongAnswer
-from torch_tunedops.tuning.launch import Launch
 
 
 def described(backward, device, **changes):
     q = noise(1, 1, 40, 32, dtype=torch.float16, device=device)
-    call = calls.Call(q, q, q, **changes)
-    out, lse = calls.allocate(*call)
-    return task.describe_backward(out, None, out, lse, False, *call) if backward else task.describe(*call)
+    call = AttentionArgs(q, q, q, **changes)
+    out, lse = WITH_LSE.allocate(*call)
+    return BACKWARD.task(out, None, out, lse, False, *call) if backward else WITH_LSE.task(*call)
 
 
 @pytest.mark.parametrize("backward", [False, True])
@@ -30,8 +30,7 @@ def test_a_kernel_that_writes_nothing_fails_on_the_memory_of_one_that_was_right(
 
     def check():
         with monkeypatch.context() as patch:
-            for name in ("new_empty", "new_empty_strided"):
-                patch.setattr(torch.Tensor, name, reusing(getattr(torch.Tensor, name)))
+            patch.setattr(torch, "empty_strided", reusing(torch.empty_strided))
             trial.check(config)
 
     check()

@@ -9,16 +9,15 @@ import torch_tunedops as tt
 from tests.ops.attention.variants.oracle import noise, qkv
 from torch_tunedops.arch import detect
 from torch_tunedops.ops.attention import training
-from torch_tunedops.ops.attention.op import dispatcher
-from torch_tunedops.ops.attention.variants.op import backward_dispatcher
+from torch_tunedops.ops.attention.with_lse import BACKWARD, WITH_LSE
 from torch_tunedops.tuning.contract import NATIVE, Config
 
-FORWARD = {
+FORWARD_CONFIGS = {
     "portable": Config.of("portable", rows=64, keys=64, num_warps=4, num_stages=2),
     "hopper": Config.of("hopper", warpgroups=2, keys=128, stages=2, q_in_registers=False),
     "native": NATIVE,
 }
-BACKWARD = {
+BACKWARD_CONFIGS = {
     "portable": Config.of("portable", owned=64, step=32, num_warps=4, num_stages=2),
     "hopper": Config.of("hopper", query_last=True),
     "hopper, query first": Config.of("hopper", query_last=False),
@@ -62,11 +61,15 @@ def assert_accurate(function, tensors, **arguments):
 )
 def test_either_pass_may_be_any_kernel(forward, backward, dtype, dim, causal, device):
     lengths = [(70, 33)] if device == "cpu" else [(5, 3), (129, 640), (1100, 200), (777, 777)]
-    with dispatcher.force(FORWARD[forward]), backward_dispatcher.force(BACKWARD[backward]), tt.trace() as calls:
+    with (
+        WITH_LSE.dispatcher.force(FORWARD_CONFIGS[forward]),
+        BACKWARD.dispatcher.force(BACKWARD_CONFIGS[backward]),
+        tt.trace() as calls,
+    ):
         for q_len, k_len in lengths:
             tensors = qkv(device, q_len, k_len, dtype, heads=(4, 2), dims=(dim, dim))
             assert_accurate(tt.scaled_dot_product_attention, tensors, is_causal=causal, enable_gqa=True, scale=0.11)
-    assert [x.implementation for x in calls] == [forward, BACKWARD[backward].implementation] * len(lengths)
+    assert [x.implementation for x in calls] == [forward, BACKWARD_CONFIGS[backward].implementation] * len(lengths)
 
 
 @pytest.mark.gpu
@@ -74,7 +77,10 @@ def test_either_pass_may_be_any_kernel(forward, backward, dtype, dim, causal, de
 def test_flash_attention_2_may_serve_either_pass(causal, device):
     tensors = qkv(device, 333, 333, dims=(64, 64))
     for forward, backward in [("native", "portable"), ("portable", "native")]:
-        first, second = dispatcher.force(FORWARD[forward]), backward_dispatcher.force(BACKWARD[backward])
+        first, second = (
+            WITH_LSE.dispatcher.force(FORWARD_CONFIGS[forward]),
+            BACKWARD.dispatcher.force(BACKWARD_CONFIGS[backward]),
+        )
 
         def attend(*args, **kwargs):
             with tt.settings(native="never"):
@@ -145,12 +151,15 @@ def padding(name, q_len, k_len, device, dtype=torch.float16):
 def test_masks_and_sequences_with_no_key(name, forward, backward, device):
     for q_len, k_len in [(20, 70)] if device == "cpu" else [(129, 77), (700, 901)]:
         tensors, mask = qkv(device, q_len, k_len, batch=(3,), dims=(64, 64)), padding(name, q_len, k_len, device)
-        first, second = dispatcher.force(FORWARD[forward]), backward_dispatcher.force(BACKWARD[backward])
+        first, second = (
+            WITH_LSE.dispatcher.force(FORWARD_CONFIGS[forward]),
+            BACKWARD.dispatcher.force(BACKWARD_CONFIGS[backward]),
+        )
         with first, second, tt.settings(native="never"), tt.trace() as calls:
             found = results(tt.scaled_dot_product_attention, tensors, attn_mask=mask)
             rest = {name: x[1:] for name, x in tensors.items()}
             assert_accurate(tt.scaled_dot_product_attention, rest, attn_mask=mask[1:])
-        assert [x.implementation for x in calls] == [forward, BACKWARD[backward].implementation] * 2
+        assert [x.implementation for x in calls] == [forward, BACKWARD_CONFIGS[backward].implementation] * 2
         assert not any(x[0].any() for x in found) and all(x.isfinite().all() for x in found)
 
 

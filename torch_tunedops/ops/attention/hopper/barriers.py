@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from torch_tunedops.ops.warpgroups import FIRST_BARRIER
+from torch_tunedops.primitives.warpgroups import FIRST_BARRIER
 
 VOTE = gl.constexpr(FIRST_BARRIER)  # one for each of up to 3 warpgroups
 TURN = gl.constexpr(7)  # likewise

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from torch_tunedops.ops.attention.problem import PLAIN, Problem, Strides
-from torch_tunedops.tuning.launch import Descriptor
+from torch_tunedops.runtime.launch import Descriptor
 
 LONGEST_SEQUENCE = 2**30
 WIDEST_ROW = 2**34
@@ -11,7 +11,7 @@ WIDEST_ROW = 2**34
 
 
 def blocks(
-    p: Problem, tensor: int, strides: Strides, shape: tuple[int, int, int], block: tuple[int, int]
+    p: Problem, tensor: str, strides: Strides, shape: tuple[int, int, int], block: tuple[int, int]
 ) -> Descriptor:
     """Describe blocks of rows and columns. `shape` is (heads, length, dim).
 

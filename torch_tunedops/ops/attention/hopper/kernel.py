@@ -12,12 +12,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
-from torch_tunedops.ops import warpgroups
 from torch_tunedops.ops.attention.hopper import barriers, masks, output, pipeline, softmax, tiles
 from torch_tunedops.ops.attention.hopper.tiles import ROWS
 from torch_tunedops.ops.attention.portable import blocks, scores
-from torch_tunedops.ops.launching import follow_predecessor
-from torch_tunedops.ops.warpgroups import accumulator_layout
+from torch_tunedops.primitives import warpgroups
+from torch_tunedops.primitives.pdl import follow_predecessor
+from torch_tunedops.primitives.warpgroups import accumulator_layout
 
 
 @gluon.constexpr_function

@@ -8,11 +8,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from torch_tunedops import _compat
+from torch_tunedops._compat.triton import tma_copies
 from torch_tunedops.ops.attention.hopper import masks, pipeline, softmax, tiles
 from torch_tunedops.ops.attention.hopper.tiles import ROWS
 
-_, _tma_store = _compat.tma_copies()
+_, _tma_store = tma_copies()
 
 
 @gluon.jit

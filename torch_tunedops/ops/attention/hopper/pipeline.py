@@ -8,12 +8,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from torch_tunedops import _compat
-from torch_tunedops.ops import warpgroups
+from torch_tunedops._compat.triton import tma_copies
 from torch_tunedops.ops.attention.hopper import barriers, tiles
 from torch_tunedops.ops.attention.hopper.tiles import ROWS
+from torch_tunedops.primitives import warpgroups
 
-_tma_load, _ = _compat.tma_copies()
+_tma_load, _ = tma_copies()
 
 
 @gluon.jit

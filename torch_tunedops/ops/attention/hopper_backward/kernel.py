@@ -15,13 +15,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from torch_tunedops import _compat
-from torch_tunedops.ops import warpgroups
+from torch_tunedops._compat.triton import tma_addition, tma_copies
 from torch_tunedops.ops.attention.hopper.pipeline import allocate, matrix
 from torch_tunedops.ops.attention.hopper.tiles import coordinates, indices
 from torch_tunedops.ops.attention.hopper_backward import weights
 from torch_tunedops.ops.attention.portable import blocks, scores
-from torch_tunedops.ops.warpgroups import FIRST_BARRIER, accumulator_layout
+from torch_tunedops.primitives import warpgroups
+from torch_tunedops.primitives.warpgroups import FIRST_BARRIER, accumulator_layout
 
 KEYS = gl.constexpr(128)
 STAGES = gl.constexpr(2)  # A third does not fit in shared memory.
@@ -31,8 +31,8 @@ STAGE_FREE = gl.constexpr(FIRST_BARRIER + 4)  # one for each stage
 HALVES_KEPT = gl.constexpr(3)
 """When a warpgroup writes its half, it knows that the other has written the one before. It may still read two."""
 
-_tma_load, _ = _compat.tma_copies()
-_tma_add = _compat.tma_addition()
+_tma_load, _ = tma_copies()
+_tma_add = tma_addition()
 
 
 @gluon.jit

@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from torch_tunedops.ops.attention.hopper import masks
 from torch_tunedops.ops.attention.portable import scores
-from torch_tunedops.ops.warpgroups import accumulator_layout
+from torch_tunedops.primitives.warpgroups import accumulator_layout
 
 
 @gluon.jit

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 
 from torch_tunedops.arch import Arch
-from torch_tunedops.ops.attention import problem as places
-from torch_tunedops.ops.attention.problem import PLAIN, Problem, Strides
+from torch_tunedops.ops.attention.problem import PLAIN, Problem, Strides, dropout_threshold
+from torch_tunedops.runtime.launch import Pointer, Scalar
 from torch_tunedops.tuning.contract import bucket
-from torch_tunedops.tuning.launch import Pointer, Scalar
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,7 +74,7 @@ def narrowest_block(p: Problem, arch: Arch) -> int:
     return min(max(bucket(max(p.qk_dim, p.v_dim)), 16), 64) if arch.has_tma else 16
 
 
-def operand(name: str, tensor: int, dtype: torch.dtype, strides: Strides, aligned: bool) -> dict[str, Any]:
+def operand(name: str, tensor: str, dtype: torch.dtype, strides: Strides, aligned: bool) -> dict[str, Any]:
     return {
         name: Pointer(tensor, dtype, aligned),
         f"{name}_strides": Scalar(strides[:4], "i64", 16 // dtype.itemsize if aligned else 1),
@@ -86,21 +85,21 @@ def operand(name: str, tensor: int, dtype: torch.dtype, strides: Strides, aligne
 def shared(p: Problem, scale: float, f: Features) -> dict[str, Any]:
     v, longest = p.variant or PLAIN, max(p.q_len, p.kv_len)
     boost = 1 / (1 - v.dropout) if v.dropout < 1 else 0.0
-    threshold = places.dropout_threshold(v.dropout)
+    threshold = dropout_threshold(v.dropout)
     return {
-        **operand("q", places.QUERY, p.dtype, p.query, p.aligned),
-        **operand("k", places.KEY, p.dtype, p.key, p.aligned),
-        **operand("v", places.VALUE, p.dtype, p.value, p.aligned),
-        **operand("out", places.OUT, p.dtype, p.out, p.aligned),
-        **operand("mask", places.MASK, p.mask_dtype or torch.bool, p.mask, p.mask_aligned),
+        **operand("q", "query", p.dtype, p.query, p.aligned),
+        **operand("k", "key", p.dtype, p.key, p.aligned),
+        **operand("v", "value", p.dtype, p.value, p.aligned),
+        **operand("out", "out", p.dtype, p.out, p.aligned),
+        **operand("mask", "mask", p.mask_dtype or torch.bool, p.mask, p.mask_aligned),
         **({} if f.mask else {"mask": None}),
-        "lse": None if p.variant is None else Pointer(places.LSE, torch.float32),
+        "lse": None if p.variant is None else Pointer("lse", torch.float32),
         "lse_strides": Scalar((0, p.heads * p.q_len * (p.batch > 1), p.q_len, 1), "i64"),
-        "slopes": Pointer(places.SLOPES, torch.float32) if f.alibi else None,
-        "sink": Pointer(places.SINK, torch.float32) if v.sink else None,
-        "seed": Pointer(places.SEED, torch.int64) if f.dropout else None,
-        "q_starts": Pointer(places.QUERY_STARTS, torch.int32) if f.packed else None,
-        "k_starts": Pointer(places.KEY_STARTS, torch.int32) if f.packed else None,
+        "slopes": Pointer("slopes", torch.float32) if f.alibi else None,
+        "sink": Pointer("sink", torch.float32) if v.sink else None,
+        "seed": Pointer("seed", torch.int64) if f.dropout else None,
+        "q_starts": Pointer("query_starts", torch.int32) if f.packed else None,
+        "k_starts": Pointer("key_starts", torch.int32) if f.packed else None,
         "subset": None,
         "sizes": Scalar((v.sequences or p.batch, p.heads, p.q_len, p.kv_len)),
         "head_groups": Scalar((p.key_group, p.value_group)),

@@ -7,7 +7,7 @@ write to one place, so the result is deterministic. The first leaves each row's 
 import triton
 import triton.language as tl
 
-from torch_tunedops._compat import dot, narrow
+from torch_tunedops._compat.triton import dot, narrow
 from torch_tunedops.ops.attention.portable import blocks, scores
 
 

@@ -7,7 +7,7 @@ The Hopper kernels find their blocks here too.
 import triton
 import triton.language as tl
 
-from torch_tunedops._compat import narrow
+from torch_tunedops._compat.triton import narrow
 
 
 @triton.jit

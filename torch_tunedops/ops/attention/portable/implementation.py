@@ -3,50 +3,86 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 
 from torch_tunedops.arch import Arch
-from torch_tunedops.ops import vendor_options
+from torch_tunedops.library import vendor_options
+from torch_tunedops.library.implementation import Implementation, Options
+from torch_tunedops.ops.attention import programs
 from torch_tunedops.ops.attention.portable import arguments
 from torch_tunedops.ops.attention.portable.kernel import tuned_attention_portable
 from torch_tunedops.ops.attention.problem import LOG2_E, Problem, split_dim
-from torch_tunedops.tuning.contract import Config
-from torch_tunedops.tuning.launch import Launch, Scalar
+from torch_tunedops.runtime.launch import Launch, Scalar
+from torch_tunedops.runtime.program import Program
 
-NAME = "portable"
-OPTIONS = {"rows": (16, 32, 64, 128), "keys": (16, 32, 64, 128), "num_warps": (1, 2, 4, 8), "num_stages": (1, 2, 3, 4)}
-COMPILER_OPTIONS = vendor_options.LEGAL
-
-_Shape = tuple[int, int, int, int]  # Values of `OPTIONS`, in its order.
+_Shape = tuple[int, int, int, int]  # Values of the options, in their order.
 
 
-def covers(problem: Problem, arch: Arch) -> bool:
-    return True
+class Portable(Implementation[Problem]):
+    name = "portable"
+    space: ClassVar = {
+        "rows": (16, 32, 64, 128),
+        "keys": (16, 32, 64, 128),
+        "num_warps": (1, 2, 4, 8),
+        "num_stages": (1, 2, 3, 4),
+    }
+    takes_vendor_options = True
 
+    def fits(self, options: Options) -> bool:
+        rows, keys, warps, stages = (options[name] for name in self.space)
+        qk_width, v_width = map(sum, _blocks(self.problem, self.arch))
+        qk_width = _chunk(self.problem) or qk_width
 
-def fits(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> bool:
-    """A loose test: the compiler has the last word on shared memory, and a kernel that asks too much does not load."""
-    if not vendor_options.apply_to(arch, options, OPTIONS):
-        return False
-    rows, keys, warps, stages = (options[name] for name in OPTIONS)
-    qk_width, v_width = map(sum, _blocks(problem, arch))
-    qk_width = _chunk(problem) or qk_width
+        accumulators = rows * (keys + v_width) / (self.arch.wave_size * warps)
+        # Every RDNA wave holds whole key and value blocks in registers. Wider ones spill, and are slow to compile.
+        if accumulators > 200 or (_is_rdna(self.arch) and (accumulators > 80 or keys * max(qk_width, v_width) > 4096)):
+            return False
 
-    accumulators = rows * (keys + v_width) / (arch.wave_size * warps)
-    # Every RDNA wave holds whole key and value blocks in registers. Wider ones spill, and can take a minute to compile.
-    if accumulators > 200 or (_is_rdna(arch) and (accumulators > 80 or keys * max(qk_width, v_width) > 4096)):
-        return False
+        size = self.problem.dtype.itemsize
+        if _chunk(self.problem):
+            return bool(size * max((rows + keys) * qk_width * stages, keys * v_width) <= self.arch.shared_memory)
+        query = size * rows * qk_width
+        blocks = size * keys * (max(qk_width, v_width) if stages == 1 else (qk_width + v_width) * (stages - 1))
+        # On AMD the query only passes through, on its way to registers.
+        return bool((max(query, blocks) if self.arch.vendor == "amd" else query + blocks) <= self.arch.shared_memory)
 
-    size = problem.dtype.itemsize
-    if _chunk(problem):
-        return bool(size * max((rows + keys) * qk_width * stages, keys * v_width) <= arch.shared_memory)
-    query = size * rows * qk_width
-    blocks = size * keys * (max(qk_width, v_width) if stages == 1 else (qk_width + v_width) * (stages - 1))
-    # On AMD the query only passes through, on its way to registers.
-    return bool((max(query, blocks) if arch.vendor == "amd" else query + blocks) <= arch.shared_memory)
+    def configs(self, exhaustive: bool) -> Sequence[Options]:
+        """The last for a quick search needs the least of a GPU."""
+        shapes = _quick_shapes(self.problem, self.arch)
+        extras: list[dict[str, int]] = [{}]
+        if exhaustive and not self.arch.is_interpreter:
+            shapes += _further_shapes(self.problem, self.arch)
+            extras = vendor_options.combinations(self.arch)
+        tilings = [self.named(shape) for shape in dict.fromkeys(shapes)]
+        return [tiling | extra for extra in extras for tiling in tilings]
+
+    def program(self, options: Options) -> Program:
+        return programs.forward(self.problem, [self.launch(options)])
+
+    def launch(self, options: Options) -> Launch:
+        p, features = self.problem, arguments.features(self.problem, self.arch)
+        # The maximum is taken before scaling, so the query carries the scale's sign.
+        sign, size = (math.copysign(1, p.scale), abs(p.scale)) if abs(p.scale) > 2**-126 else (0.0, 1.0)
+        (qk_main, qk_tail), (v_main, v_tail) = _blocks(p, self.arch)
+        values = {
+            **arguments.shared(p, size, features),
+            "sign": Scalar(sign, "fp32"),
+            "exponent": Scalar(LOG2_E if features.scaled else size * LOG2_E, "fp32"),
+            "ROWS": options["rows"],
+            "KEYS": options["keys"],
+            "QK_CHUNK": _chunk(p),
+            "QK_MAIN": qk_main,
+            "QK_TAIL": qk_tail,
+            "V_DIM": p.value_part,
+            "V_MAIN": v_main,
+            "V_TAIL": v_tail,
+        }
+        count = arguments.programs(p, p.heads, p.q_len, options["rows"]) * p.value_parts
+        compiler_options = {name: value for name, value in options.items() if name not in ("rows", "keys")}
+        return Launch(tuned_attention_portable, count, values, compiler_options)
 
 
 def _chunk(problem: Problem) -> int:
@@ -62,22 +98,11 @@ def _blocks(problem: Problem, arch: Arch) -> tuple[tuple[int, int], ...]:
     )
 
 
-def candidates(problem: Problem, arch: Arch, exhaustive: bool) -> list[Config]:
-    """The last of the short list needs the least of a GPU."""
-    shapes = _short_list(problem, arch)
-    extras: list[dict[str, int]] = [{}]
-    if exhaustive and not arch.is_interpreter:
-        shapes += _long_list(problem, arch)
-        extras = vendor_options.combinations(arch)
-    tilings = [dict(zip(OPTIONS, shape, strict=True)) for shape in dict.fromkeys(shapes)]
-    return [Config.of(NAME, **tiling, **extra) for extra in extras for tiling in tilings]
-
-
 def _is_rdna(arch: Arch) -> bool:
     return arch.vendor == "amd" and not arch.has_mfma
 
 
-def _short_list(problem: Problem, arch: Arch) -> list[_Shape]:
+def _quick_shapes(problem: Problem, arch: Arch) -> list[_Shape]:
     short, wide = problem.q_len <= 32, max(problem.qk_dim, problem.v_dim) > 128
     if arch.is_interpreter:
         return [(128, 128, 8, 2), (64, 128, 8, 2), (32, 32, 4, 1)]
@@ -99,7 +124,7 @@ def _short_list(problem: Problem, arch: Arch) -> list[_Shape]:
     return [*shapes, (32, 32, 4, 1)]
 
 
-def _long_list(problem: Problem, arch: Arch) -> list[_Shape]:
+def _further_shapes(problem: Problem, arch: Arch) -> list[_Shape]:
     wide = max(problem.qk_dim, problem.v_dim) > 128
     if problem.q_len <= 32:
         tiles = [(rows, keys, 4) for rows in (16, 32) for keys in (16, 32, 64, 128)]
@@ -111,26 +136,3 @@ def _long_list(problem: Problem, arch: Arch) -> list[_Shape]:
     # Further stages cost registers on AMD, and shared memory that wide heads do not leave.
     depths = (1, 2) if arch.vendor == "amd" or wide else (2, 3)
     return [(*tile, stages) for tile in tiles for stages in depths]
-
-
-def launch(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> Launch:
-    p, features = problem, arguments.features(problem, arch)
-    # The maximum is taken before scaling, so the query carries the scale's sign.
-    sign, size = (math.copysign(1, p.scale), abs(p.scale)) if abs(p.scale) > 2**-126 else (0.0, 1.0)
-    (qk_main, qk_tail), (v_main, v_tail) = _blocks(p, arch)
-    values = {
-        **arguments.shared(p, size, features),
-        "sign": Scalar(sign, "fp32"),
-        "exponent": Scalar(LOG2_E if features.scaled else size * LOG2_E, "fp32"),
-        "ROWS": options["rows"],
-        "KEYS": options["keys"],
-        "QK_CHUNK": _chunk(p),
-        "QK_MAIN": qk_main,
-        "QK_TAIL": qk_tail,
-        "V_DIM": p.value_part,
-        "V_MAIN": v_main,
-        "V_TAIL": v_tail,
-    }
-    programs = arguments.programs(p, p.heads, p.q_len, options["rows"]) * p.value_parts
-    compiler_options = {name: value for name, value in options.items() if name not in ("rows", "keys")}
-    return Launch(tuned_attention_portable, programs, values, compiler_options)

@@ -8,7 +8,7 @@ but read again for each block of keys, that many columns at a time.
 import triton
 import triton.language as tl
 
-from torch_tunedops._compat import dot, narrow
+from torch_tunedops._compat.triton import dot, narrow
 from torch_tunedops.ops.attention.portable import blocks, scores
 
 

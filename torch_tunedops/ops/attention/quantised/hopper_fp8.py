@@ -16,14 +16,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from torch_tunedops.ops import warpgroups
 from torch_tunedops.ops.attention.hopper import barriers, masks, output, pipeline, softmax
 from torch_tunedops.ops.attention.hopper.tiles import ROWS
 from torch_tunedops.ops.attention.quantised import hopper_e4m3 as e4m3
 from torch_tunedops.ops.attention.quantised import hopper_tiles as small
 from torch_tunedops.ops.attention.quantised.hopper_tiles import THREADS, byte_layout
 from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK, SCALES
-from torch_tunedops.ops.warpgroups import accumulator_layout
+from torch_tunedops.primitives import warpgroups
+from torch_tunedops.primitives.warpgroups import accumulator_layout
 
 _FAINTEST = gl.constexpr(2.0**-40)
 """No block's unit is less than this share of the largest so far, or the output would overflow in it."""

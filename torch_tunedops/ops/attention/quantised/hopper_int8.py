@@ -9,13 +9,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
-from torch_tunedops.ops import warpgroups
 from torch_tunedops.ops.attention.hopper import barriers, masks, output, pipeline, softmax
 from torch_tunedops.ops.attention.hopper.tiles import ROWS
 from torch_tunedops.ops.attention.quantised import hopper_tiles as small
 from torch_tunedops.ops.attention.quantised.hopper_tiles import THREADS
 from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK, SCALES
-from torch_tunedops.ops.warpgroups import accumulator_layout
+from torch_tunedops.primitives import warpgroups
+from torch_tunedops.primitives.warpgroups import accumulator_layout
 
 _SLACK = gl.constexpr(8.0)
 

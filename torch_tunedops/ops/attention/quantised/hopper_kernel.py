@@ -3,12 +3,12 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from torch_tunedops.ops import warpgroups
 from torch_tunedops.ops.attention.hopper import pipeline, tiles
 from torch_tunedops.ops.attention.quantised import hopper_fp8, hopper_int8
 from torch_tunedops.ops.attention.quantised.hopper_tiles import GROUPS
 from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK
-from torch_tunedops.ops.launching import follow_predecessor
+from torch_tunedops.primitives import warpgroups
+from torch_tunedops.primitives.pdl import follow_predecessor
 
 
 @gluon.jit

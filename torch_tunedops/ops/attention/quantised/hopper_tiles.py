@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup
 from torch_tunedops.ops.attention.hopper import masks, output, pipeline, softmax, tiles
 from torch_tunedops.ops.attention.hopper.tiles import ROWS
 from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK, SCALES
-from torch_tunedops.ops.warpgroups import accumulator_layout
+from torch_tunedops.primitives.warpgroups import accumulator_layout
 
 GROUPS = gl.constexpr(2)
 THREADS = gl.constexpr(2 * 128 + 32)

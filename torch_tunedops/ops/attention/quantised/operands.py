@@ -8,16 +8,16 @@ from typing import Any
 import torch
 
 from torch_tunedops.arch import Arch
+from torch_tunedops.ops.attention import programs
 from torch_tunedops.ops.attention.portable import arguments
-from torch_tunedops.ops.attention.problem import HALVES, MASK, Problem
+from torch_tunedops.ops.attention.problem import Problem
 from torch_tunedops.ops.attention.quantised import quantise_kernel, triage_kernel
-from torch_tunedops.ops.launching import early
-from torch_tunedops.ops.tasks import dtype_name
-from torch_tunedops.tuning.launch import Launch, Pointer, Scalar
+from torch_tunedops.primitives.pdl import with_pdl
+from torch_tunedops.runtime.launch import Launch, Pointer, Scalar
+from torch_tunedops.runtime.layout import HALVES, dense, dtype_name
+from torch_tunedops.runtime.program import Program
 
 BLOCK: int = quantise_kernel.BLOCK.value
-QUERY, KEY, QUERY_SCALES, BLOCK_SCALES, REPORTS, ROUNDED, EXACT, VALUE = range(MASK + 1, MASK + 9)
-"""Their places among a bound launch's tensors."""
 
 LARGEST_ERROR = 0.08
 """The deviation of a score's rounding error, in nats, beyond which a matrix stays exact. Normal inputs have 0.02."""
@@ -26,7 +26,7 @@ _LONGEST_RUN = 8  # Blocks for one program.
 _PROGRAMS = 4  # For each processor, at the least.
 
 
-def obstacle(p: Problem) -> str | None:
+def unsupported_reason(p: Problem) -> str | None:
     """Say why a call cannot run in 8 bits."""
     needs = {
         f"float16 or bfloat16, not {dtype_name(p.dtype)}": p.dtype in HALVES,
@@ -52,44 +52,51 @@ def _blocks(p: Problem) -> tuple[int, int]:
     return p.slices * padded(p.q_len) // BLOCK, p.slices // p.key_group * padded(p.kv_len) // BLOCK
 
 
-def allocate(p: Problem, fp8: bool, like: torch.Tensor) -> list[torch.Tensor]:
+def program(p: Problem, arch: Arch, fp8: bool, factor: float, rounded: Launch, exact: Launch) -> Program:
+    """Round the operands and sort the matrices. Run `rounded` on those that suit it, and `exact` on the rest.
+
+    `factor` turns a product of a query and a key into one of `rounded`'s scores.
+    """
     (queries, keys), size = _blocks(p), BLOCK * p.qk_dim
-    wanted = [(queries * size, torch.int8), (keys * size, torch.int8), (queries * BLOCK, torch.float32)]
-    wanted += [(keys * quantise_kernel.SCALES.value, torch.float32)]
-    wanted += [((queries + 2 * keys) * quantise_kernel.REPORT.value, torch.float32)]
-    wanted += [*[(1 + p.slices, torch.int32)] * 2, *[(keys * size, torch.float8_e4m3fn)] * fp8]
-    return [like.new_empty(count, dtype=dtype) for count, dtype in wanted]
+    scratch = {
+        "small_query": dense((queries * size,), torch.int8),
+        "small_key": dense((keys * size,), torch.int8),
+        "query_scales": dense((queries * BLOCK,), torch.float32),
+        "block_scales": dense((keys * quantise_kernel.SCALES.value,), torch.float32),
+        "reports": dense(((queries + 2 * keys) * quantise_kernel.REPORT.value,), torch.float32),
+        "rounded": dense((1 + p.slices,), torch.int32),
+        "exact": dense((1 + p.slices,), torch.int32),
+    }
+    if fp8:
+        scratch["small_value"] = dense((keys * size,), torch.float8_e4m3fn)
+    the_rest = replace(exact, arguments={**exact.arguments, "subset": Pointer("exact", torch.int32, True)})
+    # The exact kernel seldom has work. At the end, the 8-bit one need not wait for it to leave.
+    return programs.forward(p, [*_preparation(p, arch, fp8, factor), rounded, the_rest], scratch)
 
 
 def shared(p: Problem, arch: Arch) -> dict[str, Any]:
     """Return the arguments that all the 8-bit kernels share."""
     return arguments.shared(p, p.scale, arguments.features(p, arch, backward=True)) | {
-        "q_small": Pointer(QUERY, torch.int8, True),
-        "k_small": Pointer(KEY, torch.int8, True),
-        "q_scales": Pointer(QUERY_SCALES, torch.float32, True),
-        "block_scales": Pointer(BLOCK_SCALES, torch.float32, True),
-        "reports": Pointer(REPORTS, torch.float32, True),
-        "subset": Pointer(ROUNDED, torch.int32, True),
+        "q_small": Pointer("small_query", torch.int8, True),
+        "k_small": Pointer("small_key", torch.int8, True),
+        "q_scales": Pointer("query_scales", torch.float32, True),
+        "block_scales": Pointer("block_scales", torch.float32, True),
+        "reports": Pointer("reports", torch.float32, True),
+        "subset": Pointer("rounded", torch.int32, True),
     }
 
 
-def for_the_rest(exact: Launch) -> Launch:
-    """Confine an exact kernel to the matrices that are not rounded."""
-    return replace(exact, arguments={**exact.arguments, "subset": Pointer(EXACT, torch.int32, True)})
-
-
-def launches(p: Problem, arch: Arch, fp8: bool, factor: float) -> list[Launch]:
-    """Round the operands, and sort the matrices. `factor` turns a product of a query and a key into a score."""
-    values = shared(p, arch) | {"v_small": Pointer(VALUE, torch.float8_e4m3fn, True) if fp8 else None}
+def _preparation(p: Problem, arch: Arch, fp8: bool, factor: float) -> list[Launch]:
+    values = shared(p, arch) | {"v_small": Pointer("small_value", torch.float8_e4m3fn, True) if fp8 else None}
     (queries, keys), runs_of_keys = _blocks(p), 1 + fp8
     run = max(min((queries + runs_of_keys * keys) // (_PROGRAMS * arch.processors), _LONGEST_RUN), 1)
     runs = [-(-length // (run * BLOCK)) for length in (p.q_len, p.kv_len)]
-    programs = p.slices * runs[0] + p.slices // p.key_group * runs[1] * runs_of_keys
+    count = p.slices * runs[0] + p.slices // p.key_group * runs[1] * runs_of_keys
     values |= {"factor": Scalar(factor, "fp32"), "run": Scalar(run)}
     two_at_a_time = {"maxnreg": 128} if arch.vendor == "nvidia" else {}  # One then computes while the other loads.
     values |= {
         "rounded": values["subset"],
-        "exact": Pointer(EXACT, torch.int32, True),
+        "exact": Pointer("exact", torch.int32, True),
         "matrices": Scalar(p.slices),
         "group": Scalar(p.key_group),
         "runs": Scalar(tuple(runs)),
@@ -97,6 +104,6 @@ def launches(p: Problem, arch: Arch, fp8: bool, factor: float) -> list[Launch]:
         "FP8": fp8,
     }
     return [
-        early(arch, quantise_kernel.tuned_attention_quantise, programs, values, {"num_warps": 8, **two_at_a_time}),
-        early(arch, triage_kernel.tuned_attention_triage, 1, values, {"num_warps": 8}),
+        with_pdl(arch, quantise_kernel.tuned_attention_quantise, count, values, {"num_warps": 8, **two_at_a_time}),
+        with_pdl(arch, triage_kernel.tuned_attention_triage, 1, values, {"num_warps": 8}),
     ]

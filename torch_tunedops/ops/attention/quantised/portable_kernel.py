@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from torch_tunedops._compat import dot, narrow
+from torch_tunedops._compat.triton import dot, narrow
 from torch_tunedops.ops.attention.portable import blocks, scores
 from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK, SCALES, key_groups
 

@@ -15,9 +15,9 @@ Each program also reports how coarse its rounding was, for `triage_kernel`.
 import triton
 import triton.language as tl
 
-from torch_tunedops._compat import INTERPRETED, dot, narrow
+from torch_tunedops._compat.triton import INTERPRETED, dot, narrow
 from torch_tunedops.ops.attention.portable import blocks
-from torch_tunedops.ops.launching import follow_predecessor
+from torch_tunedops.primitives.pdl import follow_predecessor
 
 BLOCK = tl.constexpr(128)
 SCALES = tl.constexpr(8)

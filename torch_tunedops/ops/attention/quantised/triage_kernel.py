@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from torch_tunedops.ops.attention.quantised.quantise_kernel import REPORT
-from torch_tunedops.ops.launching import follow_predecessor
+from torch_tunedops.primitives.pdl import follow_predecessor
 
 _MATRICES, _REPORTS = tl.constexpr(64), tl.constexpr(16)
 

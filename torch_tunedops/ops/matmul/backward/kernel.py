@@ -5,9 +5,9 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from torch_tunedops.ops.activations import activate, slope
-from torch_tunedops.ops.launching import follow_predecessor
 from torch_tunedops.ops.vector.addressing import divide, load, place_of, split_index, store
+from torch_tunedops.primitives.activations import activate, slope
+from torch_tunedops.primitives.pdl import follow_predecessor
 
 
 @triton.jit
@@ -34,7 +34,7 @@ def tuned_linear_backward(
     width: tl.tensor,
     ACTIVATION: tl.constexpr,
     HALVES: tl.constexpr,
-    ROUGH: tl.constexpr,
+    FAST_MATH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     EARLY: tl.constexpr,
@@ -50,7 +50,7 @@ def tuned_linear_backward(
     upstream = load(grad, grad_strides, grad_step, place, columns, width)
     x = load(saved, saved_strides, saved_step, place, last + columns, last + width)
     value = load(saved, saved_strides, saved_step, place, columns, width) if HALVES == 2 else 1.0
-    activated = activate(x, ACTIVATION, ROUGH)
+    activated = activate(x, ACTIVATION, FAST_MATH)
     if product is not None:
         store(product, product_strides, product_step, place, columns, width, upstream * value * activated)
     if gate is not None:
@@ -60,5 +60,5 @@ def tuned_linear_backward(
     if ACTIVATION == "relu":  # As in PyTorch, an infinite gradient stops at an inactive unit too.
         upstream = tl.where(x <= 0, 0.0, upstream)
     elif ACTIVATION is not None:
-        upstream *= value * slope(x, ACTIVATION, ROUGH)
+        upstream *= value * slope(x, ACTIVATION, FAST_MATH)
     store(inner, inner_strides, inner_step, place, last + columns, last + width, upstream)

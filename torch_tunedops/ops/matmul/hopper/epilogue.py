@@ -8,11 +8,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from torch_tunedops.ops.activations import activate
 from torch_tunedops.ops.matmul.addressing import addresses
 from torch_tunedops.ops.matmul.epilogue import subtiles
 from torch_tunedops.ops.matmul.hopper.pipeline import ROWS, matrix, tma_load, tma_store
-from torch_tunedops.ops.warpgroups import accumulator_layout, pack, unpack
+from torch_tunedops.primitives.activations import activate
+from torch_tunedops.primitives.warpgroups import accumulator_layout, pack, unpack
 
 
 @gluon.jit

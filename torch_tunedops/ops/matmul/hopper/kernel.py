@@ -9,11 +9,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
-from torch_tunedops.ops import warpgroups
-from torch_tunedops.ops.launching import follow_predecessor
 from torch_tunedops.ops.matmul.hopper import epilogue, pipeline
 from torch_tunedops.ops.matmul.hopper.pipeline import ROWS
-from torch_tunedops.ops.warpgroups import accumulator_layout
+from torch_tunedops.primitives import warpgroups
+from torch_tunedops.primitives.pdl import follow_predecessor
+from torch_tunedops.primitives.warpgroups import accumulator_layout
 
 
 @gluon.jit

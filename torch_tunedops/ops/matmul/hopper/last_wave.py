@@ -5,9 +5,9 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from torch_tunedops.ops.launching import follow_predecessor
 from torch_tunedops.ops.matmul.epilogue import finish
 from torch_tunedops.ops.matmul.tiles import locate
+from torch_tunedops.primitives.pdl import follow_predecessor
 
 MOST_PARTS = tl.constexpr(4)
 STRIP = tl.constexpr(8)
@@ -31,7 +31,7 @@ def tuned_matmul_last_wave(
     work: tl.tuple,
     ACTIVATION: tl.constexpr,
     HALVES: tl.constexpr,
-    ROUGH: tl.constexpr,
+    FAST_MATH: tl.constexpr,
     FLOAT16: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -52,4 +52,4 @@ def tuned_matmul_last_wave(
         acc = acc + (total,)
     terms = (bias, bias_strides), (gate, gate_strides), (residual, residual_strides)
     at = matrix, row * ROWS + first_row, column * WIDTH
-    finish(acc, at, (batch, m, n), out, saved, *terms, ACTIVATION, ROUGH, FLOAT16)
+    finish(acc, at, (batch, m, n), out, saved, *terms, ACTIVATION, FAST_MATH, FLOAT16)

@@ -11,16 +11,16 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
-from torch_tunedops import _compat
-from torch_tunedops.ops import warpgroups
+from torch_tunedops._compat.triton import reinterpret_shared, tma_copies
 from torch_tunedops.ops.matmul.tiles import locate
+from torch_tunedops.primitives import warpgroups
 
 ROWS = gl.constexpr(64)
 DEPTH = gl.constexpr(64)
 STAGE_FREE = gl.constexpr(warpgroups.FIRST_BARRIER)  # one for each stage
 
-tma_load, tma_store = _compat.tma_copies()
-_reinterpret = _compat.reinterpret_shared()
+tma_load, tma_store = tma_copies()
+_reinterpret = reinterpret_shared()
 
 
 @gluon.jit

@@ -5,7 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from torch_tunedops._compat import dot
+from torch_tunedops._compat.triton import dot
 from torch_tunedops.ops.matmul.addressing import addresses, stride
 from torch_tunedops.ops.matmul.epilogue import finish, subtiles
 from torch_tunedops.ops.matmul.tiles import locate
@@ -131,7 +131,7 @@ def tuned_matmul_portable(
     work: tl.tuple,
     ACTIVATION: tl.constexpr,
     HALVES: tl.constexpr,
-    ROUGH: tl.constexpr,
+    FAST_MATH: tl.constexpr,
     FLOAT16: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -165,7 +165,7 @@ def tuned_matmul_portable(
             )
         if partial is None:
             terms = (bias, bias_strides), (gate, gate_strides), (residual, residual_strides)
-            finish(acc, at, sizes, out, saved, *terms, ACTIVATION, ROUGH, FLOAT16, SUBTILES, SAVED_SUBTILES)
+            finish(acc, at, sizes, out, saved, *terms, ACTIVATION, FAST_MATH, FLOAT16, SUBTILES, SAVED_SUBTILES)
         else:
             for half in tl.static_range(HALVES):
                 pointers, inside = _part(partial, part * HALVES + half, at, sizes, acc[half])
@@ -190,7 +190,7 @@ def tuned_matmul_add_parts(
     splits: tl.tensor,
     ACTIVATION: tl.constexpr,
     HALVES: tl.constexpr,
-    ROUGH: tl.constexpr,
+    FAST_MATH: tl.constexpr,
     FLOAT16: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -206,4 +206,4 @@ def tuned_matmul_add_parts(
             total += tl.load(pointers, inside, 0.0)
         acc = acc + (total,)
     terms = (bias, bias_strides), (gate, gate_strides), (residual, residual_strides)
-    finish(acc, at, sizes, out, saved, *terms, ACTIVATION, ROUGH, FLOAT16)
+    finish(acc, at, sizes, out, saved, *terms, ACTIVATION, FAST_MATH, FLOAT16)

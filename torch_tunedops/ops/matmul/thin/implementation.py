@@ -3,46 +3,63 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 from triton import cdiv
 
 from torch_tunedops.arch import Arch
-from torch_tunedops.ops import launching
-from torch_tunedops.ops.matmul import arguments, tiles
+from torch_tunedops.library.implementation import Implementation, Options
+from torch_tunedops.ops.matmul import arguments, programs, tiles
 from torch_tunedops.ops.matmul.problem import Problem
 from torch_tunedops.ops.matmul.thin.kernel import tuned_matmul_thin
+from torch_tunedops.primitives import pdl
+from torch_tunedops.runtime.program import Program
 from torch_tunedops.tuning.contract import bucket
-from torch_tunedops.tuning.launch import Launch
-
-NAME = "thin"
-OPTIONS: dict[str, tuple[Any, ...]] = {
-    "columns": (1, 2, 4, 8, 16),
-    "depth": (256, 512, 1024, 2048),
-    "num_warps": (1, 2, 4, 8),
-}
-COMPILER_OPTIONS: dict[str, tuple[int, ...]] = {}
 
 _MOST_ROWS = 4
 
 
-def covers(problem: Problem, arch: Arch) -> bool:
-    p = problem
-    return p.m <= _MOST_ROWS and p.a.column == 1 and p.b.transposed and p.slices * p.n < 2**31
+class Thin(Implementation[Problem]):
+    name = "thin"
+    space: ClassVar = {
+        "columns": (1, 2, 4, 8, 16),
+        "depth": (256, 512, 1024, 2048),
+        "num_warps": (1, 2, 4, 8),
+    }
+
+    def supports(self) -> bool:
+        p = self.problem
+        return p.m <= _MOST_ROWS and p.a.column == 1 and p.b.transposed and p.slices * p.n < 2**31
+
+    def fits(self, options: Options) -> bool:
+        sums = bucket(self.problem.m) * options["columns"] * _block(self.arch, options)
+        return bool(
+            max(sums, options["columns"] * options["depth"]) <= 128 * self.arch.wave_size * options["num_warps"]
+        )
+
+    def configs(self, exhaustive: bool) -> Sequence[Options]:
+        quick = _quick(self.problem, self.arch)
+        return [*quick, *_further(self.problem, self.arch)] if exhaustive else quick
+
+    def program(self, options: Options) -> Program:
+        p, column_tiles = self.problem, cdiv(self.problem.n, options["columns"])
+        shape = {"ROWS": bucket(p.m), "COLUMNS": options["columns"], "DEPTH": options["depth"]}
+        shape["BLOCK"] = _block(self.arch, options)
+        walk = tiles.walk(1, column_tiles, {"order": "rows", "group": 1})
+        values = arguments.epilogue(p, self.arch) | arguments.factors(p) | shape | {"walk": walk}
+        launch = pdl.with_pdl(
+            self.arch, tuned_matmul_thin, p.slices * column_tiles, values, {"num_warps": options["num_warps"]}
+        )
+        return programs.program(p, [launch])
 
 
-def fits(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> bool:
-    sums = bucket(problem.m) * options["columns"] * _block(arch, options)
-    return bool(max(sums, options["columns"] * options["depth"]) <= 128 * arch.wave_size * options["num_warps"])
-
-
-def _block(arch: Arch, options: Mapping[str, Any]) -> int:
+def _block(arch: Arch, options: Options) -> int:
     """A thread takes eight elements of a row with each load."""
     return int(min(options["depth"], 8 * arch.wave_size * options["num_warps"]))
 
 
-def short_list(problem: Problem, arch: Arch) -> list[dict[str, Any]]:
+def _quick(problem: Problem, arch: Arch) -> list[dict[str, Any]]:
     if arch.is_interpreter:
         return [dict(columns=16, depth=256, num_warps=4)]
     return _within_a_row(
@@ -50,27 +67,12 @@ def short_list(problem: Problem, arch: Arch) -> list[dict[str, Any]]:
     )
 
 
-def long_list(problem: Problem, arch: Arch) -> list[dict[str, Any]]:
+def _further(problem: Problem, arch: Arch) -> list[dict[str, Any]]:
     return _within_a_row(
-        problem, [(c, d, w) for c, d, w in itertools.product(*OPTIONS.values()) if 1 <= d // (256 * w) <= 4]
+        problem, [(c, d, w) for c, d, w in itertools.product(*Thin.space.values()) if 1 <= d // (256 * w) <= 4]
     )
 
 
 def _within_a_row(problem: Problem, shapes: list[tuple[int, int, int]]) -> list[dict[str, Any]]:
-    found = [dict(zip(OPTIONS, shape, strict=True)) for shape in shapes]
-    return [options for options in found if options["depth"] <= max(problem.k, OPTIONS["depth"][0])]
-
-
-def partial_sums(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> int:
-    return 0
-
-
-def launches(problem: Problem, arch: Arch, options: Mapping[str, Any]) -> list[Launch]:
-    p, column_tiles = problem, cdiv(problem.n, options["columns"])
-    shape = {"ROWS": bucket(p.m), "COLUMNS": options["columns"], "DEPTH": options["depth"]}
-    shape["BLOCK"] = _block(arch, options)
-    walk = tiles.walk(1, column_tiles, {"order": "rows", "group": 1})
-    values = arguments.epilogue(p, arch) | arguments.factors(p) | shape | {"walk": walk}
-    return [
-        launching.early(arch, tuned_matmul_thin, p.slices * column_tiles, values, {"num_warps": options["num_warps"]})
-    ]
+    found = [dict(zip(Thin.space, shape, strict=True)) for shape in shapes]
+    return [options for options in found if options["depth"] <= max(problem.k, Thin.space["depth"][0])]

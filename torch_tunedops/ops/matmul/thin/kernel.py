@@ -5,10 +5,10 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from torch_tunedops.ops.launching import follow_predecessor
 from torch_tunedops.ops.matmul.addressing import addresses
 from torch_tunedops.ops.matmul.epilogue import finish
 from torch_tunedops.ops.matmul.tiles import locate
+from torch_tunedops.primitives.pdl import follow_predecessor
 
 
 @triton.jit
@@ -32,7 +32,7 @@ def tuned_matmul_thin(
     walk: tl.tuple,
     ACTIVATION: tl.constexpr,
     HALVES: tl.constexpr,
-    ROUGH: tl.constexpr,
+    FAST_MATH: tl.constexpr,
     FLOAT16: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -60,4 +60,4 @@ def tuned_matmul_thin(
                 total += left.to(tl.float32) * blocks[i].to(tl.float32)
         acc = acc + (tl.sum(total, 2),)
     terms = (bias, bias_strides), (gate, gate_strides), (residual, residual_strides)
-    finish(acc, at, (batch, m, n), out, saved, *terms, ACTIVATION, ROUGH, FLOAT16)
+    finish(acc, at, (batch, m, n), out, saved, *terms, ACTIVATION, FAST_MATH, FLOAT16)

@@ -6,28 +6,30 @@ from typing import ClassVar
 
 from triton import cdiv
 
-from torch_tunedops.ops.launching import early
+from torch_tunedops.arch import Arch
+from torch_tunedops.library.implementation import Options
 from torch_tunedops.ops.vector.elementwise.kernel import tuned_elementwise
+from torch_tunedops.ops.vector.implementation import Problem, VectorImplementation
 from torch_tunedops.ops.vector.rows import VECTOR, Dim, as_rows, dims_of, divisor, length, merged
-from torch_tunedops.ops.vector.task import Call, Options, Program, VectorTask
-from torch_tunedops.tuning.calls import Layout
+from torch_tunedops.primitives.pdl import with_pdl
+from torch_tunedops.runtime.launch import Scalar
+from torch_tunedops.runtime.layout import Layout
+from torch_tunedops.runtime.program import Program
 from torch_tunedops.tuning.contract import Key, Unsupported, bucket
-from torch_tunedops.tuning.launch import Scalar
 
 _LINE = 64  # The elements in a cache line, below which a tile is not narrowed.
 
 
-class ElementwiseTask(VectorTask):
+class ElementwiseKernel(VectorImplementation):
     """The call's last argument picks the formula: it is a third tensor, an activation's name or `alpha`."""
 
-    IMPLEMENTATION = "elementwise"
-    OPTIONS: ClassVar = {"per_thread": (8, 16, 32), "num_warps": (2, 4, 8, 16)}
-    SOURCE = "vector/elementwise"
-    FIXED_DIM = None
+    name = "elementwise"
+    space: ClassVar = {"per_thread": (8, 16, 32), "num_warps": (2, 4, 8, 16)}
+    fixed_dim = None
 
-    def __init__(self, call: Call) -> None:
-        super().__init__(call)
-        (a, b, last), out = call.arguments, call.outputs[0]
+    def __init__(self, problem: Problem, arch: Arch) -> None:
+        super().__init__(problem, arch)
+        (a, b, last), out = problem.arguments, problem.outputs[0]
         if isinstance(last, complex):
             raise Unsupported("the kernels take no complex alpha")
         self._activation = last if isinstance(last, str) else None
@@ -36,19 +38,19 @@ class ElementwiseTask(VectorTask):
         *leading, columns = merged(dims_of(out.shape, list(layouts.values()))) or [Dim(1, (0,) * len(layouts))]
         self.rows = as_rows(leading, columns, layouts)
 
-    def traits(self) -> Key:
+    def key(self) -> Key:
         fused = self._activation is not None or self.rows.operands["c"] is not None
         activation = self._activation or "none"
         return {**self.rows.key(), "width": bucket(self.rows.width), "activation": activation, "fused": fused}
 
-    def short_list(self) -> list[tuple[int, int]]:
+    def favourites(self) -> list[tuple[int, int]]:
         return [(16, 4), (8, 4), (8, 8), (32, 4)]
 
     def program(self, options: Options) -> Program:
         rows, size = self.rows, self.threads(options) * options["per_thread"]
         columns = self._columns(size)
         row_tiles, column_tiles = cdiv(rows.count, size // columns), cdiv(rows.width, columns)
-        arguments = rows.arguments({"a": 0, "b": 1, "c": 2, "out": 3}) | {
+        arguments = rows.arguments() | {
             "middles": rows.middles,
             "row_tiles": divisor(row_tiles),
             "column_tiles": divisor(column_tiles),
@@ -56,13 +58,15 @@ class ElementwiseTask(VectorTask):
             "width": length(rows.width, "i64"),
             "alpha": Scalar(self._alpha, "fp32"),
             "ACTIVATION": self._activation,
-            "ROUGH": self.call.rough,
+            "FAST_MATH": self.fast_math,
             "ROWS": size // columns,
             "COLUMNS": columns,
         }
         programs = rows.slices * row_tiles * column_tiles
-        launch = early(self.arch, tuned_elementwise, programs, arguments, self.compiler_options(options["num_warps"]))
-        return Program([launch], self.call.outputs)
+        launch = with_pdl(
+            self.arch, tuned_elementwise, programs, arguments, self.compiler_options(options["num_warps"])
+        )
+        return Program(("a", "b", "c"), {"out": self.problem.outputs[0]}, [launch])
 
     def _columns(self, size: int) -> int:
         """Return the widest tile that pads a row by little. A transposed operand needs a tall one instead."""

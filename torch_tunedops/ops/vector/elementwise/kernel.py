@@ -5,9 +5,9 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from torch_tunedops.ops.activations import activate
-from torch_tunedops.ops.launching import follow_predecessor
 from torch_tunedops.ops.vector.addressing import divide, load, place_of, split_index, store
+from torch_tunedops.primitives.activations import activate
+from torch_tunedops.primitives.pdl import follow_predecessor
 
 
 @triton.jit
@@ -31,7 +31,7 @@ def tuned_elementwise(
     width: tl.tensor,
     alpha: tl.tensor,
     ACTIVATION: tl.constexpr,
-    ROUGH: tl.constexpr,
+    FAST_MATH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     EARLY: tl.constexpr,
@@ -46,7 +46,7 @@ def tuned_elementwise(
     first = load(a, a_strides, a_step, place, columns, width)
     second = load(b, b_strides, b_step, place, columns, width)
     if ACTIVATION is not None:
-        result = first * activate(second, ACTIVATION, ROUGH)
+        result = first * activate(second, ACTIVATION, FAST_MATH)
     elif c is not None:
         result = first + second * load(c, c_strides, c_step, place, columns, width)
     else:

@@ -11,9 +11,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from torch_tunedops._compat import narrow
-from torch_tunedops.ops.activations import slope
-from torch_tunedops.ops.launching import follow_predecessor
+from torch_tunedops._compat.triton import narrow
 from torch_tunedops.ops.vector.group_norm.tiles import (
     load_group_pair,
     load_parameter,
@@ -23,6 +21,8 @@ from torch_tunedops.ops.vector.group_norm.tiles import (
     store_piece,
     sum_positions,
 )
+from torch_tunedops.primitives.activations import slope
+from torch_tunedops.primitives.pdl import follow_predecessor
 
 _PARTS = tl.constexpr(32)
 
@@ -56,7 +56,7 @@ def tuned_group_norm_backward(
     POSITIONS: tl.constexpr,
     PIECES: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    ROUGH: tl.constexpr,
+    FAST_MATH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """Go over every `splits`-th step, and write either each channel's `sums` or, given the groups' `means`, `to_x`."""
@@ -82,7 +82,7 @@ def tuned_group_norm_backward(
         for i in tl.static_range(PIECES):
             normed, g = (xs[i] - mean) * factor, gs[i]
             if ACTIVATION is not None:
-                g *= slope(normed * gain + offset, ACTIVATION, ROUGH)
+                g *= slope(normed * gain + offset, ACTIVATION, FAST_MATH)
             if to_x is None:
                 products += g * normed
                 grads += g

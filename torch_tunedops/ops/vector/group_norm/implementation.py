@@ -9,10 +9,9 @@ from typing import Any, ClassVar
 import torch
 from triton import cdiv
 
-from torch_tunedops.ops import checks
-from torch_tunedops.ops.launching import early
-from torch_tunedops.ops.vector import shapes
-from torch_tunedops.ops.vector.gradients import chosen
+from torch_tunedops.arch import Arch
+from torch_tunedops.library import checks
+from torch_tunedops.library.implementation import Options
 from torch_tunedops.ops.vector.group_norm.backward_kernel import (
     tuned_group_norm_backward,
     tuned_group_norm_backward_totals,
@@ -22,6 +21,7 @@ from torch_tunedops.ops.vector.group_norm.kernel import (
     tuned_group_norm_moments,
     tuned_group_norm_statistics,
 )
+from torch_tunedops.ops.vector.implementation import Problem, VectorImplementation, chosen
 from torch_tunedops.ops.vector.rows import (
     MOST_ROWS,
     VECTOR,
@@ -33,10 +33,11 @@ from torch_tunedops.ops.vector.rows import (
     merged,
     operand_arguments,
 )
-from torch_tunedops.ops.vector.task import Call, Options, Program, VectorTask
-from torch_tunedops.tuning.calls import Layout
+from torch_tunedops.primitives.pdl import with_pdl
+from torch_tunedops.runtime.launch import Launch, Pointer, Scalar
+from torch_tunedops.runtime.layout import Layout, dense
+from torch_tunedops.runtime.program import Program
 from torch_tunedops.tuning.contract import Key, Unsupported, bucket
-from torch_tunedops.tuning.launch import Launch, Pointer, Scalar
 
 _PARAMETERS = ("x", "groups", "weight", "bias", "eps", "activation")
 _WIDEST_SLAB = 256
@@ -69,16 +70,15 @@ def is_channels_last(x: torch.Tensor | Layout) -> bool:
     return all(checks.known(strides[1] < step) for step in steps)
 
 
-class _GroupTask(VectorTask):
+class _GroupKernel(VectorImplementation):
     """A thread loads `pieces` times 16 bytes at once. `occupancy` is the warps to launch for each processor."""
 
-    SOURCE = "vector/group_norm"
-    FIXED_DIM = 1
+    fixed_dim = 1
 
-    def __init__(self, call: Call, first: int, **more: Layout) -> None:
+    def __init__(self, problem: Problem, arch: Arch, first: int, **more: Layout) -> None:
         """`first` is the position of the forward op's first argument, and `more` are other tensors of its shape."""
-        super().__init__(call)
-        self._first, self._given = first, dict(zip(_PARAMETERS, call.arguments[first:], strict=False))
+        super().__init__(problem, arch)
+        self._given = dict(zip(_PARAMETERS, problem.arguments[first:], strict=False))
         self._layouts = {**more, "x": self._given["x"]}
         self._sample, self._channel, *spatial = dims_of(self._given["x"].shape, list(self._layouts.values()))
         self._position, *others = merged(spatial) or [Dim(1, (0,) * len(self._layouts))]
@@ -89,7 +89,7 @@ class _GroupTask(VectorTask):
         self._group = self._channel.size // self._given["groups"]
         self._last = is_channels_last(self._given["x"]) or self._position.size == 1
 
-    def traits(self) -> Key:
+    def key(self) -> Key:
         slab = self._slab(narrow=True)[0]
         operands = [self._operand(name, slab) for name in self._layouts]
         parameters = [x.dtype for x in (self._given["weight"], self._given["bias"]) if x is not None]
@@ -155,14 +155,14 @@ class _GroupTask(VectorTask):
         row, step = (position, channel) if self._last else (channel, position)
         return Operand(x.dtype, (sample, slab * channel if slab < self._channel.size else 0, row), step, x.misalignment)
 
-    def _arguments(self, tiling: _Tiling, splits: int, **tensors: int) -> dict[str, Any]:
-        """Return what any of the kernels may ask for. `tensors` numbers those with the input's shape."""
+    def _arguments(self, tiling: _Tiling, splits: int, *tensors: str) -> dict[str, Any]:
+        """Return what any of the kernels may ask for. `tensors` names the others with the input's shape."""
         found: dict[str, Any] = {}
-        for name, tensor in {"x": self._first, **tensors}.items():
-            found |= operand_arguments(name, tensor, self._operand(name, tiling.slab), may_share=False)
+        for name in ("x", *tensors):
+            found |= operand_arguments(name, self._operand(name, tiling.slab), may_share=False)
         for name in ("weight", "bias"):
             x = self._given[name]
-            found[name] = x and Pointer(self._first + _PARAMETERS.index(name), x.dtype)
+            found[name] = x and Pointer(name, x.dtype)
             found[f"{name}_step"] = x and (1 if x.strides[0] == 1 else Scalar(x.strides[0], "i64"))
         return found | {
             "units": divisor(tiling.units),
@@ -178,42 +178,42 @@ class _GroupTask(VectorTask):
             "POSITIONS": tiling.positions,
             "PIECES": tiling.pieces,
             "ACTIVATION": self._given["activation"],
-            "ROUGH": self.call.rough,
+            "FAST_MATH": self.fast_math,
         }
 
-    def _scratch(self, buffers: list[Layout], size: int) -> Pointer:
+    def _scratch(self, buffers: dict[str, Layout], name: str, size: int) -> Pointer:
         """Add a buffer with `size` floats for each sample."""
-        buffers.append(shapes.dense((self._sample.size * size,), torch.float32))
-        return Pointer(len(self.call.arguments) + len(buffers) - 1, torch.float32, aligned=True)
+        buffers[name] = dense((self._sample.size * size,), torch.float32)
+        return Pointer(name, torch.float32, aligned=True)
 
     def _first_passes(
-        self, tiling: _Tiling, splits: int, arguments: dict[str, Any], buffers: list[Layout], how_many: int
+        self, tiling: _Tiling, splits: int, arguments: dict[str, Any], buffers: dict[str, Layout], how_many: int
     ) -> list[Launch]:
         """Return the launch for the partial moments and that which merges them, and note where their results are."""
         launches = []
         arguments |= {"partials": None, "statistics": None}
         if how_many > 0:
-            arguments["partials"] = self._scratch(buffers, 3 * self._channel.size * splits)
+            arguments["partials"] = self._scratch(buffers, "partials", 3 * self._channel.size * splits)
             launches.append(
-                early(
+                with_pdl(
                     self.arch, tuned_group_norm_moments, tiling.units * splits, dict(arguments), self._options(tiling)
                 )
             )
         if how_many > 1:
-            arguments["statistics"] = self._scratch(buffers, 2 * self._given["groups"])
+            arguments["statistics"] = self._scratch(buffers, "statistics", 2 * self._given["groups"])
             groups = self._sample.size * self._given["groups"]
-            launches.append(early(self.arch, tuned_group_norm_statistics, groups, dict(arguments), {"num_warps": 4}))
+            launches.append(with_pdl(self.arch, tuned_group_norm_statistics, groups, dict(arguments), {"num_warps": 4}))
         return launches
 
 
-class GroupNormTask(_GroupTask):
+class GroupNormKernel(_GroupKernel):
     """With one launch, each program reads its whole slab for the statistics. With two, it merges partial moments.
 
     With three, a kernel in between does that, and the last one's programs take `run` steps each.
     """
 
-    IMPLEMENTATION = "group_norm"
-    OPTIONS: ClassVar = {
+    name = "group_norm"
+    space: ClassVar = {
         "launches": (1, 2, 3),
         "pieces": (2, 4, 8),
         "num_warps": (4, 8, 16),
@@ -221,8 +221,8 @@ class GroupNormTask(_GroupTask):
         "run": (1, 2, 4),
     }
 
-    def __init__(self, call: Call) -> None:
-        super().__init__(call, first=0, out=call.outputs[0])
+    def __init__(self, problem: Problem, arch: Arch) -> None:
+        super().__init__(problem, arch, first=0, out=problem.outputs[0])
 
     def fits(self, options: Options) -> bool:
         if options["launches"] == 1:
@@ -231,7 +231,7 @@ class GroupNormTask(_GroupTask):
             return False
         return options["launches"] == 3 or not self._last
 
-    def short_list(self) -> list[tuple[int, int, int, int, int]]:
+    def favourites(self) -> list[tuple[int, int, int, int, int]]:
         whole = [(1, 4, 8, 16, 1), (1, 4, 16, 32, 1), (1, 2, 4, 16, 1)]
         split = [(2, 4, 8, 32, 1), (3, 4, 8, 32, 2), (3, 4, 4, 32, 1), (3, 8, 4, 16, 2), (3, 4, 4, 32, 4)]
         if self._group * self._position.size <= 2**16:
@@ -243,31 +243,31 @@ class GroupNormTask(_GroupTask):
 
     def program(self, options: Options) -> Program:
         tiling = self._tiling(options, narrow=options["launches"] == 1)
-        splits, buffers = self._splits(tiling), list(self.call.outputs)
-        arguments = self._arguments(tiling, splits, out=len(self.call.arguments))
+        splits, buffers = self._splits(tiling), {"out": self.problem.outputs[0]}
+        arguments = self._arguments(tiling, splits, "out")
         launches = self._first_passes(tiling, splits, arguments, buffers, options["launches"] - 1)
         run = options["run"] if options["launches"] == 3 else cdiv(tiling.steps, splits)
         programs = tiling.units * cdiv(tiling.steps, run)
-        last = early(self.arch, tuned_group_norm, programs, arguments | {"run": Scalar(run)}, self._options(tiling))
-        return Program([*launches, last], buffers)
+        last = with_pdl(self.arch, tuned_group_norm, programs, arguments | {"run": Scalar(run)}, self._options(tiling))
+        return Program(_PARAMETERS, buffers, [*launches, last])
 
 
-class GroupNormBackwardTask(_GroupTask):
-    IMPLEMENTATION = "group_norm_backward"
-    OPTIONS: ClassVar = {"pieces": (1, 2, 4), "num_warps": (4, 8), "occupancy": (16, 24, 32)}
+class GroupNormBackwardKernel(_GroupKernel):
+    name = "group_norm_backward"
+    space: ClassVar = {"pieces": (1, 2, 4), "num_warps": (4, 8), "occupancy": (16, 24, 32)}
 
-    def __init__(self, call: Call) -> None:
-        grad, x = call.arguments[:2]
-        super().__init__(call, first=1, to_x=output_layout(x), grad=grad)
-        self._wanted = chosen(call.arguments[-1], _PARAMETERS)
+    def __init__(self, problem: Problem, arch: Arch) -> None:
+        grad, x = problem.arguments[:2]
+        super().__init__(problem, arch, first=1, to_x=output_layout(x), grad=grad)
+        self._wanted = chosen(problem.arguments[-1], _PARAMETERS)
 
-    def traits(self) -> Key:
-        return {**super().traits(), "wanted": "+".join(self._wanted)}
+    def key(self) -> Key:
+        return {**super().key(), "wanted": "+".join(self._wanted)}
 
-    def short_list(self) -> list[tuple[int, ...]]:
+    def favourites(self) -> list[tuple[int, ...]]:
         return [(2, 4, 24), (4, 4, 16), (2, 8, 32), (4, 8, 16)]
 
-    def prepare_check(self, *args: Any) -> None:
+    def disambiguate(self, *args: Any) -> None:
         """Next to ReLU's kink, the last bit decides between a slope of 0 and one of 1."""
         grad, x, groups, weight, bias, eps, activation, _ = args
         if activation == "relu":
@@ -278,20 +278,20 @@ class GroupNormBackwardTask(_GroupTask):
 
     def program(self, options: Options) -> Program:
         tiling, groups = self._tiling(options), self._given["groups"]
-        splits, buffers = self._splits(tiling), list(self.call.outputs)
-        results = {name: len(self.call.arguments) + index for index, name in enumerate(self._wanted)}
-        arguments = self._arguments(tiling, splits, grad=0, to_x=results.get("x", 0))
+        splits, results = self._splits(tiling), self._wanted
+        buffers = {f"to_{name}": layout for name, layout in zip(results, self.problem.outputs, strict=True)}
+        arguments = self._arguments(tiling, splits, "grad", "to_x")
         launches = self._first_passes(tiling, splits, arguments, buffers, 2)
-        arguments["sums"] = self._scratch(buffers, 2 * splits * self._channel.size)
-        arguments["means"] = self._scratch(buffers, 2 * groups)
+        arguments["sums"] = self._scratch(buffers, "sums", 2 * splits * self._channel.size)
+        arguments["means"] = self._scratch(buffers, "means", 2 * groups)
         totals = {"samples": Scalar(self._sample.size), "CHANNELS": min(bucket(self._group), 32)}
         for name in ("weight", "bias"):
-            totals[f"to_{name}"] = Pointer(results[name], self._given[name].dtype) if name in results else None
+            totals[f"to_{name}"] = Pointer(f"to_{name}", self._given[name].dtype) if name in results else None
 
         programs, compiler = tiling.units * splits, self._options(tiling)
-        launches.append(early(self.arch, tuned_group_norm_backward, programs, arguments | {"to_x": None}, compiler))
+        launches.append(with_pdl(self.arch, tuned_group_norm_backward, programs, arguments | {"to_x": None}, compiler))
         launches.append(
-            early(
+            with_pdl(
                 self.arch,
                 tuned_group_norm_backward_totals,
                 (self._sample.size + 1) * groups,
@@ -300,10 +300,10 @@ class GroupNormBackwardTask(_GroupTask):
             )
         )
         if "x" in results:
-            launches.append(early(self.arch, tuned_group_norm_backward, programs, arguments, compiler))
-        return Program(launches, buffers, lambda found: found[: len(results)])
+            launches.append(with_pdl(self.arch, tuned_group_norm_backward, programs, arguments, compiler))
+        return Program(("grad", *_PARAMETERS), buffers, launches, lambda found: found[: len(results)])
 
 
 def output_layout(x: torch.Tensor | Layout) -> Layout:
     rank = len(x.shape)
-    return shapes.dense(x.shape, x.dtype, [0, *range(2, rank), 1] if is_channels_last(x) else None)
+    return dense(x.shape, x.dtype, [0, *range(2, rank), 1] if is_channels_last(x) else None)

@@ -11,8 +11,6 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from torch_tunedops.ops.activations import activate
-from torch_tunedops.ops.launching import follow_predecessor
 from torch_tunedops.ops.vector.group_norm.tiles import (
     load_group_pair,
     load_parameter,
@@ -23,6 +21,8 @@ from torch_tunedops.ops.vector.group_norm.tiles import (
     store_piece,
     sum_positions,
 )
+from torch_tunedops.primitives.activations import activate
+from torch_tunedops.primitives.pdl import follow_predecessor
 
 _MERGED_AT_ONCE = tl.constexpr(512)
 
@@ -93,7 +93,7 @@ def tuned_group_norm(
     POSITIONS: tl.constexpr,
     PIECES: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    ROUGH: tl.constexpr,
+    FAST_MATH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """Normalise `run` steps with the given `statistics`, or else from `partials`, or else from the whole slab.
@@ -123,7 +123,7 @@ def tuned_group_norm(
         for i in tl.static_range(PIECES):
             pieces = pieces + (load_piece(x, x_strides, x_step, unit, positions + i * POSITIONS, count, LAST),)
         for i in tl.static_range(PIECES):
-            y = activate((pieces[i] - mean) * gain + offset, ACTIVATION, ROUGH)
+            y = activate((pieces[i] - mean) * gain + offset, ACTIVATION, FAST_MATH)
             store_piece(out, out_strides, out_step, unit, positions + i * POSITIONS, count, y, LAST)
 
 

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from triton import cdiv
 
-from torch_tunedops.ops.launching import early
-from torch_tunedops.ops.vector import shapes
-from torch_tunedops.ops.vector.gradients import chosen
+from torch_tunedops.arch import Arch
+from torch_tunedops.library.implementation import Options
+from torch_tunedops.ops.vector.implementation import MOST_THREADS, Problem, VectorImplementation, chosen
 from torch_tunedops.ops.vector.norm.kernel import tuned_norm, tuned_norm_backward
 from torch_tunedops.ops.vector.rows import (
     VECTOR,
@@ -23,10 +23,11 @@ from torch_tunedops.ops.vector.rows import (
     merged,
     operand_arguments,
 )
-from torch_tunedops.ops.vector.task import MOST_THREADS, Call, Options, Program, VectorTask
-from torch_tunedops.tuning.calls import Layout
+from torch_tunedops.primitives.pdl import with_pdl
+from torch_tunedops.runtime.launch import Scalar
+from torch_tunedops.runtime.layout import Layout, dense
+from torch_tunedops.runtime.program import Program
 from torch_tunedops.tuning.contract import Key, Unsupported, bucket
-from torch_tunedops.tuning.launch import Scalar
 
 WIDEST_HELD = 16384
 """Wider rows do not fit in one program's registers. The backward holds four times as much for each element."""
@@ -44,25 +45,23 @@ class Tiling(NamedTuple):
     warps: int
 
 
-class _RowNormTask(VectorTask):
+class _RowNormKernel(VectorImplementation):
     """`per_thread` bounds the elements that a thread holds, and so sets how many threads share a row.
 
     A program has `num_warps` warps, or more if one row takes more.
     """
 
-    SOURCE = "vector/norm"
     rows: Rows
 
-    def __init__(self, call: Call, first: int) -> None:
+    def __init__(self, problem: Problem, arch: Arch, first: int) -> None:
         """`first` is the position of the forward op's first argument."""
-        super().__init__(call)
-        self._names = _PARAMETERS[call.operation.name.removesuffix("_backward")]
+        super().__init__(problem, arch)
+        self._names = _PARAMETERS[problem.op.removesuffix("_backward")]
         self._given: dict[str, Any] = dict.fromkeys(_TENSORS) | dict(
-            zip(self._names, call.arguments[first:], strict=False)
+            zip(self._names, problem.arguments[first:], strict=False)
         )
-        self._positions = dict.fromkeys(_TENSORS, 0) | {name: first + i for i, name in enumerate(self._names)}
 
-    def traits(self) -> Key:
+    def key(self) -> Key:
         modulated = self._given["scale"] is not None or self._given["shift"] is not None
         mixed = len({self._given[name].dtype for name in _TENSORS if self._given[name]}) > 1
         return {**self.rows.key(), "width": self.rows.width, "fused": modulated or mixed}
@@ -95,18 +94,18 @@ class _RowNormTask(VectorTask):
         }
 
 
-class NormTask(_RowNormTask):
-    IMPLEMENTATION = "norm"
-    OPTIONS: ClassVar = {"per_thread": (8, 16, 32, 64), "num_warps": (1, 2, 4, 8, 16)}
+class NormKernel(_RowNormKernel):
+    name = "norm"
+    space: ClassVar = {"per_thread": (8, 16, 32, 64), "num_warps": (1, 2, 4, 8, 16)}
 
-    def __init__(self, call: Call) -> None:
-        super().__init__(call, first=0)
-        self.rows = self._reduce({"out": call.outputs[0]} | {name: self._given[name] for name in _TENSORS})
+    def __init__(self, problem: Problem, arch: Arch) -> None:
+        super().__init__(problem, arch, first=0)
+        self.rows = self._reduce({"out": problem.outputs[0]} | {name: self._given[name] for name in _TENSORS})
         if self.rows.width >= 2**30:
             raise Unsupported("a row has 2**30 elements or more")
         self._looped = self.rows.width > WIDEST_HELD
 
-    def short_list(self) -> list[tuple[int, int]]:
+    def favourites(self) -> list[tuple[int, int]]:
         return [(16, 16), (32, 8), (16, 8), (8, 16)] if self._looped else [(32, 4), (16, 4), (64, 4), (32, 1), (16, 8)]
 
     def effect(self, options: Options) -> object:
@@ -115,13 +114,10 @@ class NormTask(_RowNormTask):
     def program(self, options: Options) -> Program:
         rows, tiling = self.rows, self._tiling(options)
         tiles = cdiv(rows.count, tiling.rows)
-        tensors = {name: self._positions[name] for name in _TENSORS} | {"out": len(self.call.arguments)}
-        arguments = rows.arguments(tensors) | self._shared_arguments(tiling)
+        arguments = rows.arguments() | self._shared_arguments(tiling)
         arguments |= {"tiles": divisor(tiles), "LOOPED": self._looped}
-        return Program(
-            [early(self.arch, tuned_norm, rows.slices * tiles, arguments, {"num_warps": tiling.warps})],
-            self.call.outputs,
-        )
+        launch = with_pdl(self.arch, tuned_norm, rows.slices * tiles, arguments, {"num_warps": tiling.warps})
+        return Program(self._names, {"out": self.problem.outputs[0]}, [launch])
 
     def _tiling(self, options: Options) -> Tiling:
         if self._looped:
@@ -129,26 +125,26 @@ class NormTask(_RowNormTask):
         return super()._tiling(options)
 
 
-class NormBackwardTask(_RowNormTask):
+class NormBackwardKernel(_RowNormKernel):
     """`occupancy` is the warps to launch for each processor. Fewer leave fewer partial sums to add up."""
 
-    IMPLEMENTATION = "norm_backward"
-    OPTIONS: ClassVar = {"per_thread": (8, 16, 32), "num_warps": (2, 4, 8), "occupancy": (8, 16, 32)}
+    name = "norm_backward"
+    space: ClassVar = {"per_thread": (8, 16, 32), "num_warps": (2, 4, 8), "occupancy": (8, 16, 32)}
 
-    def __init__(self, call: Call) -> None:
-        super().__init__(call, first=1)
-        self._wanted = dict(zip(chosen(call.arguments[-1], self._names), call.outputs, strict=True))
+    def __init__(self, problem: Problem, arch: Arch) -> None:
+        super().__init__(problem, arch, first=1)
+        self._wanted = dict(zip(chosen(problem.arguments[-1], self._names), problem.outputs, strict=True))
         x = self._given["x"]
-        layouts = {"to_x": shapes.dense(x.shape, x.dtype), "grad": call.arguments[0]}
+        layouts = {"to_x": dense(x.shape, x.dtype), "grad": problem.arguments[0]}
         layouts |= {name: self._given[name] for name in _TENSORS[:-1]}
         self.rows = self._reduce(layouts | {f"to_{name}": self._wanted.get(name) for name in _TENSORS[1:]})
         if self.rows.width > WIDEST_BACKWARD:
             raise Unsupported(f"the backward kernel takes rows of up to {WIDEST_BACKWARD} elements")
 
-    def traits(self) -> Key:
-        return {**super().traits(), "wanted": "+".join(self._wanted)}
+    def key(self) -> Key:
+        return {**super().key(), "wanted": "+".join(self._wanted)}
 
-    def short_list(self) -> list[tuple[int, int, int]]:
+    def favourites(self) -> list[tuple[int, int, int]]:
         return [(16, 4, 16), (16, 8, 16), (8, 8, 32), (32, 4, 8), (16, 4, 32), (8, 4, 32)]
 
     def effect(self, options: Options) -> object:
@@ -156,28 +152,30 @@ class NormBackwardTask(_RowNormTask):
 
     def program(self, options: Options) -> Program:
         rows, tiling, splits = self.rows, self._tiling(options), self._splits(options)
-        arguments = rows.arguments({name: self._positions[name] for name in _TENSORS[:-1]}) | self._shared_arguments(
-            tiling
-        )
+        arguments = rows.arguments(*_TENSORS[:-1]) | self._shared_arguments(tiling)
         # Rows that do not exist have to add zeros to the sums, even where all rows share one gradient.
-        arguments |= operand_arguments("grad", 0, rows.operands["grad"], may_share=False)
+        arguments |= operand_arguments("grad", rows.operands["grad"], may_share=False)
         arguments["splits"] = divisor(splits)
-        buffers: list[Layout] = []
+        buffers: dict[str, Layout] = {}
         totals = []
         for name in _TENSORS:
             operand = rows.operands[f"to_{name}"] if name in self._wanted else None
             arguments[f"SUM_{name.upper()}"] = summed = operand is not None and operand.shared
-            tensor = len(self.call.arguments) + len(buffers)
             if operand is not None:
                 buffer, operand, total = self._destination(
                     self._wanted[name], operand, splits if summed else rows.count
                 )
-                buffers.append(buffer)
+                buffers[f"to_{name}"] = buffer
                 totals.append(total)
-            arguments |= operand_arguments(f"to_{name}", tensor, operand)
+            arguments |= operand_arguments(f"to_{name}", operand)
 
-        launch = early(self.arch, tuned_norm_backward, rows.slices * splits, arguments, {"num_warps": tiling.warps})
-        return Program([launch], buffers, lambda found: [total(x) for total, x in zip(totals, found, strict=True)])
+        launch = with_pdl(self.arch, tuned_norm_backward, rows.slices * splits, arguments, {"num_warps": tiling.warps})
+        return Program(
+            ("grad", *self._names),
+            buffers,
+            [launch],
+            lambda found: [total(x) for total, x in zip(totals, found, strict=True)],
+        )
 
     def _destination(self, result: Layout, operand: Operand, count: int) -> tuple[Layout, Operand, Callable[..., Any]]:
         """Return the buffer for `count` rows of a gradient in each slice, and the function that adds those up."""
@@ -186,7 +184,7 @@ class NormBackwardTask(_RowNormTask):
         dims = [dim for dim in range(4) if strides[dim] == 0]
         if all(sizes[dim] == 1 for dim in dims) and operand.step == 1:
             return result, operand, lambda x: x
-        partial = shapes.dense(sizes, torch.float32)
+        partial = dense(sizes, torch.float32)
         kept = [1 if dim in dims else size for dim, size in enumerate(sizes)]
 
         def total(x: torch.Tensor) -> torch.Tensor:

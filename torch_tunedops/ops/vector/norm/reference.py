@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from torch_tunedops.ops.ranges import widened
-from torch_tunedops.ops.vector.gradients import chosen
+from torch_tunedops._compat import pytorch
+from torch_tunedops.library.ranges import widened
+from torch_tunedops.ops.vector.implementation import chosen
 
 Tensor = torch.Tensor
 
@@ -42,8 +43,8 @@ def layer_norm(
 def rms_norm_backward(grad: Tensor, input: Tensor, weight: Tensor | None, eps: float, wanted: int) -> list[Tensor]:
     grad, x, w = alike(grad, input, weight)
     if x.is_cuda:
-        _, scale = torch.ops.aten._fused_rms_norm(x, x.shape[-1:], w, eps)
-        found = torch.ops.aten._fused_rms_norm_backward(grad, x, x.shape[-1:], scale, w, _flags(wanted, 2))
+        _, scale = pytorch.rms_norm(x, x.shape[-1:], w, eps)
+        found = pytorch.rms_norm_backward(grad, x, x.shape[-1:], scale, w, _flags(wanted, 2))
     else:
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         scale = (x.square().mean(-1, keepdim=True) + eps).rsqrt()

@@ -10,8 +10,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from torch_tunedops.ops.launching import follow_predecessor
 from torch_tunedops.ops.vector.addressing import load, place_of, split_index, store
+from torch_tunedops.primitives.pdl import follow_predecessor
 
 
 @triton.jit

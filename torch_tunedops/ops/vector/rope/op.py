@@ -1,42 +1,99 @@
-"""Define `rope`."""
+"""`torch.ops.tuned.rope`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from torch_tunedops.ops import checks
-from torch_tunedops.ops.ranges import widened
-from torch_tunedops.ops.vector import autocast, shapes
-from torch_tunedops.ops.vector.gradients import Gradients, by_kernel, training
-from torch_tunedops.ops.vector.norm import reference as norms
-from torch_tunedops.ops.vector.norm.op import RMS_NORM, RMS_NORM_BACKWARD
-from torch_tunedops.ops.vector.operation import Operation
-from torch_tunedops.ops.vector.rope.task import RopeTask
-from torch_tunedops.tuning.calls import Layout
+from torch_tunedops.library import autocast, checks, registry
+from torch_tunedops.library.gradients import Gradients
+from torch_tunedops.library.ranges import widened
+from torch_tunedops.ops.vector import shapes
+from torch_tunedops.ops.vector.norm.op import RMS_NORM, RMS_NORM_BACKWARD, RowOp
+from torch_tunedops.ops.vector.rope.implementation import RopeKernel
+from torch_tunedops.ops.vector.tunable import Entry
+from torch_tunedops.runtime.layout import Layout, dense
+from torch_tunedops.tuning.tabulate import meta
 
 Tensor = torch.Tensor
 
 
-def _outputs(
-    input: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, norm_weight: Tensor | None, eps: float
-) -> list[Layout]:
-    checks.check_floating(input=input, cos=cos, sin=sin, norm_weight=norm_weight)
-    checks.check_devices(input=input, cos=cos, sin=sin, norm_weight=norm_weight)
-    checks.check_rank(input, 1)
-    *leading, width = input.shape
-    if checks.known(width % 2 != 0):
-        raise RuntimeError(f"the last dim of input must be even, but its shape is {tuple(input.shape)}")
-    checks.check_vectors(width, norm_weight=norm_weight)
-    if cos.dim() == 0 or (checks.known(cos.shape[-1] != width) and checks.known(2 * cos.shape[-1] != width)):
-        raise RuntimeError(f"the last dim of cos must be {width} or half that, but its shape is {tuple(cos.shape)}")
-    if sin.dim() == 0 or checks.known(sin.shape[-1] != cos.shape[-1]):
-        raise RuntimeError(f"the last dim of sin must be that of cos, but its shape is {tuple(sin.shape)}")
-    checks.check_expands((*leading, cos.shape[-1]), cos=cos, sin=sin)
-    order = [dim for dim in shapes.memory_order(input.dim(), [input]) if dim != len(leading)]
-    return [shapes.dense(input.shape, input.dtype, [*order, len(leading)])]
+class Rope(RowOp):
+    schema = (
+        "rope(Tensor input, Tensor cos, Tensor sin, *, bool interleaved=True, Tensor? norm_weight=None,"
+        " float eps=1e-06) -> Tensor"
+    )
+    implementations = (RopeKernel,)
+
+    def outputs(
+        self, input: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, norm_weight: Tensor | None, eps: float
+    ) -> list[Layout]:
+        checks.check_floating(input=input, cos=cos, sin=sin, norm_weight=norm_weight)
+        checks.check_devices(input=input, cos=cos, sin=sin, norm_weight=norm_weight)
+        checks.check_rank(input, 1)
+        *leading, width = input.shape
+        if checks.known(width % 2 != 0):
+            raise RuntimeError(f"the last dim of input must be even, but its shape is {tuple(input.shape)}")
+        checks.check_vectors(width, norm_weight=norm_weight)
+        if cos.dim() == 0 or (checks.known(cos.shape[-1] != width) and checks.known(2 * cos.shape[-1] != width)):
+            raise RuntimeError(f"the last dim of cos must be {width} or half that, but its shape is {tuple(cos.shape)}")
+        if sin.dim() == 0 or checks.known(sin.shape[-1] != cos.shape[-1]):
+            raise RuntimeError(f"the last dim of sin must be that of cos, but its shape is {tuple(sin.shape)}")
+        checks.check_expands((*leading, cos.shape[-1]), cos=cos, sin=sin)
+        order = [dim for dim in shapes.memory_order(input.dim(), [input]) if dim != len(leading)]
+        return [dense(input.shape, input.dtype, [*order, len(leading)])]
+
+    def reference(
+        self, input: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, norm_weight: Tensor | None, eps: float
+    ) -> Tensor:
+        x = widened(input) if norm_weight is None else RMS_NORM.reference(widened(input), norm_weight, eps)
+        first, second = _split(x, interleaved)
+        if _is_half(cos, input):
+            return _join(first * cos - second * sin, second * cos + first * sin, interleaved).to(input.dtype)
+        return (x * cos + _join(-second, first, interleaved) * sin).to(input.dtype)
+
+    def backward(self, grad: Tensor, args: Sequence[Any], needed: Sequence[bool]) -> Gradients:
+        input, cos, sin, interleaved, weight, eps = args
+        to_input = to_weight = to_cos = to_sin = None
+        if needed[0] or needed[4]:
+            # Each pair's matrix, transposed.
+            swapped = sin if _is_half(sin, input) else _join(*_split(sin, interleaved)[::-1], interleaved)
+            to_input = self.opaque(grad if weight is None else widened(grad), cos, -swapped, interleaved, None, eps)
+            if weight is not None:
+                wanted = (needed[0], needed[4], False)
+                to_input, to_weight, _ = RMS_NORM_BACKWARD.gradients(to_input, (input, weight, eps), wanted)
+        if needed[1] or needed[2]:
+            x = input if weight is None else RMS_NORM.opaque(widened(input), weight, eps)
+            wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
+            first, second = _split(x, interleaved)
+            to_cos, to_sin = wide * x, wide * _join(-second, first, interleaved)
+            if _is_half(cos, input):
+                to_cos, to_sin = (torch.add(*_split(table, interleaved)) for table in (to_cos, to_sin))
+        return to_input, to_cos, to_sin, None, to_weight, None
+
+    def unread(self, args: Sequence[Any], needed: Sequence[bool]) -> list[int]:
+        """A rotation's own gradient needs only the tables, and theirs only the input."""
+        if args[4] is not None:
+            return []
+        return [0] * (not (needed[1] or needed[2])) + [1, 2] * (not needed[0])
+
+    def autocast(self, dtype: torch.dtype, input: Tensor, *rest: Any) -> tuple[Any, ...]:
+        """Models cast the rotation back to the dtype of what they rotate."""
+        return input if rest[3] is None else autocast.as_input_of("rms_norm", input), *rest
+
+    def decomposition(self, arguments: checks.Arguments, batched: frozenset[str]) -> Callable[..., Tensor] | None:
+        if "norm_weight" not in batched:
+            return None
+        return lambda x, cos, sin, pairs, *norm: self.public(RMS_NORM.public(x, *norm), cos, sin, interleaved=pairs)
+
+    def table_entries(self) -> list[Entry]:
+        def call(tokens: int, heads: int, norm_weight: Tensor | None) -> tuple[Any, ...]:
+            table = meta(tokens, 1, 128, dtype=torch.float32)
+            return meta(1, tokens, heads, 128), table, table, True, norm_weight, 1e-6
+
+        return [({}, [call(18432, 24, meta(128)), call(8192, 12, None)])]
 
 
 def _split(x: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
@@ -53,65 +110,4 @@ def _is_half(table: Tensor, input: Tensor) -> bool:
     return checks.known(table.shape[-1] != input.shape[-1])
 
 
-def _reference(
-    input: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, norm_weight: Tensor | None, eps: float
-) -> Tensor:
-    x = widened(input) if norm_weight is None else norms.rms_norm(widened(input), norm_weight, eps)
-    first, second = _split(x, interleaved)
-    if _is_half(cos, input):
-        return _join(first * cos - second * sin, second * cos + first * sin, interleaved).to(input.dtype)
-    return (x * cos + _join(-second, first, interleaved) * sin).to(input.dtype)
-
-
-def _backward(grad: Tensor, args: Sequence[Any], needed: Sequence[bool]) -> Gradients:
-    input, cos, sin, interleaved, weight, eps = args
-    to_input = to_weight = to_cos = to_sin = None
-    if needed[0] or needed[4]:
-        # Each pair's matrix, transposed.
-        swapped = sin if _is_half(sin, input) else _join(*_split(sin, interleaved)[::-1], interleaved)
-        to_input = ROPE.opaque(grad if weight is None else widened(grad), cos, -swapped, interleaved, None, eps)
-        if weight is not None:
-            wanted = (needed[0], needed[4], False)
-            to_input, to_weight, _ = by_kernel(RMS_NORM_BACKWARD)(to_input, (input, weight, eps), wanted)
-    if needed[1] or needed[2]:
-        x = input if weight is None else RMS_NORM.opaque(widened(input), weight, eps)
-        wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
-        first, second = _split(x, interleaved)
-        to_cos, to_sin = wide * x, wide * _join(-second, first, interleaved)
-        if _is_half(cos, input):
-            to_cos, to_sin = (torch.add(*_split(table, interleaved)) for table in (to_cos, to_sin))
-    return to_input, to_cos, to_sin, None, to_weight, None
-
-
-def _unneeded(args: Sequence[Any], needed: Sequence[bool]) -> list[int]:
-    """A rotation's own gradient needs only the tables, and theirs only the input."""
-    if args[4] is not None:
-        return []
-    return [0] * (not (needed[1] or needed[2])) + [1, 2] * (not needed[0])
-
-
-def _arguments(
-    input: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    *,
-    interleaved: bool = True,
-    norm_weight: Tensor | None = None,
-    eps: float = 1e-6,
-) -> tuple[Any, ...]:
-    return input, cos, sin, interleaved, norm_weight, eps
-
-
-def _autocast(dtype: torch.dtype, input: Tensor, *rest: Any) -> tuple[Any, ...]:
-    """Models cast the rotation back to the dtype of what they rotate."""
-    return input if rest[3] is None else autocast.as_input_of("rms_norm", input), *rest
-
-
-ROPE = Operation("rope", _outputs, _reference, RopeTask)
-ROPE.define(
-    "rope(Tensor input, Tensor cos, Tensor sin, *, bool interleaved=True, Tensor? norm_weight=None, float eps=1e-06)"
-    " -> Tensor",
-    _arguments,
-    training(ROPE, _backward, _unneeded),
-    _autocast,
-)
+ROPE = registry.register(Rope())

@@ -9,38 +9,39 @@ from typing import Any
 import torch
 from triton import cdiv
 
-from torch_tunedops.arch import Arch
-from torch_tunedops.ops import vendor_options
-from torch_tunedops.ops.matmul.portable.plan import fits, has_descriptors
+from torch_tunedops.library import vendor_options
+from torch_tunedops.library.implementation import Implementation
 from torch_tunedops.ops.matmul.problem import Problem
 
 Options = dict[str, Any]
 _PLAIN = dict(order="rows", group=8, descriptors=False, persistent=False, splits=1, subtiles=1, saved_subtiles=1)
 
 
-def short_list(problem: Problem, arch: Arch) -> list[Options]:
+def quick(kernel: Implementation[Problem]) -> list[Options]:
     """The last needs the least of a GPU."""
+    problem, arch = kernel.problem, kernel.arch
     found: list[Options] = []
-    for tiling in _tilings(problem, arch)[:3]:
-        if has_descriptors(problem, arch) and tiling["rows"] >= 128 and problem.dtype != torch.float32:
+    for tiling in _tilings(kernel)[:3]:
+        if problem.takes_descriptors(arch) and tiling["rows"] >= 128 and problem.dtype != torch.float32:
             found.append(_streamlined(problem, tiling))
         else:
-            found += [tiling, *_splits(problem, arch, tiling)[-1:]]
+            found += [tiling, *_splits(kernel, tiling)[-1:]]
     return [*found, _tiling(16 if problem.m <= 16 else 32, 32, 32, 4, 1 if arch.vendor == "amd" else 2)]
 
 
-def long_list(problem: Problem, arch: Arch) -> list[Options]:
+def further(kernel: Implementation[Problem]) -> list[Options]:
     """Vary one thing at a time around each tiling, since the whole product would take hours to compile."""
-    return [options for tiling in _tilings(problem, arch) for options in _variations(problem, arch, tiling)]
+    return [options for tiling in _tilings(kernel) for options in _variations(kernel, tiling)]
 
 
-def _variations(problem: Problem, arch: Arch, tiling: Options) -> Iterator[Options]:
+def _variations(kernel: Implementation[Problem], tiling: Options) -> Iterator[Options]:
+    problem, arch = kernel.problem, kernel.arch
     yield from (tiling | extra for extra in vendor_options.combinations(arch))
-    yield from _splits(problem, arch, tiling)
+    yield from _splits(kernel, tiling)
     centre = tiling
     if tiling["rows"] >= 128:
         yield tiling | {"persistent": True}
-    if has_descriptors(problem, arch):
+    if problem.takes_descriptors(arch):
         yield tiling | {"descriptors": True}
         if tiling["rows"] >= 128:
             centre = _streamlined(problem, tiling)
@@ -60,17 +61,17 @@ def _streamlined(problem: Problem, tiling: Options) -> Options:
     }
 
 
-def _splits(problem: Problem, arch: Arch, tiling: Options) -> list[Options]:
+def _splits(kernel: Implementation[Problem], tiling: Options) -> list[Options]:
     """Split K only to give idle processors work, and leave each part several steps."""
-    p = problem
+    p, arch = kernel.problem, kernel.arch
     tiles = p.slices * cdiv(p.m, tiling["rows"]) * cdiv(p.halves * p.n, tiling["columns"])
     counts = [n for n in (2, 4, 8, 16, 32) if n * tiles <= 2 * arch.processors and 4 * n * tiling["depth"] <= p.k]
-    return [options for n in counts if fits(p, arch, options := tiling | {"splits": n})]
+    return [options for n in counts if kernel.fits(options := tiling | {"splits": n})]
 
 
-def _tilings(problem: Problem, arch: Arch) -> list[Options]:
+def _tilings(kernel: Implementation[Problem]) -> list[Options]:
     """Tilings that suit the number of rows and that fit, the most promising first."""
-    p = problem
+    p, arch = kernel.problem, kernel.arch
     if arch.is_interpreter:
         shapes = [(128, 128, 64, 4, 2), (64, 64, 64, 4, 2)]
     elif p.dtype == torch.float32:
@@ -87,7 +88,7 @@ def _tilings(problem: Problem, arch: Arch) -> list[Options]:
         shapes = [(128, 256, 64, 8, 3), (128, 128, 64, 4, 4), (64, 128, 64, 4, 4), (128, 128, 32, 4, 4)]
     # Further stages cost registers on AMD.
     tilings = [_tiling(*shape[:4], min(shape[4], 2) if arch.vendor == "amd" else shape[4]) for shape in shapes]
-    return [tiling for tiling in tilings if fits(p, arch, tiling)]
+    return [tiling for tiling in tilings if kernel.fits(tiling)]
 
 
 def _tiling(rows: int, columns: int, depth: int, warps: int, stages: int) -> Options:

@@ -1,0 +1,1 @@
+"""What an op is made of: an `Op` that PyTorch calls, a `Tunable` for each call, and its `Implementation`s."""

@@ -1,0 +1,130 @@
+"""Identify the code behind an op's kernels, so that a winner is outdated exactly when that changes.
+
+It starts from the implementations, and follows every name that they use to its definition. Comments, docstrings,
+formatting and the places of files do not count, and nor does the release of Python.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import hashlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_PACKAGE = __name__.partition(".")[0]
+
+
+class _Name(NamedTuple):
+    module: str
+    name: str
+
+
+class _Scope(NamedTuple):
+    """The statements that bind each of a module's own names, and where each of its imported names comes from."""
+
+    definitions: dict[str, list[ast.stmt]]
+    imports: dict[str, _Name]
+
+
+@functools.cache
+def fingerprint(*classes: type) -> str:
+    """Hash these classes and all that they use, in this package and in their own."""
+    pending = [_Name(cls.__module__, cls.__qualname__.partition(".")[0]) for cls in classes]
+    packages = {_PACKAGE, *(name.module.partition(".")[0] for name in pending)}
+    digests: dict[_Name, str] = {}
+    while pending:
+        name = pending.pop()
+        if name not in digests and name.module.partition(".")[0] in packages:
+            digests[name], used = _read(name)
+            pending += used
+    return hashlib.sha256("".join(sorted(digests.values())).encode()).hexdigest()[:16]
+
+
+@functools.cache
+def _read(name: _Name) -> tuple[str, list[_Name]]:
+    """Return the digest of a definition, and the names that it may use. A name that is only passed on has no digest."""
+    scope = _scope(name.module)
+    if name.name not in scope.definitions:
+        return "", [scope.imports[name.name]] if name.name in scope.imports else []
+    nodes = [node for statement in scope.definitions[name.name] for node in _walk(statement)]
+    used = [_Name(name.module, node.id) for node in nodes if isinstance(node, ast.Name)]
+    used += [
+        _Name(module, node.attr)
+        for node in nodes
+        if isinstance(node, ast.Attribute)
+        if (module := _module(node.value, scope))
+    ]
+    return hashlib.sha256(repr(list(map(_spell, nodes))).encode()).hexdigest(), used
+
+
+def _module(node: ast.expr, scope: _Scope) -> str | None:
+    """Return the module that `node` would be, if it is one."""
+    if isinstance(node, ast.Attribute):
+        return (owner := _module(node.value, scope)) and f"{owner}.{node.attr}"
+    imported = scope.imports.get(node.id) if isinstance(node, ast.Name) else None
+    return imported and ".".join(filter(None, imported))
+
+
+@functools.cache
+def _scope(module: str) -> _Scope:
+    scope, tree = _Scope({}, {}), ast.parse(_source(module))
+    for node in _statements(tree):  # A kernel may be imported inside the function that launches it.
+        if isinstance(node, ast.ImportFrom):
+            package = sys.modules[module].__package__ if node.level else None
+            origin = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            scope.imports.update({alias.asname or alias.name: _Name(origin, alias.name) for alias in node.names})
+        elif isinstance(node, ast.Import):
+            for alias in node.names:
+                root = alias.name.partition(".")[0]
+                scope.imports[alias.asname or root] = _Name(alias.name if alias.asname else root, "")
+    for statement in tree.body:
+        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            bound = {statement.name}
+        else:
+            bound = {x.id for x in ast.walk(statement) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
+        for name in bound:
+            scope.definitions.setdefault(name, []).append(statement)
+    return scope
+
+
+def _source(module: str) -> str:
+    """Import nothing, since Gluon is slow to load. What is no module, such as a class, has no source here."""
+    if module in sys.modules:
+        return inspect.getsource(sys.modules[module])
+    package = sys.modules.get(module.rpartition(".")[0])
+    spec = importlib.util.find_spec(module) if hasattr(package, "__path__") else None
+    return spec.loader.get_source(module) if spec else ""  # type: ignore[union-attr]
+
+
+def _statements(node: ast.AST) -> Iterator[ast.stmt]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.stmt):
+            yield child
+            yield from _statements(child)
+
+
+def _counts(node: ast.AST) -> bool:
+    is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    return not (is_docstring or isinstance(node, ast.Import | ast.ImportFrom))
+
+
+def _walk(root: ast.AST) -> list[ast.AST]:
+    nodes = [root]
+    for node in nodes:
+        nodes += filter(_counts, ast.iter_child_nodes(node))
+    return nodes
+
+
+def _spell(node: ast.AST) -> tuple[object, ...]:
+    """Describe a node without its children. Empty fields are left out, since releases of Python add such."""
+    fields = []
+    for name, value in ast.iter_fields(node):
+        if isinstance(value, list):
+            value = [isinstance(x, ast.AST) or x for x in value if not isinstance(x, ast.AST) or _counts(x)] or None
+        if value is not None:
+            fields.append((name, isinstance(value, ast.AST) or value))
+    return type(node).__name__, *fields

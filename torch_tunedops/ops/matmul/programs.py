@@ -1,0 +1,33 @@
+"""The names of the tensors in a product's launches, and the buffers that every implementation has."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+
+import torch
+
+from torch_tunedops.ops.matmul.problem import Problem
+from torch_tunedops.runtime.launch import Launch
+from torch_tunedops.runtime.layout import dense
+from torch_tunedops.runtime.program import Program, Tensors
+
+_AFTER_A = ("b", "bias", "activation", "gate", "residual", "saves", "rest")
+
+
+def program(p: Problem, launches: Sequence[Launch], partial_sums: int = 0, reads_apart: bool = False) -> Program:
+    """`partial_sums` counts the floats of scratch space. Unless the launches `reads_apart`, a seam is closed first."""
+    buffers = {"out": dense(p.shape, p.out_dtype)}
+    if p.saves:
+        buffers["saved"] = dense((*p.shape[:-1], p.halves * p.n), p.dtype)
+    if partial_sums:
+        buffers["partial"] = dense((partial_sums,), torch.float32)
+    results = operator.itemgetter(0, 1) if p.saves else operator.itemgetter(0)
+    if reads_apart or not p.seam:
+        return Program(("a", *_AFTER_A), buffers, launches, results)
+    buffers["a"] = dense((*p.shape[:-1], p.k), p.dtype)
+    return Program(("first", *_AFTER_A), buffers, launches, results, _join)
+
+
+def _join(tensors: Tensors) -> None:
+    torch.cat([tensors["first"], tensors["rest"]], -1, out=tensors["a"])
