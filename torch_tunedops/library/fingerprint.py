@@ -10,7 +10,7 @@ import ast
 import functools
 import hashlib
 import importlib.util
-import inspect
+import linecache
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -50,15 +50,32 @@ def _read(name: _Name) -> tuple[str, list[_Name]]:
     scope = _scope(name.module)
     if name.name not in scope.definitions:
         return "", [scope.imports[name.name]] if name.name in scope.imports else []
-    nodes = [node for statement in scope.definitions[name.name] for node in _walk(statement)]
-    used = [_Name(name.module, node.id) for node in nodes if isinstance(node, ast.Name)]
-    used += [
-        _Name(module, node.attr)
-        for node in nodes
-        if isinstance(node, ast.Attribute)
-        if (module := _module(node.value, scope))
-    ]
-    return hashlib.sha256(repr(list(map(_spell, nodes))).encode()).hexdigest(), used
+    words: list[object] = []
+    used: list[_Name] = []
+
+    def spell(node: ast.AST) -> None:
+        """Empty fields are left out, since releases of Python add such."""
+        if isinstance(node, ast.Name):
+            used.append(_Name(name.module, node.id))
+        elif isinstance(node, ast.Attribute) and (module := _module(node.value, scope)):
+            used.append(_Name(module, node.attr))
+        elif isinstance(node, ast.Import | ast.ImportFrom) or _is_docstring(node):
+            return
+        words.append(type(node).__name__)
+        for field, value in ast.iter_fields(node):
+            if value is not None and value != [] and field != "ctx":
+                words.append(field)
+                for item in value if isinstance(value, list) else [value]:
+                    spell(item) if isinstance(item, ast.AST) else words.append(item)
+        words.append(None)
+
+    for statement in scope.definitions[name.name]:
+        spell(statement)
+    return hashlib.sha256(repr(words).encode()).hexdigest(), used
+
+
+def _is_docstring(node: ast.AST) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
 def _module(node: ast.expr, scope: _Scope) -> str | None:
@@ -72,7 +89,7 @@ def _module(node: ast.expr, scope: _Scope) -> str | None:
 @functools.cache
 def _scope(module: str) -> _Scope:
     scope, tree = _Scope({}, {}), ast.parse(_source(module))
-    for node in _statements(tree):  # A kernel may be imported inside the function that launches it.
+    for node in _statements(tree.body):  # A kernel may be imported inside the function that launches it.
         if isinstance(node, ast.ImportFrom):
             package = sys.modules[module].__package__ if node.level else None
             origin = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
@@ -94,37 +111,13 @@ def _scope(module: str) -> _Scope:
 def _source(module: str) -> str:
     """Import nothing, since Gluon is slow to load. What is no module, such as a class, has no source here."""
     if module in sys.modules:
-        return inspect.getsource(sys.modules[module])
+        return "".join(linecache.getlines(sys.modules[module].__file__ or "", vars(sys.modules[module])))
     package = sys.modules.get(module.rpartition(".")[0])
     spec = importlib.util.find_spec(module) if hasattr(package, "__path__") else None
     return spec.loader.get_source(module) if spec else ""  # type: ignore[union-attr]
 
 
-def _statements(node: ast.AST) -> Iterator[ast.stmt]:
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.stmt):
-            yield child
-            yield from _statements(child)
-
-
-def _counts(node: ast.AST) -> bool:
-    is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-    return not (is_docstring or isinstance(node, ast.Import | ast.ImportFrom))
-
-
-def _walk(root: ast.AST) -> list[ast.AST]:
-    nodes = [root]
-    for node in nodes:
-        nodes += filter(_counts, ast.iter_child_nodes(node))
-    return nodes
-
-
-def _spell(node: ast.AST) -> tuple[object, ...]:
-    """Describe a node without its children. Empty fields are left out, since releases of Python add such."""
-    fields = []
-    for name, value in ast.iter_fields(node):
-        if isinstance(value, list):
-            value = [isinstance(x, ast.AST) or x for x in value if not isinstance(x, ast.AST) or _counts(x)] or None
-        if value is not None:
-            fields.append((name, isinstance(value, ast.AST) or value))
-    return type(node).__name__, *fields
+def _statements(block: list[ast.stmt]) -> Iterator[ast.stmt]:
+    for statement in block:
+        yield statement
+        yield from _statements([*getattr(statement, "body", ()), *getattr(statement, "orelse", ())])

@@ -1,0 +1,87 @@
+"""What outdates a winner, and what does not."""
+
+import importlib
+import itertools
+import sys
+
+import pytest
+
+from torch_tunedops.library import fingerprint, registry
+
+FILES = {
+    "implementation": """
+from PACKAGE import helpers
+from .limits import REGISTERS as registers
+
+class Kernel:
+    "A docstring."
+    def program(self):
+        from PACKAGE.kernel import kernel
+        return kernel, helpers.grid(), {"maxnreg": registers}
+
+def unused():
+    return 1
+""",
+    "helpers": "def grid():\n    return _blocks() + 1\n\ndef _blocks():\n    return 2\n\nOTHER = 3\n",
+    "limits": "REGISTERS, WARPS = 168, 4\n",
+    "kernel": "import PACKAGE.helpers\n\ndef kernel(x):\n    x += 1\n    if x:\n        x -= 1\n    return x\n",
+}
+_numbers = itertools.count()
+
+
+@pytest.fixture
+def digest(tmp_path, monkeypatch):
+    def digest(old="", new=""):
+        package = f"op_{next(_numbers)}"
+        (tmp_path / package).mkdir()
+        assert old in "".join(FILES.values())
+        for name, source in {"__init__": "", **FILES}.items():
+            (tmp_path / package / f"{name}.py").write_text(source.replace(old, new).replace("PACKAGE", package))
+        monkeypatch.syspath_prepend(tmp_path)
+        found = fingerprint.fingerprint(importlib.import_module(f"{package}.implementation").Kernel)
+        assert f"{package}.kernel" not in sys.modules
+        return found
+
+    return digest
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("168", "128"),
+        ("return 2", "return 2.0"),
+        ('"maxnreg"', '"num_warps"'),
+        ("x += 1", "x *= 1"),
+        ("    return x", "        return x"),
+    ],
+)
+def test_a_change_to_any_code_that_is_used_counts(digest, old, new):
+    assert digest(old, new) != digest()
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("A docstring.", "Another."),
+        ("x += 1", "x += (  # A comment.\n        1\n    )"),
+        ("\n", "\r\n"),
+        ("return 1", "return 5"),
+        ("OTHER = 3", "OTHER = 4"),
+    ],
+)
+def test_comments_formatting_and_other_code_do_not(digest, old, new):
+    assert digest(old, new) == digest()
+
+
+def test_it_is_the_same_on_every_release_of_python(digest):
+    assert digest() == "3efd399f5928df06"
+
+
+@pytest.mark.parametrize("op", [op for op in registry.OPS if op.implementations], ids=lambda op: type(op).__name__)
+def test_an_op_reaches_its_kernels_and_not_the_tuner(op, monkeypatch):
+    read, seen = fingerprint._read, []
+    monkeypatch.setattr(fingerprint, "_read", lambda name: seen.append(name) or read(name))
+    fingerprint.fingerprint.__wrapped__(*op.implementations)
+    used = [name for name in seen if read(name)[0]]
+    assert any(name.name.startswith("tuned_") for name in used)
+    assert {name.module for name in used if ".tuning." in name.module} <= {"torch_tunedops.tuning.contract"}
