@@ -102,7 +102,7 @@ class Run:
 
     def measure(self, parser: argparse.ArgumentParser, names: Sequence[str], start: Callable[[str], Section]) -> int:
         """Run and print the sections. Returns the exit status."""
-        print(self._report.heading(self.results), end="\n\n")
+        print(self._report.heading(self.results))
         measured = [body for name in names if (body := self._section(name, start))]
         if not measured:
             parser.error(f"no call's name has any of: {', '.join(self._only)}")
@@ -131,5 +131,5 @@ class Run:
             keep()
         if not body["rows"] and "failure" not in body:
             return None
-        print(self._report.section(name, body), end="\n\n", flush=True)
+        print(f"\n{self._report.section(name, body)}", flush=True)
         return body

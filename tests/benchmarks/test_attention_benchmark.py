@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
+import torch_tunedops as tt
 from benchmarks import results as store
 from benchmarks.attention import block_mask, cases, masking, precision, search, sections, sparse_cases, speed, training
 from benchmarks.attention.command import main
@@ -19,16 +20,33 @@ from benchmarks.timing import Effort, Runnable, race
 from torch_tunedops.ops.attention import survey
 from torch_tunedops.ops.attention.quantised import task as quantised
 
+SMOKE_CALLS = {
+    "headline": ["FLUX.1", "PixArt cross"],
+    "mask": ["Qwen"],
+    "wild": ["FLUX.1"],
+    "host": ["Tiny"],
+    "memory": ["tokens"],
+    "hunyuan": ["Hunyuan"],
+    "search": ["FLUX.1"],
+    "other": ["CLIP"],
+    "unseen": ["Hunyuan-DiT"],
+    "efforts": ["FLUX.1"],
+    "training": ["FLUX.1"],
+    "growth": ["Length 4096"],
+    "kinds": ["Causal, batch 2"],
+    "flex": ["Packed causal", "Two-sided window"],
+    "precision": ["FLUX.1"],
+}
+
 
 @pytest.fixture(scope="module")
 def smoke(tmp_path_factory):
     """Every section, on one call of each kind that the benchmark treats differently."""
     output = tmp_path_factory.mktemp("benchmark") / "results.json"
-    only = ["FLUX.1", "PixArt cross", "CLIP", "tokens", "Hunyuan", "Tiny", "Causal, batch 2", "Length"]
-    only += ["Two-sided window", "Packed causal"]
-    unmasked = [name for name in sections.NAMES if name != "mask"]
-    assert main(["--smoke", "--sections", *unmasked, "--only", *only, "--output", str(output)]) == 0
-    assert main(["--smoke", "--sections", "mask", "--output", str(output)]) == 0
+    for name in sections.NAMES:
+        # Searches take most of the time. "search" and "efforts" choose their own mode.
+        with tt.settings(tune="quick" if name in ("headline", "memory") else "off"):
+            assert main(["--smoke", "--sections", name, "--only", *SMOKE_CALLS[name], "--output", str(output)]) == 0
     return output
 
 

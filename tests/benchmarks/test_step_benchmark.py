@@ -11,7 +11,7 @@ from benchmarks.runner import Options
 from benchmarks.step import cases, race, worker
 from benchmarks.step.command import main
 from benchmarks.timing import Effort
-from torch_tunedops._settings import current
+from torch_tunedops import _settings
 from torch_tunedops.ops.attention.native import pytorch_sdpa
 from torch_tunedops.tuning import search
 
@@ -55,8 +55,9 @@ def contender_for(tmp_path, monkeypatch):
 
     monkeypatch.setattr(search, "exclusive", search.exclusive)  # A contender replaces both for its process.
     monkeypatch.setattr(benchmarker, "benchmark_gpu", benchmarker.benchmark_gpu)
-    with tt.settings(attention_precision="exact"):
-        yield lambda case, name, device="cpu": worker.Contender(case, name, device, True, str(tmp_path / "lock"))
+    monkeypatch.setattr(_settings, "_explicit", {})  # The fp8 one also sets the process's default precision.
+    monkeypatch.setattr(_settings, "_version", object())
+    return lambda case, name, device="cpu": worker.Contender(case, name, device, True, str(tmp_path / "lock"))
 
 
 def test_the_fp8_contender_uses_our_backend_and_records_its_attention(contender_for, device, monkeypatch):
@@ -64,7 +65,7 @@ def test_the_fp8_contender_uses_our_backend_and_records_its_attention(contender_
     monkeypatch.setattr(torch, "compile", lambda model, backend, **_: backends.append(backend) or model)
     contender = contender_for(cases.SD35, cases.FP8, device)
     with tt.settings(tune="off"), tt.patch_sdpa():  # In place of the backend, which is slow to compile.
-        assert current().attention_precision == "fp8"
+        assert _settings.current().attention_precision == "fp8"
         kernels = contender.start()["attention_kernels"]
     assert backends == ["tuned"]
     assert kernels == {"portable_int8": 2} if device == "cpu" else kernels.total() == 2
