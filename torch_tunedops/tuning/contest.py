@@ -9,6 +9,7 @@ import time
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextvars import copy_context
 from math import ceil, inf
 from pathlib import Path
 
@@ -82,7 +83,8 @@ class Contest:
         # Running compiles are awaited, not abandoned: they would keep the trial's tensors, and disturb the timing.
         pool = ThreadPoolExecutor(max(min(len(configs), usable_cpus()), 1), thread_name_prefix="tunedops-compile")
         try:
-            pending = {pool.submit(compile_one, config) for config in configs if config not in self.compiled}
+            # In the caller's context, since a user's hooks and heuristics run there and may call our ops.
+            pending = {pool.submit(copy_context().run, compile_one, c) for c in configs if c not in self.compiled}
             while pending:
                 self._progress.show("compiling", len(configs) - len(pending), len(configs))
                 finished, pending = wait(pending, timeout=0.25)

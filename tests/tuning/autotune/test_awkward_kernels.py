@@ -26,52 +26,15 @@ def copy_to_grid(x, grid, n, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def add_through_table(table, target, n, BLOCK: tl.constexpr):
-    x = tl.load(table).to(tl.pointer_type(tl.float32))
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(x + at, tl.load(x + at, at < n) + 1, at < n)
-
-
-@triton.jit
-def copy_through_table(table, n, BLOCK: tl.constexpr):
-    x = tl.load(table).to(tl.pointer_type(tl.float32))
-    y = tl.load(table + 1).to(tl.pointer_type(tl.float32))
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(y + at, tl.load(x + at, at < n), at < n)
-
-
-@triton.jit
 def sum_one_block(x, out, n, BLOCK: tl.constexpr):
     at = tl.arange(0, BLOCK)
     tl.store(out, tl.sum(tl.load(x + at, at < n, 0.0)))
-
-
-def addresses(*tensors):
-    return torch.tensor([tensor.data_ptr() for tensor in tensors], device=tensors[0].device)
 
 
 def test_a_parameter_may_be_named_grid(device):
     x, y = torch.arange(40.0, device=device), torch.zeros(40, device=device)
     tuned(copy_to_grid)[blocks](x, y, 40)
     assert torch.equal(x, y)
-
-
-def test_an_update_through_a_table_of_addresses_happens_once(device):
-    x = torch.zeros(40, device=device)
-    with pytest.warns(RuntimeWarning, match="restore_value"):
-        tuned(add_through_table)[blocks](addresses(x), x, 40)
-    assert x.tolist() == [1] * 40
-    with tt.trace() as calls:
-        tuned(add_through_table, restore_value=["target"])[blocks](addresses(x), x, 40)
-    assert (x.tolist(), calls[0].source) == ([2] * 40, "search")
-
-
-def test_a_table_that_is_not_updated_in_place_is_searched(device):
-    x, y = torch.arange(40.0, device=device), torch.zeros(40, device=device)
-    with tt.trace() as calls:
-        tuned(copy_through_table)[blocks](addresses(x, y), 40)
-    assert torch.equal(x, y)
-    assert calls[0].source == "search"
 
 
 def test_the_only_right_config_may_be_the_last(device):

@@ -107,8 +107,8 @@ def test_hooks_surround_each_run_on_the_copies(device):
 def test_no_tensor_is_kept(device, monkeypatch):
     seen = []
 
-    def spy(arguments):
-        copies = Copies(arguments)
+    def spy(*arguments):
+        copies = Copies(*arguments)
         seen.extend(weakref.ref(region.memory) for region in copies.regions)
         return copies
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 _ALIGNMENT = 256
+
+BEHIND = "the memory behind its addresses"
+"""Stands for an argument's name, for the tensors that a call reaches through integers."""
 
 
 def wraps_tensor(value: Any) -> bool:
@@ -27,11 +30,25 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
         yield value.base
 
 
-def _substitute(value: Any, replace: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(value, torch.Tensor):
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """Return all of a tensor's storage, flat and in its dtype."""
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def _substitute(value: Any, replace: Callable[[Any], Any], integers: bool = False) -> Any:
+    if isinstance(value, torch.Tensor) or (integers and type(value) is int):
         return replace(value)
     if isinstance(value, tuple | list):
-        items = [_substitute(item, replace) for item in value]
+        items = [_substitute(item, replace, integers) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if wraps_tensor(value):
         twin = copy.copy(value)
@@ -50,6 +67,8 @@ class Region:
     device: torch.device
     names: set[str] = field(default_factory=set)
     storages: dict[tuple[int, int], torch.Tensor] = field(default_factory=dict)
+    tensors: list[torch.Tensor] = field(default_factory=list)
+    patches: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)  # Tables' copies, and their entries.
     memory: torch.Tensor = field(init=False)
 
     def allocate(self) -> None:
@@ -67,6 +86,8 @@ class Region:
     def reset(self) -> None:
         for twin, original in self.pairs():
             twin.copy_(original)
+        for twin, entries in self.patches:
+            twin.copy_(entries)
 
     def changed(self) -> bool:
         return not all(torch.equal(twin, original) for twin, original in self.pairs())
@@ -81,13 +102,21 @@ class Region:
 class Copies:
     """Copies of a call's tensors, with their strides, alignment and overlaps.
 
-    Whole storages are copied: a kernel is given an address, and may go anywhere from there.
+    Whole storages are copied: a kernel is given an address, and may go anywhere from there. The tensors `behind` the
+    addresses in `tables` and in the arguments `scalars` are copied too, and the addresses lead to the copies.
     """
 
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
-        self._arguments = arguments
+    def __init__(
+        self,
+        arguments: Mapping[str, Any],
+        behind: Sequence[torch.Tensor] = (),
+        tables: Sequence[torch.Tensor] = (),
+        scalars: Collection[str] = (),
+    ) -> None:
+        self._arguments, self._scalars = arguments, scalars
         self.regions: list[Region] = []
         found = [(name, tensor) for name, value in arguments.items() for tensor in tensors_in(value)]
+        found += [(BEHIND, tensor) for tensor in behind]
         found.sort(key=lambda item: (str(item[1].device), item[1].untyped_storage().data_ptr()))
         # Ordinary tensors, so that a hook may write to them in any thread and any mode.
         with torch.inference_mode(False):
@@ -95,7 +124,23 @@ class Copies:
             for region in self.regions:
                 region.allocate()
             self._twins = {id(tensor): home.view(tensor) for (_, tensor), home in zip(found, homes, strict=True)}
+            self.behind = [self._twins[id(tensor)] for tensor in behind]
+            for (_, tensor), home in zip(found, homes, strict=True):
+                if any(tensor is table for table in tables):
+                    # An expanded table cannot be written to.
+                    once = tuple(slice(None if stride else 1) for stride in tensor.stride())
+                    twin, entries = (x.view(torch.int64)[once] for x in (self._twins[id(tensor)], tensor))
+                    home.patches.append((twin, self._moved(entries)))
         self.reset()
+
+    def _moved(self, addresses: Any) -> Any:
+        """Turn an address, or a tensor of them, into the same place in the copies."""
+        moved = addresses
+        for region in self.regions:
+            if BEHIND in region.names:
+                inside = (addresses >= region.start) & (addresses < region.stop)
+                moved = moved + inside * (region.memory.data_ptr() - region.start)
+        return moved
 
     def _place(self, name: str, tensor: torch.Tensor) -> Region:
         storage = tensor.untyped_storage()
@@ -106,6 +151,7 @@ class Copies:
         region = self.regions[-1]
         region.stop = max(region.stop, stop)
         region.names.add(name)
+        region.tensors.append(tensor)
         region.storages[start, stop] = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
         return region
 
@@ -115,5 +161,8 @@ class Copies:
 
     def arguments(self) -> dict[str, Any]:
         """Return the arguments, pointing to the copies. Descriptors are new each time."""
-        twins = self._twins
-        return {name: _substitute(value, lambda tensor: twins[id(tensor)]) for name, value in self._arguments.items()}
+
+        def twin(value: Any) -> Any:
+            return self._moved(value) if type(value) is int else self._twins[id(value)]
+
+        return {name: _substitute(value, twin, name in self._scalars) for name, value in self._arguments.items()}

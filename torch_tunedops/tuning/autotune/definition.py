@@ -12,12 +12,15 @@ import torch
 import triton
 
 from torch_tunedops.arch import detect, options
-from torch_tunedops.tuning.autotune import source, space
+from torch_tunedops.tuning.autotune import closures, source, space
 from torch_tunedops.tuning.autotune.arguments import tensors_in
 from torch_tunedops.tuning.autotune.space import Candidate
 from torch_tunedops.tuning.contract import NATIVE, Config
 
 Arguments = Mapping[str, Any]
+
+_CHECKS = 2
+"""Part of every fingerprint. Raise it when the checks grow stricter, since earlier winners have not passed them."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,10 @@ class Definition:
 
     @functools.cached_property
     def source_digest(self) -> str:
-        return source.spell((self.function, self.heuristics, self.reference))
+        # A heuristic may look its constants up in a dict. The lists of a reference are more often a log.
+        heuristics = [(name, closures.constants(function, containers=True)) for name, function in self.heuristics]
+        reference = closures.constants(self.reference, containers=False)
+        return source.spell((_CHECKS, self.jit, heuristics, reference))
 
     def candidate(self, config: Any) -> Candidate:
         implementation = "native_" if self.name == NATIVE.implementation else self.name

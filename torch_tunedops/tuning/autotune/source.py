@@ -15,12 +15,16 @@ from typing import Any
 
 import triton.language as tl
 
+from torch_tunedops.tuning.autotune import closures
+
 _LOADS = {"load", "gather", "load_tensor_descriptor"}
 _STORES = {"store", "scatter", "store_tensor_descriptor"}
 _POINTER_KEYWORDS = {"pointer", "desc"}
 # These make a pointer from a pointer, and touch no memory.
 _DERIVES = {"make_block_ptr", "make_tensor_descriptor", "advance", "multiple_of", "max_contiguous", "max_constancy"}
 _DERIVES |= {"where", "to", "cast", "broadcast_to", "expand_dims", "reshape", "static_assert", "len", "isinstance"}
+_POSITIVE = {"log", "log2", "log10", "log1p", "sqrt", "sqrt_rn", "rsqrt", "pow"}
+_CAST = "<cast>"  # The origin of a pointer that was made from an integer.
 _METADATA = {"dtype", "type", "shape", "block_shape", "block_type", "strides"}
 
 
@@ -55,9 +59,10 @@ def _sources(function: Any, seen: set[Any]) -> Iterator[str]:
     seen.add(function)
     tree = _parse(function)
     if tree is None:
-        yield function.__code__.co_code.hex()
+        yield closures.constants(function, containers=False)
         return
     yield ast.unparse(tree)
+    yield from (spell(default) for default in function.__defaults__ or () if not callable(default))
     scope = _scope(function)
     for node in ast.walk(tree):
         value = _resolve(node, scope)
@@ -108,25 +113,63 @@ class Access:
     reads: frozenset[str]
     writes: frozenset[str]
     multiplies_matrices: bool
-    updates_unseen_memory: bool
-    """It both reads and writes through a pointer that it made from an integer."""
+    stores_by_address: bool
+    """It writes through a pointer that it made from an integer."""
+    loads: frozenset[str]
+    """Those of `reads` that are more than the target of an atomic."""
+    stores: frozenset[str]
+    """Those of `writes` that are more than the target of an atomic."""
+    steers: frozenset[str]
+    """The parameters whose memory may decide an address, a mask, a branch or a loop's length."""
+    guides: frozenset[str]
+    """The parameters whose own value may."""
+    steered_from_afar: bool
+    """Memory behind a pointer that it made from an integer may."""
+    casts: bool
+    """It makes a pointer from an integer."""
+    needs_positive: bool
+    """It takes a logarithm, a root or a power."""
 
 
 def access(function: Any, callers: tuple[Any, ...] = ()) -> Access:
     names = frozenset(inspect.signature(function).parameters)
     tree = None if function in callers else _parse(function)
     if tree is None:
-        return Access(names, names, True, False)
+        return Access(names, names, True, False, names, names, names, names, True, False, True)
     flow = _Flow(function, names, callers)
     before = None
     while before != (before := flow.size()):  # A loop can carry a pointer back to an earlier line.
         flow.origins_of(tree)
-    unseen = flow.updates_unseen_memory or bool((flow.reads & flow.writes) - names)
-    return Access(names & flow.reads, names & flow.writes, flow.multiplies_matrices, unseen)
+    return Access(
+        reads=names & flow.reads,
+        writes=names & flow.writes,
+        multiplies_matrices=flow.multiplies_matrices,
+        stores_by_address=_CAST in flow.writes,
+        loads=names & flow.loads,
+        stores=names & flow.stores,
+        steers=frozenset(name for name in names if f"*{name}" in flow.guides),
+        guides=names & flow.guides,
+        steered_from_afar=f"*{_CAST}" in flow.guides,
+        casts=flow.casts,
+        needs_positive=flow.needs_positive,
+    )
+
+
+def _loaded(origins: set[str]) -> set[str]:
+    """Return the origins of a value that is loaded through a pointer with `origins`."""
+    return {"*" + origin.lstrip("*?") for origin in origins}
+
+
+def _as_data(origins: set[str]) -> set[str]:
+    """Return the origins of a value that depends on `origins`, but is no pointer."""
+    return {origin if origin[0] in "*?" else f"?{origin}" for origin in origins}
 
 
 class _Flow:
-    """Follows each parameter through the variables that are derived from it, whatever the order of statements."""
+    """Follows each parameter through the variables that are derived from it, whatever the order of statements.
+
+    The origin "x" stands for a parameter, "*x" for what is loaded through it, and "?x" for a comparison with it.
+    """
 
     def __init__(self, function: Any, names: frozenset[str], callers: tuple[Any, ...]) -> None:
         self._scope = _scope(function)
@@ -135,7 +178,10 @@ class _Flow:
         self._callees: dict[Any, Access] = {}
         self.reads: set[str] = set()
         self.writes: set[str] = set()
-        self.multiplies_matrices = self.updates_unseen_memory = False
+        self.loads: set[str] = set()
+        self.stores: set[str] = set()
+        self.guides: set[str] = set()
+        self.multiplies_matrices = self.needs_positive = self.casts = False
 
     def size(self) -> int:
         return sum(map(len, self._origins.values()))
@@ -146,13 +192,18 @@ class _Flow:
         if isinstance(node, ast.Call):
             return self._call(node)
         origins = set().union(*map(self.origins_of, ast.iter_child_nodes(node)))
-        if isinstance(node, ast.Assign):
+        if isinstance(node, ast.If | ast.While):
+            self._guide(self.origins_of(node.test))
+        elif isinstance(node, ast.Assign):
             self._assign(node.targets, self.origins_of(node.value))
         elif isinstance(node, ast.AugAssign | ast.AnnAssign | ast.NamedExpr) and node.value is not None:
             self._assign([node.target], self.origins_of(node.value))
         elif isinstance(node, ast.For | ast.comprehension):
             self._assign([node.target], self.origins_of(node.iter))
-        elif isinstance(node, ast.Compare) or (isinstance(node, ast.Attribute) and node.attr in _METADATA):
+            self._guide(self.origins_of(node.iter))
+        elif isinstance(node, ast.Compare):
+            return _as_data(origins)
+        elif isinstance(node, ast.Attribute) and node.attr in _METADATA:
             return set()
         return origins
 
@@ -174,27 +225,58 @@ class _Flow:
                 self._callees[callee] = access(callee, self._callers)
             inner = self._callees[callee]
             self.multiplies_matrices |= inner.multiplies_matrices
-            self.updates_unseen_memory |= inner.updates_unseen_memory
+            self.needs_positive |= inner.needs_positive
+            self.casts |= inner.casts
+            self.writes |= {_CAST} if inner.stores_by_address else set()
+            self.guides |= {f"*{_CAST}"} if inner.steered_from_afar else set()
             parameters = list(inspect.signature(callee).parameters)
             for index, origins in enumerate(positional):  # A `*args` parameter takes all the rest.
                 named.setdefault(parameters[min(index, len(parameters) - 1)], set()).update(origins)
             for parameter, origins in named.items():
                 self.reads |= origins if parameter in inner.reads else set()
                 self.writes |= origins if parameter in inner.writes else set()
-            return everything
+                self.loads |= origins if parameter in inner.loads else set()
+                self.stores |= origins if parameter in inner.stores else set()
+                self._guide(origins if parameter in inner.guides else set())
+                self._guide(_loaded(origins) if parameter in inner.steers else set())
+                everything |= _loaded(origins) if parameter in inner.reads else set()
+            return everything | ({_CAST} if inner.casts else set())
         self.multiplies_matrices |= name.startswith("dot") or "mma" in name
-        if name == "pointer_type":  # What is cast to it has an origin of its own, which no parameter is named like.
-            return {f"{node.lineno}:{node.col_offset}"}
+        self.needs_positive |= name in _POSITIVE
+        if name == "pointer_type":
+            self.casts = True
+            return {_CAST}
         if name in _DERIVES:
             return everything
         if not callee and name in _LOADS | _STORES:
             pointer = receiver.union(*positional[:1], *(named.get(keyword, ()) for keyword in _POINTER_KEYWORDS))
-            (self.reads if name in _LOADS else self.writes).update(pointer)
+            for group in (self.reads, self.loads) if name in _LOADS else (self.writes, self.stores):
+                group.update(pointer)
             self._escape(everything - pointer)
-            return set()
+            self._guide(self._placing(node, receiver, positional, named))
+            return _loaded(pointer) | _as_data(everything) if name in _LOADS else set()
+        if name.startswith("atomic_"):
+            self.reads |= everything
+            self.writes |= everything
+            self._guide(self._placing(node, receiver, positional, named))
+            return _loaded(everything)
         self._escape(everything)
-        return set() if name.startswith("atomic_") else everything
+        if "asm" in name or name == "device_assert":
+            self._guide(everything | _loaded(everything))
+        return everything
+
+    def _placing(
+        self, node: ast.Call, receiver: set[str], positional: list[set[str]], named: dict[str, set[str]]
+    ) -> set[str]:
+        """Return the origins of all that a memory operation is given, but for the value that it stores."""
+        name = getattr(node.func, "attr", getattr(node.func, "id", ""))
+        value = None if name in _LOADS else 2 if name == "store_tensor_descriptor" else 1
+        others = [origins for keyword, origins in named.items() if keyword not in ("value", "val", "other")]
+        return receiver.union(*(origins for index, origins in enumerate(positional) if index != value), *others)
+
+    def _guide(self, origins: set[str]) -> None:
+        self.guides |= {origin.lstrip("?") for origin in origins}
 
     def _escape(self, origins: set[str]) -> None:
-        self.reads |= origins
-        self.writes |= origins
+        for group in (self.reads, self.writes, self.loads, self.stores):
+            group.update(origins)

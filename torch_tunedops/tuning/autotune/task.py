@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from torch_tunedops.tuning.autotune import keys
+from torch_tunedops.tuning.autotune import addresses, keys
 from torch_tunedops.tuning.autotune.arguments import tensors_in
 from torch_tunedops.tuning.autotune.definition import Arguments, Definition
 from torch_tunedops.tuning.autotune.source import digest
 from torch_tunedops.tuning.autotune.space import Candidate, spread
 from torch_tunedops.tuning.autotune.trial import KernelTrial
-from torch_tunedops.tuning.contract import Config, Key, Runner, Unsupported
+from torch_tunedops.tuning.contract import Config, Inconclusive, Key, Runner, Unsupported
+from torch_tunedops.tuning.progress import warn_once
 
 
 class KernelTask:
@@ -24,6 +25,8 @@ class KernelTask:
         self, definition: Definition, device: torch.device, grid: Any, positional: Arguments, named: Arguments
     ) -> None:
         self.device = device
+        self.may_postpone = False
+        self._in_doubt = False
         self._definition, self._grid = definition, grid
         self._positional, self._named = positional, named
         self._arguments = {**positional, **named}
@@ -82,16 +85,29 @@ class KernelTask:
     def trial(self) -> KernelTrial:
         definition = self._definition
         guarded = definition.restore_value or definition.reset_to_zero or definition.pre_hook
-        if definition.access.updates_unseen_memory and not guarded:
+        access = definition.access
+        addressed = addresses.find(self._arguments, access, self.device)
+        if access.stores_by_address and not (addressed.tensors and addressed.complete) and not guarded:
             raise Unsupported(
-                "it updates memory through a table of addresses, which a search would do many times. "
+                "it writes through addresses that lead to no tensor which a search could find and copy. "
                 "Pass those tensors as arguments too, and name them in restore_value"
             )
-        # The copies make this needless, unless the kernel also reaches a tensor through a table of addresses.
+        # The copies make this needless, unless the kernel reaches a tensor through an address that was not found.
         saved = tensors_in([self._arguments.get(name) for name in definition.restore_value])
         self._saved = [(tensor.data, tensor.detach().clone()) for tensor in saved]
         voters = [*spread(self.shortlist), *self.valid.values()]
-        return KernelTrial(definition, self.device, self._grid, self._arguments, voters)
+        return KernelTrial(definition, self.device, self._grid, self._arguments, voters, addressed, self._doubt)
+
+    def _doubt(self, cause: str, passing: bool) -> None:
+        """Hear why a trial is unsure of the right result. `passing` says that a later call's data may settle it."""
+        if passing and self.may_postpone:
+            raise Inconclusive(cause)
+        self._in_doubt = True
+        name = self._definition.name
+        warn_once((name, cause), f"the winner of {name} may be wrong, and is not saved: {cause}")
+
+    def in_doubt(self) -> bool:
+        return self._in_doubt
 
     def restore(self) -> None:
         """Undo what a search did to the `restore_value` arguments."""

@@ -14,41 +14,59 @@ from torch_tunedops import _compat
 from torch_tunedops.arch import detect
 from torch_tunedops.tuning import timing
 from torch_tunedops.tuning.autotune import agreement
+from torch_tunedops.tuning.autotune.addresses import Addressed
 from torch_tunedops.tuning.autotune.agreement import Outputs
-from torch_tunedops.tuning.autotune.arguments import Copies, Region, tensors_in
+from torch_tunedops.tuning.autotune.arguments import BEHIND, Copies, Region, tensors_in
 from torch_tunedops.tuning.autotune.definition import Arguments, Definition
+from torch_tunedops.tuning.autotune.probe import Probe, blank, has_numbers, uniform
 from torch_tunedops.tuning.autotune.space import Candidate
 from torch_tunedops.tuning.contract import NATIVE, Config, Resources, Unsupported, WrongAnswer
-from torch_tunedops.tuning.progress import warn_once
 from torch_tunedops.tuning.resources import resources
 
 
 class KernelTrial:
-    """`candidates` are all that a search may ask for, in the order in which they vote."""
+    """Checks each config on the call's data, and on a probe's.
+
+    `candidates` are all that a search may ask for, in the order in which they vote. `doubt` is told why the right
+    result is unsure, and whether other data might settle it.
+    """
 
     def __init__(
-        self, definition: Definition, device: torch.device, grid: Any, call: Arguments, candidates: Sequence[Candidate]
+        self,
+        definition: Definition,
+        device: torch.device,
+        grid: Any,
+        call: Arguments,
+        candidates: Sequence[Candidate],
+        addressed: Addressed,
+        doubt: Callable[[str, bool], None],
     ) -> None:
+        self._doubt = doubt
         self._definition, self._device, self._grid = definition, device, grid
         self._candidates = {candidate.name: candidate for candidate in candidates}
         self._interpreted = detect(device).is_interpreter
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._compiled: set[Config] = set()
         self._launcher = threading.Lock()
-        self._copies = Copies(call)
+        self._copies = Copies(call, addressed.tensors, addressed.tables, addressed.scalars)
 
         access, regions = definition.access, self._copies.regions
-        dtypes = (tensor.dtype for tensor in tensors_in(list(call.values())))
+        dtypes = (tensor.dtype for tensor in tensors_in([*call.values(), *addressed.tensors]))
         self._tolerance = agreement.shared_tolerance(dtypes, access.multiplies_matrices)
         # An output from `torch.empty` often holds the last right answer, which would hide a missing store.
-        self._poisoned = [region for region in regions if region.names <= access.writes - access.reads]
-        self._suspects = [region for region in regions if region.names & access.reads and region.names & access.writes]
+        reads, writes = access.reads | {BEHIND}, access.writes | {BEHIND}
+        self._poisoned = [region for region in regions if region.names <= writes - reads]
+        self._suspects = [r for r in regions if r.names & reads and r.names & writes]
         self._consumed: list[Region] = []
+        self._probe = Probe(self._copies, definition)
         self._expected: Outputs | None = None
+        self._expected_of_probe: Outputs | None = None
+        self._probed = False
+        self._shows_nothing = False
         if definition.reference is not None:
             # A reference may count on what the caller filled an output with, where the kernel leaves it alone.
-            self._poisoned = [r for r in self._poisoned if not all(_uniform(call[name]) for name in r.names)]
-            self._expected = self._ask(definition.reference)
+            self._poisoned = [r for r in self._poisoned if not all(map(uniform, r.tensors))]
+            self._expected = self._ask(definition.reference, probing=False)
         if not self._interpreted:
             # Triton sets these up on first use, with no lock: each thread would do it, and drop the others' kernels.
             definition.jit.device_caches[triton.runtime.driver.active.get_current_device()]
@@ -69,11 +87,62 @@ class KernelTrial:
 
     def check(self, config: Config) -> None:
         if self._expected is None:
-            self._expected = self._vote()
-        outputs = self._outputs(self._candidates[config])
-        if name := agreement.difference(outputs, self._expected or {}, self._tolerance):
+            self._expected = self._vote(probing=False)
+        if not self._probed:
+            self._expected_of_probe = self._ask_of_probe()
+            self._probed, self._shows_nothing = True, self._is_inconclusive()
+        try:
+            for probing, expected in ((False, self._expected or {}), (True, self._expected_of_probe)):
+                if expected is not None:
+                    self._compare(self._candidates[config], expected, probing)
+        finally:
+            self._copies.reset()  # Configs are timed on the call's data.
+        if self._shows_nothing:
+            self._doubt("the data of its calls cannot tell a right config from a wrong one", True)
+
+    def _compare(self, candidate: Candidate, expected: Outputs, probing: bool) -> None:
+        if name := agreement.difference(self._outputs(candidate, probing), expected, self._tolerance):
             judge = "the other configs'" if self._definition.reference is None else "the reference"
-            raise WrongAnswer(f"{name} differs from {judge}")
+            raise WrongAnswer(f"{name} differs from {judge}{' on random inputs' if probing else ''}")
+
+    def _ask_of_probe(self) -> Outputs | None:
+        """Return the right result on the probe, or None if its data are not such as the kernel is made for."""
+        probe, reference = self._probe, self._definition.reference
+        if not (self._expected and (probe.replaced or probe.scalars)):
+            return None
+        expected = self._vote(probing=True) if reference is None else self._attainable(reference)
+        if expected is not None and any(map(has_numbers, _tensors(expected))):
+            return expected
+        if not probe.scalars:
+            return None
+        probe.scalars = {}
+        return self._ask_of_probe()
+
+    def _attainable(self, reference: Callable[[dict[str, Any]], Arguments]) -> Outputs | None:
+        """Return the reference's result on the probe, if any config gives it."""
+        try:
+            expected = self._ask(reference, probing=True)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:
+            return None
+        results = (self._attempt(candidate, probing=True) for candidate in self._voters())
+        matched = any(x is not None and not agreement.difference(x, expected, self._tolerance) for x in results)
+        return expected if matched else None
+
+    def _is_inconclusive(self) -> bool:
+        """Say whether an input is blank in every check, or the inputs seem to have no say in a result of zeros."""
+        expected, probe = self._expected or {}, self._probe
+        outputs = _tensors(expected)
+        if not (outputs and probe.inputs):
+            return False
+        other = self._expected_of_probe
+        moved = other is not None and agreement.difference(other, expected, self._tolerance) is not None
+        unvaried = [region for region in probe.inputs if not (moved and region in probe.replaced)]
+        # What the kernel also writes may well start out blank.
+        if any(blank(x) for region in unvaried if region not in self._suspects for x in region.tensors):
+            return True
+        return not moved and not any(agreement.as_bytes(tensor).any() for tensor in outputs)
 
     def runner(self, config: Config) -> Callable[[], object]:
         if config == NATIVE:
@@ -81,7 +150,7 @@ class KernelTrial:
         candidate, arguments = self._candidates[config], self._copies.arguments()
         self._copies.reset()
         # A kernel that reads what it wrote would drift, or count its way out of bounds.
-        resets = [pair for region in self._consumed for pair in region.pairs()]
+        resets = [pair for region in self._consumed for pair in (*region.pairs(), *region.patches)]
         # The host's clock times any device but a GPU.
         waits = self._device.type not in ("cuda", "cpu")
 
@@ -112,51 +181,57 @@ class KernelTrial:
         if definition.post_hook is not None:
             definition.post_hook(seen, exception=None)
 
-    def _fresh_arguments(self) -> dict[str, Any]:
+    def _fresh_arguments(self, probing: bool) -> dict[str, Any]:
         for region in self._copies.regions:
             if region in self._poisoned:
                 region.memory.fill_(agreement.POISON)
             else:
                 region.reset()
-        return self._copies.arguments()
+        if probing:
+            self._probe.fill()
+        return self._copies.arguments() | (self._probe.scalars if probing else {})
 
-    def _outputs(self, candidate: Candidate) -> Outputs:
-        """Run once from the call's own state. The result is only good until the next run."""
-        arguments = self._fresh_arguments()
+    def _outputs(self, candidate: Candidate, probing: bool) -> Outputs:
+        """Run once from the call's own state, or the probe's. The result is only good until the next run."""
+        arguments = self._fresh_arguments(probing)
         outputs: Outputs = {}
 
         def collect() -> None:
-            self._consumed += [r for r in self._suspects if r not in self._consumed and r.changed()]
-            names = self._definition.access.writes if self._expected is None else self._expected
+            self._consumed += [r for r in self._suspects if not probing and r not in self._consumed and r.changed()]
+            values = {**arguments, BEHIND: self._copies.behind}
+            names = [*self._definition.access.writes, BEHIND] if self._expected is None else self._expected
             hooked = self._definition.post_hook is not None  # Such a hook usually undoes the run.
             for name in names:
-                outputs[name] = [tensor.clone() if hooked else tensor for tensor in tensors_in(arguments.get(name))]
+                outputs[name] = [tensor.clone() if hooked else tensor for tensor in tensors_in(values.get(name))]
 
         self._run(candidate, arguments, collect)
         return outputs
 
-    def _vote(self) -> Outputs | None:
-        def attempt(candidate: Candidate) -> Outputs | None:
-            try:
-                return self._outputs(candidate)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception:
-                return None  # It has no vote. Its own check reports the error.
+    def _attempt(self, candidate: Candidate, probing: bool) -> Outputs | None:
+        try:
+            return self._outputs(candidate, probing)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:
+            return None  # It has no vote. Its own check reports the error.
 
-        voters = [c for name, c in self._candidates.items() if self._interpreted or name in self._compiled]
-        expected, outright = agreement.vote(voters, attempt, self._tolerance)
+    def _voters(self) -> list[Candidate]:
+        return [c for name, c in self._candidates.items() if self._interpreted or name in self._compiled]
+
+    def _vote(self, probing: bool) -> Outputs | None:
+        expected, outright = agreement.vote(self._voters(), lambda c: self._attempt(c, probing), self._tolerance)
+        if not outright and probing and self._probe.scalars:
+            return None  # One of them may have turned on something like dropout.
         if not outright:
-            name = self._definition.name
-            warn_once(
-                (name, "split vote"),
-                f"the configs of {name} give different results and none has a majority, so the earliest is taken as "
-                "right. Pass reference= to say which outputs count, and what they should be.",
+            self._doubt(
+                "its configs give different results and none has a majority, so the earliest is taken as right. "
+                "Pass reference= to say which outputs count, and what they should be.",
+                False,
             )
         return expected
 
-    def _ask(self, reference: Callable[[dict[str, Any]], Arguments]) -> Outputs:
-        arguments = self._fresh_arguments()
+    def _ask(self, reference: Callable[[dict[str, Any]], Arguments], probing: bool) -> Outputs:
+        arguments = self._fresh_arguments(probing)
         for tensor in tensors_in([arguments.get(name) for name in self._definition.reset_to_zero]):
             tensor.zero_()
         with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
@@ -177,5 +252,5 @@ class KernelTrial:
         return expected
 
 
-def _uniform(value: Any) -> bool:
-    return all(bool((rows == rows[:1]).all()) for rows in map(agreement.as_bytes, tensors_in(value)))
+def _tensors(outputs: Outputs) -> list[torch.Tensor]:
+    return [tensor for group in outputs.values() for tensor in group]

@@ -25,12 +25,16 @@ from torch_tunedops.tuning.choices import Chooser, Knowledge, inside_search, mak
 from torch_tunedops.tuning.dispatch import MAX_PLANS
 from torch_tunedops.tuning.progress import logger, summarise, warn_once
 
+MAX_POSTPONEMENTS = 32
+"""So many calls of a key may leave the search to a later one, since their data cannot tell configs apart."""
+
 
 @dataclass(frozen=True, slots=True)
 class _Plan:
     candidate: Candidate
     source: str
     gain: float | None = None
+    settings: Settings | None = None  # Kept alive, since plans are found by its id.
 
 
 class TunedKernel:
@@ -46,7 +50,6 @@ class TunedKernel:
         self._definition = definition
         self._chooser = Chooser(definition.name, lambda known: self._plans.clear())
         self._plans: dict[Hashable, _Plan] = {}
-        self._settings: Settings | None = None
         self._last: _Plan | None = None
         self._reset: set[Hashable] = set()
         self._graph_call = compiled.GraphCall(definition, self._launch)
@@ -100,12 +103,10 @@ class TunedKernel:
     def _launch(self, grid: Any, positional: Arguments, named: Arguments) -> Any:
         arguments = {**positional, **named}
         settings = current()
-        if settings is not self._settings:
-            self._plans, self._settings = {}, settings
         plans = self._plans
         index = None if interpreting() else triton.runtime.driver.active.get_current_device()
         signature = (index, keys.signature(self._definition, arguments))
-        plan = plans.get(signature)
+        plan = plans.get((id(settings), signature))
         if plan is not None:
             self._report(plan)
             return self._definition.launch(plan.candidate, grid, arguments)
@@ -117,21 +118,27 @@ class TunedKernel:
         if len(task.valid) > 1 and settings.native != "always":
             known = self._chooser.recall(task, settings)
             searched = not provisional and self._tune(known, task, settings)
+            provisional = provisional or known.wants_search(settings.tune)  # Its search was inconclusive.
         plan, result = self._first_launch(self._choices(known, task), known, signature, grid, arguments)
         self._report(replace(plan, source="search") if searched and plan.source == "cache" else plan)
         if not provisional:
             make_room(plans, MAX_PLANS)
-            plans[signature] = plan
+            plans[id(settings), signature] = replace(plan, settings=settings)
         return result
 
     def _tune(self, known: Knowledge, task: KernelTask, settings: Settings) -> bool:
         if not known.wants_search(settings.tune):
             return False
+        task.may_postpone = known.postponed < MAX_POSTPONEMENTS
         try:
             searched = self._chooser.tune(known, task, settings)
         finally:
             task.restore()
-        if known.entry is None and (cause := next(iter(known.broken.values()), None)):
+        if (
+            known.entry is None
+            and settings.tune in known.attempted
+            and (cause := next(iter(known.broken.values()), None))
+        ):
             name = self._definition.name
             message = f"{name} runs untuned and may give a wrong result, since its search rejected every config"
             warn_once((name, "untuned"), f"{message} ({cause})")
