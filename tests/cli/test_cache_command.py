@@ -86,6 +86,18 @@ def test_an_entry_that_cannot_serve_here_is_imported_and_marked(tunedops, tmp_pa
     assert [row["differs"] for row in json.loads(tunedops("cache", "list", "--json").out)] == [differs]
 
 
+@pytest.mark.parametrize(
+    ("change", "differs", "status"),
+    [({"cudnn": 1}, ["libraries"], "other cudnn (1)"), ({"sdpa": "math"}, [], "usable with sdpa=math")],
+)
+def test_an_entry_for_other_libraries_or_switches_is_marked(tunedops, root, device, change, differs, status):
+    task = registry.task_for(workloads.load("flux")[0], torch.device(device))
+    identity = cache.Identity.of("flash_attn", task, registry.dispatcher_for("flash_attn").conditions)
+    cache.write(root, replace(identity, conditions=tuple((dict(identity.conditions) | change).items())), SAMPLE_ENTRY)
+    assert status in tunedops("cache", "list").out
+    assert [row["differs"] for row in json.loads(tunedops("cache", "list", "--json").out)] == [differs]
+
+
 @pytest.mark.parametrize("op", surveys.SURVEYS)
 def test_an_entry_of_any_op_is_known_to_be_outdated(tunedops, root, device, op):
     task = registry.task_for(workloads.load("flux")[0], torch.device(device))

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_tunedops as tt
 from tests.subprocesses import ROOT
@@ -58,6 +59,16 @@ def test_a_miss_is_tuned_at_the_precision_at_which_it_was_met(tunedops, tmp_path
         assert "2 tuned" in tunedops("tune", tmp_path / "misses.json").out
     assert sources() == {"cache"}
     assert "outdated" not in tunedops("cache", "list").out
+
+
+def test_a_miss_is_tuned_under_the_switches_with_which_it_was_met(tunedops, tmp_path, device):
+    backends = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with sdpa_kernel(backends, set_priority=True), tt.settings(misses_file=tmp_path / "misses.json"):
+        assert serve(device) != "cache"
+    assert "1 tuned" in tunedops("tune", tmp_path / "misses.json").out
+    assert serve(device) != "cache"
+    with sdpa_kernel(backends, set_priority=True):
+        assert serve(device) == "cache"
 
 
 def test_an_imported_config_that_the_op_does_not_accept_is_never_launched(tunedops, tmp_path, device):
