@@ -42,7 +42,8 @@ def imitate(op, monkeypatch):
 
     def imitate(name, dtype="float16"):
         monkeypatch.setattr(FakeTask, "key", lambda task: {"dtype": dtype})
-        op.dispatcher.depend_on(registry.dispatcher_for(name).conditions)
+        real = registry.dispatcher_for(name)
+        op.dispatcher.depend_on(real.conditions, real._switches)
         return op.dispatcher.conditions
 
     return imitate

@@ -28,9 +28,7 @@ _REDUCTIONS: dict[Value, tuple[bool, bool]] = {
 }
 
 
-def _switch(
-    name: str, read: Callable[[], Value], write: Callable[[Any], object], *getters: Any, **when: Value
-) -> Condition:
+def _switch(name: str, read: Callable[[], Value], write: Callable[[Any], object], **when: Value) -> Condition:
     @contextlib.contextmanager
     def impose(value: Value) -> Iterator[None]:
         before = read()
@@ -40,17 +38,13 @@ def _switch(
         finally:
             write(before)
 
-    return Condition(name, lambda device: read(), impose, getters, when)
-
-
-def _flag(name: str, get: Callable[[], bool], write: Callable[[bool], object], **when: Value) -> Condition:
-    return _switch(name, get, write, get, **when)
+    return Condition(name, lambda device: read(), impose, when)
 
 
 def _reduction(short: str, dtype: str) -> Condition:
     get, write = (getattr(_C, f"_{verb}_cublas_allow_{short}_reduced_precision_reduction") for verb in ("get", "set"))
     names = {flags: name for name, flags in _REDUCTIONS.items()}
-    return _switch(f"{short}_reduction", lambda: names[get()], lambda name: write(*_REDUCTIONS[name]), get, dtype=dtype)
+    return _switch(f"{short}_reduction", lambda: names[get()], lambda name: write(*_REDUCTIONS[name]), dtype=dtype)
 
 
 def _cudnn_release(device: torch.device) -> Value:
@@ -82,13 +76,12 @@ def _only_sdpa_backends(names: Any) -> contextlib.AbstractContextManager[object]
 
 _ATTENTION = (
     Condition("cudnn", _cudnn_release),
-    Condition("sdpa", _sdpa_backends, _only_sdpa_backends, (_C._get_sdp_priority_order, *_SDPA_BACKENDS.values())),
-    _flag("deterministic", _C._get_deterministic_algorithms, _C._set_deterministic_algorithms),
+    Condition("sdpa", _sdpa_backends, _only_sdpa_backends),
+    _switch("deterministic", _C._get_deterministic_algorithms, _C._set_deterministic_algorithms),
 )
 _PRODUCTS = (
-    # Asking takes microseconds, so it has no getter, and a call that has a plan keeps it.
     _switch("blas", lambda: _C._get_blas_preferred_backend().name.lower(), torch.backends.cuda.preferred_blas_library),
-    _flag(
+    _switch(
         "fp16_accumulation",
         _C._get_cublas_allow_fp16_accumulation,
         _C._set_cublas_allow_fp16_accumulation,
@@ -96,7 +89,6 @@ _PRODUCTS = (
     ),
     _reduction("fp16", "float16"),
     _reduction("bf16", "bfloat16"),
-    # Our own kernels follow this one, so a call's signature already holds it and no getter has to.
     _switch(
         "tf32",
         lambda: _C._get_fp32_precision_getter("cuda", "matmul") == "tf32",
@@ -105,9 +97,31 @@ _PRODUCTS = (
     ),
 )
 
-CONDITIONS: dict[str, tuple[Condition, ...]] = {
-    "flash_attn": _ATTENTION,
-    "flash_attn_backward": _ATTENTION,
-    "matmul": _PRODUCTS,
-    "linear": _PRODUCTS,
+
+def _attention_switches() -> object:
+    return (
+        _C._get_sdp_priority_order(),
+        _C._get_cudnn_sdp_enabled(),
+        _C._get_flash_sdp_enabled(),
+        _C._get_mem_efficient_sdp_enabled(),
+        _C._get_math_sdp_enabled(),
+        _C._get_deterministic_algorithms(),
+    )
+
+
+def _product_switches() -> object:
+    """A call's signature already holds TF32. The preferred BLAS library takes microseconds to read, so is left out."""
+    return (
+        _C._get_cublas_allow_fp16_accumulation(),
+        _C._get_cublas_allow_fp16_reduced_precision_reduction(),
+        _C._get_cublas_allow_bf16_reduced_precision_reduction(),
+    )
+
+
+CONDITIONS: dict[str, tuple[tuple[Condition, ...], Callable[[], object]]] = {
+    "flash_attn": (_ATTENTION, _attention_switches),
+    "flash_attn_backward": (_ATTENTION, _attention_switches),
+    "matmul": (_PRODUCTS, _product_switches),
+    "linear": (_PRODUCTS, _product_switches),
 }
+"""The arguments of each op's `Dispatcher.depend_on`."""

@@ -104,7 +104,8 @@ def subclass_rule(args: Sequence[Any]) -> Callable[..., torch.Tensor] | None:
 
 def enrol(dispatcher: Dispatcher) -> Dispatcher:
     """Let the command line find a dispatcher by its op's name, to tune its recorded calls. Give it its conditions."""
-    dispatcher.depend_on(CONDITIONS.get(dispatcher.op, ()))
+    if dispatcher.op in CONDITIONS:
+        dispatcher.depend_on(*CONDITIONS[dispatcher.op])
     _dispatchers[dispatcher.op] = dispatcher
     dispatcher.tunable_offline = True
     return dispatcher

@@ -21,14 +21,12 @@ class Condition:
     Attributes:
         read: gives its value for calls on a device. Only a call that has no plan yet asks.
         impose: gives it a value for the length of a block. None if no program can, as for a library's release.
-        getters: one of them gives another result whenever the value changes. Every call asks, so they must be quick.
         when: it concerns only the keys that have these fields.
     """
 
     name: str
     read: Callable[[torch.device], Value]
     impose: Callable[[Value], contextlib.AbstractContextManager[object]] | None = None
-    getters: Sequence[Callable[[], object]] = ()
     when: Key = field(default_factory=dict)
 
 

@@ -67,31 +67,31 @@ class Dispatcher:
         self._native = native
         self._forced: Config | None = None
         self.conditions: Sequence[Condition] = ()
-        self._getters: list[Callable[[], object]] = []
+        self._switches: Callable[[], object] = tuple
         self._chooser = Chooser(op, self._drop_plans)
         self._plans: dict[tuple[Settings, str, Config | None], _Plans] = {}
         # By the settings' id, which is quicker than their hash. Threads with different settings each keep their own.
-        self._active: dict[int, tuple[Settings, list[object], _Plans]] = {}
+        self._active: dict[int, tuple[Settings, object, _Plans]] = {}
 
-    def depend_on(self, conditions: Sequence[Condition]) -> None:
-        """Keep winners and plans apart by `conditions` from now on."""
-        self.conditions = conditions
-        self._getters = [getter for condition in conditions for getter in condition.getters]
+    def depend_on(self, conditions: Sequence[Condition], switches: Callable[[], object]) -> None:
+        """Keep winners apart by `conditions` from now on, and plans by the result of `switches`.
+
+        Every call asks `switches`, so it must be quick.
+        """
+        self.conditions, self._switches = conditions, switches
         self._start_afresh()
 
     def __call__(self, signature: Hashable, *args: Any) -> Any:
         """Run the op. `signature` must differ between any two calls that need different plans."""
         settings = current()
-        switches = []
-        for getter in self._getters:  # Quicker than a comprehension or a method.
-            switches.append(getter())
+        switches = self._switches()
         active = self._active.get(id(settings))
         plans = active[2] if active is not None and active[1] == switches else self._activate(settings, switches)
         plan = plans.get(signature)
         if plan is None:
             result, plan = self._first_call(settings, args)
             # Or it may have been described under other settings or switches.
-            if plan is not None and current() is settings and [get() for get in self._getters] == switches:
+            if plan is not None and current() is settings and self._switches() == switches:
                 make_room(plans, MAX_PLANS)
                 plans[signature] = plan
             return result
@@ -134,9 +134,9 @@ class Dispatcher:
         self._plans = {}
         self._active = {}
 
-    def _activate(self, settings: Settings, switches: list[object]) -> _Plans:
+    def _activate(self, settings: Settings, switches: object) -> _Plans:
         active = self._active  # Before `_forced` is read, since `force` changes that and then replaces this.
-        combination = (settings, repr(switches), self._forced)  # A getter's result need not be hashable.
+        combination = (settings, repr(switches), self._forced)  # They need not be hashable.
         if combination not in self._plans and len(self._plans) >= MAX_COMBINATIONS:
             make_room(self._plans, MAX_COMBINATIONS)
             active.clear()  # `_drop_plans` no longer reaches some of these.
