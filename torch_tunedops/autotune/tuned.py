@@ -25,12 +25,16 @@ from torch_tunedops.tuning.dispatch import MAX_PLANS
 from torch_tunedops.tuning.progress import logger, summarise, warn_once
 from torch_tunedops.tuning.selector import KeyState, Selector, inside_search, make_room
 
+MAX_POSTPONEMENTS = 32
+"""So many calls of a key may leave the search to a later one, since their data cannot tell configs apart."""
+
 
 @dataclass(frozen=True, slots=True)
 class _Plan:
     candidate: Candidate
     source: str
     gain: float | None = None
+    settings: Settings | None = None  # Kept alive, since plans are found by its id.
 
 
 class TunedKernel:
@@ -44,9 +48,8 @@ class TunedKernel:
         self.fn = definition.fn
         self.arg_names = definition.parameters
         self._definition = definition
-        self._selector = Selector(definition.name, lambda known: self._plans.clear())
+        self._selector = Selector(definition.name, lambda state: self._plans.clear())
         self._plans: dict[Hashable, _Plan] = {}
-        self._settings: Settings | None = None
         self._last: _Plan | None = None
         self._reset: set[Hashable] = set()
         self._graph_call = compiled.GraphCall(definition, self._launch)
@@ -100,12 +103,10 @@ class TunedKernel:
     def _launch(self, grid: Any, positional: Arguments, named: Arguments) -> Any:
         arguments = {**positional, **named}
         settings = current()
-        if settings is not self._settings:
-            self._plans, self._settings = {}, settings
         plans = self._plans
         index = None if interpreting() else triton.runtime.driver.active.get_current_device()
         signature = (index, keys.signature(self._definition, arguments))
-        plan = plans.get(signature)
+        plan = plans.get((id(settings), signature))
         if plan is not None:
             self._report(plan)
             return self._definition.launch(plan.candidate, grid, arguments)
@@ -113,34 +114,40 @@ class TunedKernel:
         task = KernelTask(self._definition, _device(), grid, positional, named)
         # Such a call cannot search, so it leaves no plan and a later one can.
         provisional = inside_search() or timing.capturing(task.device)
-        known, searched = None, False
+        state, searched = None, False
         if len(task.valid) > 1 and settings.native != "always":
-            known = self._selector.recall(task, settings)
-            searched = not provisional and self._tune(known, task, settings)
-        plan, result = self._first_launch(self._choices(known, task), known, signature, grid, arguments)
+            state = self._selector.recall(task, settings)
+            searched = not provisional and self._tune(state, task, settings)
+            provisional = provisional or state.wants_search(settings.tune)  # Its search was inconclusive.
+        plan, result = self._first_launch(self._choices(state, task), state, signature, grid, arguments)
         self._report(replace(plan, source="search") if searched and plan.source == "cache" else plan)
         if not provisional:
             make_room(plans, MAX_PLANS)
-            plans[signature] = plan
+            plans[id(settings), signature] = replace(plan, settings=settings)
         return result
 
-    def _tune(self, known: KeyState, task: KernelTask, settings: Settings) -> bool:
-        if not known.wants_search(settings.tune):
+    def _tune(self, state: KeyState, task: KernelTask, settings: Settings) -> bool:
+        if not state.wants_search(settings.tune):
             return False
+        task.may_postpone = state.postponed < MAX_POSTPONEMENTS
         try:
-            searched = self._selector.tune(known, task, settings)
+            searched = self._selector.tune(state, task, settings)
         finally:
             task.restore()
-        if known.entry is None and (cause := next(iter(known.broken.values()), None)):
+        if (
+            state.entry is None
+            and settings.tune in state.attempted
+            and (cause := next(iter(state.broken.values()), None))
+        ):
             name = self._definition.name
             message = f"{name} runs untuned and may give a wrong result, since its search rejected every config"
             warn_once((name, "untuned"), f"{message} ({cause})")
         return searched
 
-    def _choices(self, known: KeyState | None, task: KernelTask) -> Iterator[_Plan]:
+    def _choices(self, state: KeyState | None, task: KernelTask) -> Iterator[_Plan]:
         """Yield the plans to try, best first. There is no PyTorch to fall back on, so rejected configs come last."""
-        rejected = {} if known is None else known.broken
-        entry = None if known is None else known.entry
+        rejected = {} if state is None else state.broken
+        entry = None if state is None else state.entry
         if entry and task.accepts(entry.config) and entry.config not in rejected:
             untuned, tuned = entry.untuned_microseconds, entry.microseconds
             yield _Plan(task.valid[entry.config], "cache", untuned / tuned if untuned and tuned else None)
@@ -148,7 +155,7 @@ class TunedKernel:
             yield _Plan(task.valid[config], "default")
 
     def _first_launch(
-        self, plans: Iterator[_Plan], known: KeyState | None, signature: Hashable, grid: Any, arguments: Arguments
+        self, plans: Iterator[_Plan], state: KeyState | None, signature: Hashable, grid: Any, arguments: Arguments
     ) -> tuple[_Plan, Any]:
         """Run the first plan that compiles and fits. If none does, raise the first one's error."""
         errors: list[Exception] = []
@@ -164,9 +171,9 @@ class TunedKernel:
                     errors.append(error)
             raise errors[0]
         except Exception:
-            if known is not None and known.entry is None:  # The call itself may be at fault, so let the next search.
-                known.attempted.clear()
-                known.broken.clear()
+            if state is not None and state.entry is None:  # The call itself may be at fault, so let the next search.
+                state.attempted.clear()
+                state.broken.clear()
             raise
         finally:
             errors.clear()  # Their frames hold the call's tensors.

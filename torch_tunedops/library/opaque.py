@@ -30,6 +30,7 @@ class OpaqueOp(ABC):
         name: stands for the op in traces, tables and the cache. By default it is the schema's, less an underscore.
         implementations: the fastest first.
         conditions: PyTorch's switches and libraries on which a winner depends.
+        switches: reads those on which a plan depends too. Every call asks it.
         flops: a formula for `FlopCounterMode`, if the op has matrix products.
         differentiable: runs in the op's place when a gradient is wanted. With none, the op has no gradient.
         opaque: the op in `torch.ops.tuned`, once it is registered.
@@ -39,6 +40,7 @@ class OpaqueOp(ABC):
     name: str = ""
     implementations: ClassVar[Sequence[type[Implementation[Any]]]] = ()
     conditions: ClassVar[Sequence[Condition]] = ()
+    switches: Callable[[], object] = tuple
     flops: Callable[..., int] | None = None
     differentiable: Callable[..., Any] | None = None
     opaque: Any
@@ -47,7 +49,7 @@ class OpaqueOp(ABC):
         self.name = self.name or self.schema.partition("(")[0].removeprefix("_")
         self.parameters = [argument.name for argument in pytorch.parse_schema(self.opaque_schema).arguments]
         self.dispatcher = Dispatcher(self.name, self.task, self.native, self.empty)
-        self.dispatcher.depend_on(self.conditions)
+        self.dispatcher.depend_on(self.conditions, self.switches)
         self._returns_one = self.schema.endswith("-> Tensor")
         self._strides: dict[tuple[Any, ...], list[tuple[int, ...]]] = {}
 

@@ -22,14 +22,12 @@ class Condition:
     Attributes:
         read: gives its value for calls on a device. Only a call that has no plan yet asks.
         impose: gives it a value for the length of a block. None if no program can, as for a library's release.
-        getters: one of them gives another result whenever the value changes. Every call asks, so they must be quick.
         when: it concerns only the keys that have these fields.
     """
 
     name: str
     read: Callable[[torch.device], Value]
     impose: Callable[[Value], contextlib.AbstractContextManager[object]] | None = None
-    getters: Sequence[Callable[[], object]] = ()
     when: Key = field(default_factory=dict)
 
 
@@ -45,7 +43,7 @@ def switch(name: str, get: Callable[[], Value], write: Callable[[Any], object], 
         finally:
             write(before)
 
-    return Condition(name, lambda device: get(), impose, [get], when)
+    return Condition(name, lambda device: get(), impose, when)
 
 
 def read(conditions: Sequence[Condition], key: Key, device: torch.device) -> Readings:

@@ -19,6 +19,8 @@ _ENABLED = {
     SDPBackend.EFFICIENT_ATTENTION: pytorch.SDPA_ENABLED["mem_efficient"],
     SDPBackend.MATH: pytorch.SDPA_ENABLED["math"],
 }
+_cudnn, _flash, _efficient, _math = _ENABLED.values()
+_is_deterministic, _set_deterministic = pytorch.switch("deterministic_algorithms")
 
 
 def _cudnn_release(device: torch.device) -> Value:
@@ -50,6 +52,10 @@ def _only(names: Any) -> contextlib.AbstractContextManager[object]:
 
 CONDITIONS = (
     Condition("cudnn", _cudnn_release),
-    Condition("sdpa", _backends, _only, (pytorch.sdpa_priority, *_ENABLED.values())),
-    switch("deterministic", *pytorch.switch("deterministic_algorithms")),
+    Condition("sdpa", _backends, _only),
+    switch("deterministic", _is_deterministic, _set_deterministic),
 )
+
+
+def switches() -> object:
+    return pytorch.sdpa_priority(), _cudnn(), _flash(), _efficient(), _math(), _is_deterministic()

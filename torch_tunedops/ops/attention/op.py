@@ -19,7 +19,7 @@ from torch_tunedops.library.checks import Arguments, known
 from torch_tunedops.library.op import Op
 from torch_tunedops.library.sharding import Split, along
 from torch_tunedops.ops.attention import batching, describe, native, shapes, table_shapes, training
-from torch_tunedops.ops.attention.conditions import CONDITIONS
+from torch_tunedops.ops.attention.conditions import CONDITIONS, switches
 from torch_tunedops.ops.attention.hopper.implementation import Hopper
 from torch_tunedops.ops.attention.portable.implementation import Portable
 from torch_tunedops.ops.attention.quantised.hopper_implementation import HopperFp8, HopperInt8
@@ -40,7 +40,7 @@ class FlashAttention(Op):
         " bool is_causal=False, *, float? scale=None, bool enable_gqa=False) -> Tensor"
     )
     implementations = (Hopper, Portable, HopperFp8, HopperInt8, PortableInt8)
-    conditions = CONDITIONS
+    conditions, switches = CONDITIONS, staticmethod(switches)
     native = staticmethod(native.infer)
 
     @property

@@ -16,6 +16,7 @@ from torch_tunedops.library import gradients, registry, transforms
 from torch_tunedops.library.opaque import OpaqueOp
 from torch_tunedops.ops.attention import arguments, batching, describe, native_lse, reference, table_shapes
 from torch_tunedops.ops.attention.arguments import AttentionArgs
+from torch_tunedops.ops.attention.conditions import CONDITIONS, switches
 from torch_tunedops.ops.attention.hopper_backward.implementation import HopperBackward
 from torch_tunedops.ops.attention.op import FLASH_ATTN
 from torch_tunedops.ops.attention.portable.backward_implementation import PortableBackward
@@ -35,7 +36,7 @@ class WithLse(OpaqueOp):
     schema = f"_flash_attn_with_lse({arguments.PARAMETERS}) -> (Tensor, Tensor)"
     name = FLASH_ATTN.name
     implementations = FLASH_ATTN.implementations
-    conditions = FLASH_ATTN.conditions
+    conditions, switches = CONDITIONS, staticmethod(switches)
     native = staticmethod(native_lse.forward)
     reference = empty = staticmethod(reference.forward)
 
@@ -75,7 +76,7 @@ class AttentionBackward(OpaqueOp):
         f" {arguments.PARAMETERS}) -> Tensor[]"
     )
     implementations = (HopperBackward, PortableBackward)
-    conditions = FLASH_ATTN.conditions
+    conditions, switches = CONDITIONS, staticmethod(switches)
     native = staticmethod(native_lse.backward)
     reference = empty = staticmethod(reference.backward)
 

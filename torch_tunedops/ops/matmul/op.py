@@ -19,7 +19,7 @@ from torch_tunedops.library.op import Op
 from torch_tunedops.library.opaque import OpaqueOp
 from torch_tunedops.library.sharding import Split, along
 from torch_tunedops.ops.matmul import describe, gradients, native, shapes, table_shapes
-from torch_tunedops.ops.matmul.conditions import CONDITIONS
+from torch_tunedops.ops.matmul.conditions import CONDITIONS, switches
 from torch_tunedops.ops.matmul.hopper.implementation import Hopper
 from torch_tunedops.ops.matmul.portable.implementation import Portable
 from torch_tunedops.ops.matmul.problem import GATED, readable_apart
@@ -34,7 +34,7 @@ Shape = Sequence[int]
 
 class _Product(Op):
     implementations = (Thin, Hopper, Portable)
-    conditions = CONDITIONS
+    conditions, switches = CONDITIONS, staticmethod(switches)
 
     def empty(self, *args: Any) -> Any:
         """A sum of no terms is zero, but the bias and the epilogue still apply."""
