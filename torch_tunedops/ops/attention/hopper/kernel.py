@@ -248,6 +248,7 @@ def tuned_attention_hopper(
     seed: gl.tensor,
     q_starts: gl.tensor,
     k_starts: gl.tensor,
+    subset: gl.tensor,
     out_strides: gl.tuple,
     mask_strides: gl.tuple,
     v_dim: gl.tensor,
@@ -278,13 +279,17 @@ def tuned_attention_hopper(
         warpgroups.arrival_barriers(STAGES, len(k_desc)),
         warpgroups.arrival_barriers(STAGES, len(v_desc)),
     )
+    follow_predecessor(True)
+    if subset is not None:
+        tiling = tiles.restrict(tiling, subset)
+        if gl.program_id(0) >= tiling[0]:
+            return
     geometry = (tiling, sizes, numbers, q_starts, k_starts) if F.packed else (tiling, sizes, numbers)
     masking = (mask, mask_strides, scales[2]) if F.mask else ()
     saved = () if lse is None else (lse,)
     dropping = (seed, factors[2]) if F.dropout else ()
     shared = (target, buffers, full, geometry, (scales[0], scales[1]), masking, saved, dropping)
     loads = (q_desc, k_desc, v_desc)
-    follow_predecessor(True)
     if GROUPS == 2:
         gl.warp_specialize(
             [

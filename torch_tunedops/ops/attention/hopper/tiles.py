@@ -20,12 +20,19 @@ def _divide(a: gl.tensor, b: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
+def restrict(tiling: gl.tuple, subset: gl.tensor) -> gl.tuple:
+    """Return the tiling of some matrices alone. `subset` holds their count, and then their numbers."""
+    count, tall, short = gl.load(subset), tiling[2], tiling[3]
+    return count * (tall + short), count * tall, tall, short, subset
+
+
+@gluon.jit
 def locate(tile: gl.tensor, geometry: gl.tuple, GROUPS: gl.constexpr, F: gl.constexpr) -> gl.tuple:
     """Return a tile's (batch, head, first row), its first column, and the (start, length) of its queries and its keys.
 
     See `schedule` for the order of tiles. It counts each part of a wide value as a head.
     """
-    _tiles, tall_tiles, tall, short = geometry[0]
+    tall_tiles, tall, short = geometry[0][1], geometry[0][2], geometry[0][3]
     batches, heads, tokens, key_tokens = geometry[1]
     PARTS: gl.constexpr = 2 if F.value_shift else 1
     if F.packed:
@@ -35,6 +42,8 @@ def locate(tile: gl.tensor, geometry: gl.tuple, GROUPS: gl.constexpr, F: gl.cons
     else:
         is_tall = tile < tall_tiles
         index, place = _divide(gl.where(is_tall, tile, tile - tall_tiles), gl.where(is_tall, tall, short))
+        if len(geometry[0]) == 5:
+            index = gl.load(geometry[0][4] + 1 + index)
         batch, head = _divide(index, heads * PARTS)
         if F.has_high:
             place = tall - 1 - place  # the longest first

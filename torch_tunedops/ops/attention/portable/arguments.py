@@ -101,6 +101,7 @@ def shared(p: Problem, scale: float, f: Features) -> dict[str, Any]:
         "seed": Pointer(places.SEED, torch.int64) if f.dropout else None,
         "q_starts": Pointer(places.QUERY_STARTS, torch.int32) if f.packed else None,
         "k_starts": Pointer(places.KEY_STARTS, torch.int32) if f.packed else None,
+        "subset": None,
         "sizes": Scalar((v.sequences or p.batch, p.heads, p.q_len, p.kv_len)),
         "head_groups": Scalar((p.key_group, p.value_group)),
         "numbers": Scalar((min(v.left, longest), min(v.right, longest), v.slope_stride or 0, threshold)),

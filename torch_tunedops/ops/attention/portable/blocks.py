@@ -51,6 +51,16 @@ def locate(
 
 
 @triton.jit
+def within(subset: tl.tensor, program: tl.tensor, tiles: tl.tensor) -> tl.tensor:
+    """Renumber a program so that only some matrices are computed, or return -1 if it has no work.
+
+    `subset` holds their count, and then their numbers. Each has `tiles` programs.
+    """
+    listed = program // tiles < tl.load(subset)
+    return tl.where(listed, tl.load(subset + 1 + program // tiles, listed, 0) * tiles + program % tiles, -1)
+
+
+@triton.jit
 def _start(starts: tl.tensor, sequence: tl.tensor, length: tl.tensor) -> tl.tensor:
     """The offsets come from the caller and are never checked, so they are kept inside the tensor here."""
     return tl.minimum(tl.maximum(tl.load(starts + sequence), 0), length)

@@ -111,6 +111,7 @@ def tuned_attention_portable(
     seed: tl.tensor,
     q_starts: tl.tensor,
     k_starts: tl.tensor,
+    subset: tl.tensor,
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
@@ -140,6 +141,10 @@ def tuned_attention_portable(
 ) -> None:
     """A step is a tensor's stride along its last dim. `exponent` turns a score into a power of two."""
     program = tl.program_id(0)
+    if subset is not None:
+        program = blocks.within(subset, program, tl.cdiv(sizes[2], ROWS))
+        if program < 0:
+            return
     if F.value_shift:
         v, out, program = v + program % 2 * F.value_shift * v_step, out + program % 2 * F.value_shift, program // 2
     place, first, queries, keys = blocks.locate(
