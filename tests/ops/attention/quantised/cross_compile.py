@@ -1,4 +1,4 @@
-"""Compile the two kernels of an 8-bit call for a GPU that is not here."""
+"""Compile the kernels of an 8-bit call for a GPU that is not here."""
 
 import json
 import sys

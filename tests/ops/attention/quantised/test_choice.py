@@ -91,9 +91,9 @@ def test_per_sample_gradients_come_from_an_exact_forward_pass(untuned):
 )
 def test_the_kernels_compile_and_fit(arch, precision):
     kernels = json.loads(run_compiling("tests.ops.attention.quantised.cross_compile", arch, precision))
-    assert [(kernel["fits"], kernel["matrix"]) for kernel in kernels] == 2 * [(True, True)]
+    assert [(kernel["fits"], kernel["matrix"]) for kernel in kernels] == [(True, x) for x in (True, False, True, True)]
     # ptxas gets the conversion of a constant wrong, which the emulator cannot show.
-    assert [kernel["rounds_to_e4m3"] for kernel in kernels] == [precision == "fp8", False]
+    assert [kernel["rounds_to_e4m3"] for kernel in kernels] == [precision == "fp8", False, False, False]
     # fp8 fills the registers, so a copy of its operand spills. A search must still not prune it.
     most = HARMLESS_SPILL if precision == "fp8" and COPIES_REGISTER_OPERANDS else 32
-    assert kernels[1]["spilled"] <= most or arch != "sm90"
+    assert kernels[-1]["spilled"] <= most or arch != "sm90"

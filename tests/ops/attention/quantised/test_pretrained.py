@@ -16,7 +16,7 @@ DTYPES = [torch.bfloat16] if DEVICE == "cpu" else [torch.bfloat16, torch.float16
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("name", "layer"), LAYERS)
-def test_every_head_keeps_its_direction(name, layer, dtype, small, device):
+def test_every_head_keeps_its_direction(name, layer, dtype, small, device, always_rounded):
     if reason := why_unavailable(name):
         pytest.skip(reason)
     call = captured(name)[layer].map(lambda x: x.to(dtype))
@@ -25,3 +25,16 @@ def test_every_head_keeps_its_direction(name, layer, dtype, small, device):
         call = call.map(lambda x: x[:, head : head + 1])
         call = call._replace(q=call.q[:, :, :: -(-call.q.shape[2] // 128)])
     small.check(call)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [DINOV2, WHISPER])
+def test_few_heads_stay_exact(name, small):
+    if reason := why_unavailable(name):
+        pytest.skip(reason)
+    heads = exact = 0
+    for call in captured(name):
+        small.run(call.map(torch.Tensor.bfloat16))
+        heads, exact = heads + call.q.shape[1], exact + len(small.exact)
+    print(f"{small.name}: {exact} of {heads} heads stay exact")
+    assert exact <= heads // 8

@@ -62,7 +62,7 @@ def test_hidden_keys_set_no_mean_and_no_scale(small, hidden, visible):
 
 @pytest.mark.parametrize("height", [5, 12, 25, 45])
 @pytest.mark.parametrize("blocks", [[0], [3], [4, 2, 0]], ids=str)
-def test_spikes_after_the_reference_has_settled(small, make, height, blocks):
+def test_spikes_after_the_reference_has_settled(small, make, height, blocks, always_rounded):
     """In int8 they fall on lazy steps. Each is higher than the one before, and the last has several keys."""
     call = make(70, 8 * 128 - 9)
     call.q[..., 0], call.k[..., 0] = 4, 0
@@ -84,20 +84,6 @@ def test_outlier_channels_and_a_common_offset(small, make, in_query, in_key):
     call.k[..., 3:5] *= in_key
     call.v[..., 9] *= 20
     small.check(call._replace(k=call.k + 30 * noise(call.k.shape[-1], dtype=call.k.dtype, seed=8)))
-
-
-def test_documented_limit_of_very_sharp_scores(small):
-    call = random_call(130, 1024, dtype=BF16, dim=64)
-    call.q.add_(30)
-    assert small.compare(small.run(call), call)[0] > 0.97
-
-
-def test_documented_limit_beside_a_sink_without_a_value(small):
-    call = random_call(130, 1024, dtype=BF16, dim=64)
-    call.q[..., 0], call.k[..., 0] = 4, 0
-    call.k[..., 0, :] = call.v[..., 0, :] = 0
-    call.k[..., 0, 0] = 11 * 64**0.5 / 4
-    assert small.compare(small.run(call), call)[0] > (0.985 if "fp8" in small.name else 0.995)
 
 
 def test_an_offset_that_dwarfs_the_keys(small):

@@ -14,8 +14,6 @@ from torch_tunedops.ops.attention.quantised import hopper_tiles as small
 
 _TOP = gl.constexpr(119.6)
 """A row's largest weight gets byte 120, which is 256; 127 is NaN. The fraction centres the others' errors on zero."""
-_STEEPEST = gl.constexpr(2.0)
-"""In bytes for each unit of an integer score. Steeper scores are noise, and their bytes could be rounded past 126."""
 _TWO_TO_23 = gl.constexpr(0x4B000000)
 """As a float's bits. Adding an integer to them adds it to the float, which is faster than a conversion."""
 
@@ -53,7 +51,7 @@ def plain(s: gl.tensor, scale: gl.tensor) -> gl.tuple:
     own = small.thread_tops(s, scale)
     # The maximum keeps this product out of a fused multiply-add, so the top's distance from itself is exactly zero.
     tops = gl.maximum(own.to(gl.float32) * scale, softmax.NO_KEY_YET)
-    top, slope = gl.max(tops, 1), gl.minimum(8 * scale, _STEEPEST)
+    top, slope = gl.max(tops, 1), 8 * scale
     offset = (tops - top[:, None]) * 8 + _TOP + slope * 2.0**23
     depths = ((own + _TWO_TO_23)[:, None, :, None] - small.by_thread(s)).to(gl.float32, bitcast=True)
     codes = (offset[:, None, :, None] - depths * slope[:, None, :, None]).reshape(s.shape)

@@ -17,8 +17,6 @@ from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK, SCALES
 from torch_tunedops.ops.warpgroups import accumulator_layout
 
 _HEADROOM = gl.constexpr(8.0)
-_COARSEST = gl.constexpr(4.0)
-"""With a larger scale, a score and its rounded maximum could differ by enough to overflow a weight."""
 
 
 @gluon.jit
@@ -96,7 +94,7 @@ def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTE
             scale, mask = q_scale[:, None] * next_scale[None, :], next_mask
             # One vote asks both for this step's rescaling and for a careful next one. No sum is negative: they are read
             # so that ptxas cannot hoist the next wait above the exponentials.
-            unusual = gl.maximum(gl.maximum(scale - _COARSEST, -sums), (raised - reference)[:, None])
+            unusual = gl.maximum(-sums, (raised - reference)[:, None])
             careful = barriers.any_thread(softmax.thread_maximum(unusual) > 0, GROUP)
             o = warpgroup_mma_wait(0, deps=[pending])
             warpgroups.arrive(barriers.STAGE_FREE + ring[0], THREADS)

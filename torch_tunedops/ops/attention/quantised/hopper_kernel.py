@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from torch_tunedops.ops import warpgroups
-from torch_tunedops.ops.attention.hopper import pipeline
+from torch_tunedops.ops.attention.hopper import pipeline, tiles
 from torch_tunedops.ops.attention.quantised import hopper_fp8, hopper_int8
 from torch_tunedops.ops.attention.quantised.hopper_tiles import GROUPS
 from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK
@@ -32,6 +32,7 @@ def tuned_attention_hopper_8_bit(
     mask: gl.tensor,
     q_scales: gl.tensor,
     block_scales: gl.tensor,
+    subset: gl.tensor,
     mask_strides: gl.tuple,
     tiling: gl.tuple,
     sizes: gl.tuple,
@@ -48,10 +49,13 @@ def tuned_attention_hopper_8_bit(
         warpgroups.arrival_barriers(STAGES, 1),
         warpgroups.arrival_barriers(STAGES, 1),
     )
+    follow_predecessor(True)
+    tiling = tiles.restrict(tiling, subset)
+    if gl.program_id(0) >= tiling[0]:
+        return
     target, geometry = ((out,), pipeline.allocate((out,), GROUPS)), (tiling, sizes, numbers)
     masking = (mask, mask_strides) if F.mask else ()
     shared = (target, buffers, full, geometry, (q_scales, block_scales, head_groups[0]), masking)
-    follow_predecessor(True)
     gl.warp_specialize(
         [
             (_consume, (shared, 0, F, Q_IN_REGISTERS)),

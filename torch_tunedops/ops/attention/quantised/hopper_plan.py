@@ -65,6 +65,7 @@ def launches(problem: Problem, arch: Arch, options: Mapping[str, Any], fp8: bool
     }
     compiler_options = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
     return [
-        operands.launch(p, arch, fp8, p.scale * LOG2_E),
+        *operands.launches(p, arch, fp8, p.scale * LOG2_E),
+        operands.for_the_rest(exact.launch(p, arch, exact.candidates(p, arch, False)[0].as_dict())),
         Launch(tuned_attention_hopper_8_bit, tiles.programs, values, compiler_options, check_numbering),
     ]

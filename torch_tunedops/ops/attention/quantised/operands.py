@@ -1,7 +1,9 @@
-"""The 8-bit operands: their buffers, and the launch that fills them."""
+"""The 8-bit operands: their buffers, and the launches that fill and judge them."""
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,14 +11,17 @@ import torch
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops.attention.portable import arguments
 from torch_tunedops.ops.attention.problem import HALVES, MASK, Problem
-from torch_tunedops.ops.attention.quantised import quantise_kernel
+from torch_tunedops.ops.attention.quantised import quantise_kernel, triage_kernel
 from torch_tunedops.ops.launching import early
 from torch_tunedops.ops.tasks import dtype_name
 from torch_tunedops.tuning.launch import Launch, Pointer, Scalar
 
 BLOCK: int = quantise_kernel.BLOCK.value
-QUERY, KEY, QUERY_SCALES, BLOCK_SCALES, VALUE = range(MASK + 1, MASK + 6)
+QUERY, KEY, QUERY_SCALES, BLOCK_SCALES, REPORTS, ROUNDED, EXACT, VALUE = range(MASK + 1, MASK + 9)
 """Their places among a bound launch's tensors."""
+
+LARGEST_ERROR = 0.08
+"""The deviation of a score's rounding error, in nats, beyond which a matrix stays exact. Normal inputs have 0.025."""
 
 _LONGEST_RUN = 8  # Blocks for one program.
 _PROGRAMS = 4  # For each processor, at the least.
@@ -51,7 +56,8 @@ def _blocks(p: Problem) -> tuple[int, int]:
 def allocate(p: Problem, fp8: bool, like: torch.Tensor) -> list[torch.Tensor]:
     (queries, keys), size = _blocks(p), BLOCK * p.qk_dim
     wanted = [(queries * size, torch.int8), (keys * size, torch.int8), (queries * BLOCK, torch.float32)]
-    wanted += [(keys * quantise_kernel.SCALES.value, torch.float32), *[(keys * size, torch.float8_e4m3fn)] * fp8]
+    wanted += [(keys * quantise_kernel.SCALES.value, torch.float32), (queries + 2 * keys, torch.float32)]
+    wanted += [*[(1 + p.slices, torch.int32)] * 2, *[(keys * size, torch.float8_e4m3fn)] * fp8]
     return [like.new_empty(count, dtype=dtype) for count, dtype in wanted]
 
 
@@ -62,10 +68,18 @@ def shared(p: Problem, arch: Arch) -> dict[str, Any]:
         "k_small": Pointer(KEY, torch.int8, True),
         "q_scales": Pointer(QUERY_SCALES, torch.float32, True),
         "block_scales": Pointer(BLOCK_SCALES, torch.float32, True),
+        "reports": Pointer(REPORTS, torch.float32, True),
+        "subset": Pointer(ROUNDED, torch.int32, True),
     }
 
 
-def launch(p: Problem, arch: Arch, fp8: bool, factor: float) -> Launch:
+def for_the_rest(exact: Launch) -> Launch:
+    """Confine an exact kernel to the matrices that are not rounded."""
+    return replace(exact, arguments={**exact.arguments, "subset": Pointer(EXACT, torch.int32, True)})
+
+
+def launches(p: Problem, arch: Arch, fp8: bool, factor: float) -> list[Launch]:
+    """Round the operands, and sort the matrices. `factor` turns a product of a query and a key into a score."""
     values = shared(p, arch) | {"v_small": Pointer(VALUE, torch.float8_e4m3fn, True) if fp8 else None}
     (queries, keys), runs_of_keys = _blocks(p), 1 + fp8
     run = max(min((queries + runs_of_keys * keys) // (_PROGRAMS * arch.processors), _LONGEST_RUN), 1)
@@ -73,4 +87,18 @@ def launch(p: Problem, arch: Arch, fp8: bool, factor: float) -> Launch:
     programs = p.slices * runs[0] + p.slices // p.key_group * runs[1] * runs_of_keys
     values |= {"factor": Scalar(factor, "fp32"), "run": Scalar(run)}
     two_at_a_time = {"maxnreg": 128} if arch.vendor == "nvidia" else {}  # One then computes while the other loads.
-    return early(arch, quantise_kernel.tuned_attention_quantise, programs, values, {"num_warps": 8, **two_at_a_time})
+    # A score sums two errors for each channel. Each is one of 1 / sqrt(12) steps times an entry of about 127 / 3.
+    error = 127 / 3 * math.sqrt(2 * p.qk_dim / 12) * p.scale / factor
+    values |= {
+        "rounded": values["subset"],
+        "exact": Pointer(EXACT, torch.int32, True),
+        "matrices": Scalar(p.slices),
+        "group": Scalar(p.key_group),
+        "runs": Scalar(tuple(runs)),
+        "coarsest": Scalar(LARGEST_ERROR / error, "fp32"),
+        "FP8": fp8,
+    }
+    return [
+        early(arch, quantise_kernel.tuned_attention_quantise, programs, values, {"num_warps": 8, **two_at_a_time}),
+        early(arch, triage_kernel.tuned_attention_triage, 1, values, {"num_warps": 8}),
+    ]

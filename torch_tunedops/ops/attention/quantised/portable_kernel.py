@@ -17,6 +17,7 @@ def tuned_attention_portable_int8(
     mask: tl.tensor,
     q_scales: tl.tensor,
     block_scales: tl.tensor,
+    subset: tl.tensor,
     v_strides: tl.tuple,
     out_strides: tl.tuple,
     mask_strides: tl.tuple,
@@ -29,7 +30,10 @@ def tuned_attention_portable_int8(
     F: tl.constexpr,
 ) -> None:
     _, heads, q_len, kv_len = sizes
-    place, first, _, _ = blocks.locate(tl.program_id(0), None, None, sizes, ROWS, False)
+    program = blocks.within(subset, tl.program_id(0), tl.cdiv(q_len, ROWS))
+    if program < 0:
+        return
+    place, first, _, _ = blocks.locate(program, None, None, sizes, ROWS, False)
     matrix, rows = place[1] * heads + place[2], first + tl.arange(0, ROWS)
     padded_rows = matrix * tl.cdiv(q_len, BLOCK) * BLOCK + rows
     q = blocks.load(q_small + padded_rows.to(tl.int64) * QK_DIM, None, 1, 0, QK_DIM, QK_DIM)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops.attention.portable import arguments
+from torch_tunedops.ops.attention.portable import plan as exact
 from torch_tunedops.ops.attention.problem import Problem
 from torch_tunedops.ops.attention.quantised import operands
 from torch_tunedops.ops.attention.quantised.portable_kernel import tuned_attention_portable_int8
@@ -38,7 +39,9 @@ def launches(problem: Problem, arch: Arch, options: Mapping[str, Any], fp8: bool
     values = operands.shared(p, arch) | {"ROWS": options["rows"], "KEYS": options["keys"]}
     programs = arguments.programs(p, p.heads, p.q_len, options["rows"])
     compiler_options = {name: options[name] for name in ("num_warps", "num_stages")}
+    modest = {"rows": 64, "keys": 4096 // p.qk_dim, "num_warps": 4, "num_stages": 2}  # Every GPU has room for it.
     return [
-        operands.launch(p, arch, False, p.scale),
+        *operands.launches(p, arch, False, p.scale),
+        operands.for_the_rest(exact.launch(p, arch, modest)),
         Launch(tuned_attention_portable_int8, programs, values, compiler_options),
     ]

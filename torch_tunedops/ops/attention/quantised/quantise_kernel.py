@@ -8,6 +8,8 @@ Three changes that leave the softmax as it is make the rounding finer:
 
 The first two hold for any statistics, so each program takes them from the same few rows, and none waits for another.
 The last two are one matrix, which 16 bits hold exactly.
+
+Each program also reports how coarse its rounding was, for `triage_kernel`.
 """
 
 import triton
@@ -25,6 +27,8 @@ _GAIN = tl.constexpr(3 * 5 * 7 / 64)
 """The product of a channel's two factors. Any number of three significant bits divides it exactly."""
 _HIDDEN = tl.constexpr(5000.0)
 """A key whose bias is this far below the highest has no weight. Models hide keys with -1e4 and lower."""
+_DWARFED = tl.constexpr(1 / 64)
+"""Of a block's largest value. Beside any value above this, the weights that fp8 drops make an error of about 2%."""
 
 
 @triton.jit
@@ -144,16 +148,19 @@ def _to_int8(x: tl.tensor) -> tl.tensor:
 def _share_scales(size: tl.tensor, scales: tl.tensor) -> tl.tensor:
     """Store the scales of a block's `key_groups`. Returns for each key the largest entry in its group."""
     grouped = size.reshape(BLOCK // 8, 4, 2)
-    shared = _divisor(tl.max(tl.max(grouped, 2), 0)) + 0 * tl.sum(tl.sum(grouped, 2), 0)  # The sum keeps a NaN.
+    shared = _divisor(tl.max(tl.max(grouped, 2), 0))
     tl.store(scales + tl.arange(0, 4), shared / 127)
     return tl.broadcast_to(shared[None, :, None], grouped.shape).reshape(BLOCK)
 
 
 @triton.jit
-def _round_values(x: tl.tensor, v_small: tl.tensor, scales: tl.tensor, block: tl.tensor) -> None:
-    scale = _divisor(tl.max(tl.max(tl.abs(x), 1), 0)) / 448
+def _round_values(x: tl.tensor, v_small: tl.tensor, scales: tl.tensor, block: tl.tensor) -> tl.tensor:
+    """Returns for each value whether it is not dwarfed. An infinite one dwarfs all."""
+    size = _divisor(tl.max(tl.abs(x), 1))
+    scale = tl.max(size, 0) / 448
     _write(v_small, block, (x * (1 / scale)).to(tl.float8e4nv).T)
     tl.store(scales + block * SCALES + 4, scale)
+    return size * (1 / scale) >= 448 * _DWARFED
 
 
 @triton.jit
@@ -167,6 +174,7 @@ def tuned_attention_quantise(
     v_small: tl.tensor,
     q_scales: tl.tensor,
     block_scales: tl.tensor,
+    reports: tl.tensor,
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
@@ -183,6 +191,7 @@ def tuned_attention_quantise(
 
     A program takes `run` blocks of one matrix, since the statistics and the signs cost it more than a block does.
     The queries' programs come first, then the keys', and then the values'.
+    Its report is the largest scale of its queries or keys, or whether one of its values is dwarfed.
     """
     batches, heads, q_len, kv_len = sizes
     group, query_runs = head_groups[0], batches * heads * tl.cdiv(tl.cdiv(q_len, BLOCK), run)
@@ -212,27 +221,32 @@ def tuned_attention_quantise(
             tl.where(is_query, blocks.matrix(q, q_strides, own, 1, 0), keys[0]),
             tl.where(is_query, queries[1], keys[1]),
         )
+        unit, worst = 4 * factor / (127 * QK_DIM * _GAIN), tl.zeros([BLOCK], tl.float32)
         for block in tl.range(start, end, num_stages=1):
             rows = block * BLOCK + offsets
             visible = tl.where(is_query, rows < q_len, _visible(rows, kv_len, masking))
             halves = _halve(_read(source, rows, visible, QK_DIM), shift)
             x = dot(halves, matrix, tl.zeros([BLOCK, QK_DIM], tl.float32))
             size = tl.where(visible, tl.max(tl.abs(x), 1), 0.0)  # A NaN fills its row, and so is that row's largest.
+            worst = tl.maximum(worst, tl.where(size == size, size, float("inf")))
             if is_query:
-                size = _divisor(size) + 0 * size
-                tl.store(q_scales + before * BLOCK + rows, size * (4 * factor / (127 * QK_DIM * _GAIN)))
+                size = _divisor(size)
+                tl.store(q_scales + before * BLOCK + rows, size * unit)
             else:
-                if mask is not None:  # fp8's weights would lose a NaN in the mask.
-                    bias = _bias(rows, kv_len, mask, mask_step)
-                    size = tl.where(bias == bias, size, bias)
+                if mask is not None:  # fp8's weights would lose a NaN that the mask causes.
+                    worst = tl.where(_bias(rows, kv_len, mask, mask_step) < float("inf"), worst, float("inf"))
                 size = _share_scales(size, block_scales + (before + block) * SCALES)
             small = _to_int8(x * tl.where(visible, 127 / size, 0.0)[:, None])
             _write(tl.where(is_query, q_small, k_small), before + block, small)
+        tl.store(reports + tl.program_id(0), tl.max(worst, 0) * tl.where(is_query, unit, 1 / 127))
     elif v_small is not None:
         # `wgmma` wants 8-bit values transposed, and their keys in the order in which a thread holds the weights.
         order = offsets // 16 * 16 + offsets // 2 % 2 * 8 + offsets // 4 % 4 * 2 + offsets % 2
         values = (blocks.matrix(v, v_strides, place, group, 0), v_strides[3])
+        dwarfed = tl.zeros([BLOCK], tl.float32)
         for block in tl.range(start, end, num_stages=1):
             rows = block * BLOCK + order
-            x = _read(values, rows, _visible(rows, kv_len, masking), QK_DIM).to(tl.float32)
-            _round_values(x, v_small, block_scales, before + block)
+            visible = _visible(rows, kv_len, masking)
+            x = _read(values, rows, visible, QK_DIM).to(tl.float32)
+            dwarfed = tl.where(_round_values(x, v_small, block_scales, before + block) | ~visible, dwarfed, 1.0)
+        tl.store(reports + tl.program_id(0), tl.max(dwarfed, 0))
