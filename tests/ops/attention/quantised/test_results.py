@@ -7,6 +7,7 @@ import torch
 
 from tests.ops.attention import layouts
 from tests.ops.attention.oracle import as_mask, formula, holes, noise, random_call, same_bits
+from tests.ops.attention.quantised.conftest import Kernel
 from torch_tunedops.tuning.contract import WrongAnswer
 
 BF16 = torch.bfloat16
@@ -69,6 +70,29 @@ def test_spikes_after_the_reference_has_settled(small, make, height, blocks, alw
     for count, block in enumerate(blocks, 1):
         call.k[..., block * 128 + 8 : block * 128 + 16, 0] = count * height * call.q.shape[-1] ** 0.5 / 4
     small.check(call._replace(mask=as_mask(torch.arange(8 * 128 - 9, device=call.q.device) != 200, torch.bool)))
+
+
+@pytest.mark.parametrize("height", [3, 9, 30])
+def test_the_largest_bf16_value_behind_a_spike_stays_finite(small, height, always_rounded):
+    """A running maximum gives no key a weight above 1, so it cannot overflow on one value."""
+    call = random_call(40, 4 * 128, dtype=BF16, dim=128)
+    call.q.div_(16)
+    call.q[..., 0], call.k[..., 0] = 4, 0
+    call.k[..., 128 + 5, 0], call.v[..., 128 + 5, :] = height * 128**0.5 / 4, 2.0**127
+    small.check(call, exact=[0] * ("fp8" in small.name))
+
+
+@pytest.mark.hopper
+def test_int8_takes_lazy_steps_and_redoes_none_on_normal_inputs(make, device, monkeypatch):
+    if device != "cpu":
+        pytest.skip("only the emulator can count steps")
+    from tests.emulator.launch import translated
+
+    softmax, votes = translated("torch_tunedops.ops.attention.hopper.softmax"), []
+    overflowed = softmax.overflowed
+    monkeypatch.setattr(softmax, "overflowed", lambda *args: votes.append(overflowed(*args)) or votes[-1])
+    Kernel("hopper_int8").check(make(40, 6 * 128))
+    assert len(votes) == 4 and not any(vote.data.any() for vote in votes)
 
 
 def test_a_bias_for_each_key(small):

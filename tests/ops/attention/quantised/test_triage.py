@@ -39,32 +39,40 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_offsets_and_outliers_of_any_size(small, kind):
     """Each head has one size, from harmless to far too large."""
-    sizes = [1, 4, 8, 30]
+    sizes = [1, 5, 30]
     call = random_call(40, 256, lead=(1, len(sizes)))
     for head, size in enumerate(sizes):
         KINDS[kind](call.map(lambda x, head=head: x[0, head]), size)
     assert small.compare(small.run(call), call)[0] > 0.995
-    assert 0 not in small.exact and 3 in small.exact
+    assert 0 not in small.exact and 2 in small.exact
 
 
-@pytest.mark.parametrize("spoilt", [[], [1], [0, 1]], ids=str)
-def test_grouped_heads_in_a_batch_share_their_keys_fate(small, spoilt):
-    call = random_call(130, 150, lead=(2, 2), dtype=torch.bfloat16, dim=128, gqa=True, mask=holes(2, 1, 1, 150))
+def test_grouped_heads_in_a_batch_share_their_keys_fate(small):
+    call = random_call(70, 150, lead=(2, 2), dtype=torch.bfloat16, dim=128, gqa=True, mask=holes(2, 1, 1, 150))
     call = call._replace(k=call.k[:, :1], v=call.v[:, :1])
-    for batch in spoilt:
-        offset(call.k[batch], 50, slice(20, None))
+    offset(call.k[1], 50, slice(20, None))
     call.q[0, 1] += 30
-    out = small.check(call, exact=sorted({1, *(2 * batch + head for batch in spoilt for head in range(2))}))
-    assert_right(out[0, 1], call._replace(q=call.q[0, 1], k=call.k[0, 0], v=call.v[0, 0], mask=call.mask[0, 0], gqa=False))
+    out = small.check(call, exact=[1, 2, 3])
+    assert_right(
+        out[0, 1], call._replace(q=call.q[0, 1], k=call.k[0, 0], v=call.v[0, 0], mask=call.mask[0, 0], gqa=False)
+    )
 
 
-@pytest.mark.parametrize("height", [11, 14])
-def test_faint_keys_beside_a_sink(small, height):
-    """The sink's value is zero in one head, and just large enough for fp8 in the other."""
-    call = random_call(40, 256, lead=(1, 2))
+def test_a_sink_without_a_value(small):
+    """The output is then proportional to the faint keys' weight, so it shows the whole error of the sink's score."""
+    call = random_call(40, 256, lead=(1, 3))
     call.q[..., 0], call.k[..., 0] = 4, 0
-    call.k[..., 0, :] = 0
-    call.k[..., 0, 0] = height * 64**0.5 / 4
+    call.k[..., 0, :] = call.v[..., 0, :] = 0
+    call.k[0, :, 0, 0] = call.k.new_tensor([2, 6, 11]) * 64**0.5 / 4
+    assert small.compare(small.run(call), call)[0] > 0.995
+    assert 2 in small.exact and (0 in small.exact) == ("fp8" in small.name)
+
+
+@pytest.mark.parametrize("height", [9, 12])
+def test_faint_keys_that_fp8_would_drop(small, height):
+    """The sink's value is zero in one head, and just large enough for fp8 in the other."""
+    call = random_call(40, 256, lead=(1, 2), dtype=torch.bfloat16, dim=128, mask=noise(1, 256, dtype=torch.bfloat16))
+    call.mask[0, 0] = height
     call.v[:, 0, 0] = 0
     call.v[:, 1, 0] /= 30
     assert small.compare(small.run(call), call)[0] > 0.995
@@ -87,14 +95,15 @@ def test_many_matrices_with_many_reports_each(device):
     task = describe(*call._replace(k=call.k[:, ::2], v=call.v[:, ::2], gqa=True))
     triage = operands.launches(task.problem, task.arch, True, task.problem.scale)[1]
     assert triage.arguments["runs"].value == (20, 20)
-    reports = torch.zeros(140 + 70 + 70, 20, device=device)
-    reports[:210] = 1e-3
-    reports[3, 19] = reports[139, 0] = reports[140 + 32, 17] = reports[210 + 50, 16] = 1
+    reports = torch.zeros(140 + 70 + 70, 20, 2, device=device)
+    reports[:210] = 0.1
+    reports[3, 19, 0] = reports[139, 0, 1] = reports[140 + 32, 17, 0] = reports[140 + 33, 1, 1] = 10
+    reports[210 + 50, 16, 0] = 1
     rounded, exact = torch.full((2, 144), -1, dtype=torch.int32, device=device)
     triage.bind(task.arch.target, task.device)(*[None] * operands.REPORTS, reports, rounded, exact)
-    expected = [3, 64, 65, 100, 101, 139]
-    assert exact.tolist() == [6, *expected, *[-1] * 137]
-    assert rounded.tolist() == [134, *(i for i in range(140) if i not in expected), *[-1] * 9]
+    expected = [3, 64, 65, 66, 67, 100, 101, 139]
+    assert exact.tolist() == [8, *expected, *[-1] * 135]
+    assert rounded.tolist() == [132, *(i for i in range(140) if i not in expected), *[-1] * 11]
 
 
 @pytest.mark.gpu

@@ -1,7 +1,8 @@
 """A warpgroup of the int8 kernel. Its stream of steps is the exact kernel's, and its weights have 16 bits.
 
-A step finds its block's maximum, but a row's reference moves only when that passes it by `_HEADROOM`. Once the
-reference has settled, lazy steps follow: they find no maximum, and a block whose weights overflow is done again.
+A row's reference starts `softmax.headroom` above its maximum. A step finds its block's maximum, but the reference moves
+only by more than `_SLACK`. Once it has settled, lazy steps follow: they find no maximum, and a block whose weights
+overflow is done again.
 """
 
 from triton.experimental import gluon
@@ -16,7 +17,7 @@ from torch_tunedops.ops.attention.quantised.hopper_tiles import THREADS
 from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK, SCALES
 from torch_tunedops.ops.warpgroups import accumulator_layout
 
-_HEADROOM = gl.constexpr(8.0)
+_SLACK = gl.constexpr(8.0)
 
 
 @gluon.jit
@@ -87,8 +88,8 @@ def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTE
             if careful:
                 x, tops = small.biased(x, scale, small.bias(mask, block, kv_len, F))
                 scale = gl.full_like(scale, 1.0)
-            top = gl.maximum(gl.max(tops, 1), softmax.NO_KEY_YET)
-            raised = gl.where(top - reference > _HEADROOM, top, reference)
+            wanted = gl.maximum(gl.max(tops, 1), softmax.NO_KEY_YET) + softmax.headroom(dtype)
+            raised = gl.where(wanted - reference > _SLACK, wanted, reference)
             e = _weights(x, scale, raised)
             sums, shrink = softmax.thread_sums(e), gl.exp2(reference - raised)
             scale, mask = q_scale[:, None] * next_scale[None, :], next_mask

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +20,7 @@ QUERY, KEY, QUERY_SCALES, BLOCK_SCALES, REPORTS, ROUNDED, EXACT, VALUE = range(M
 """Their places among a bound launch's tensors."""
 
 LARGEST_ERROR = 0.08
-"""The deviation of a score's rounding error, in nats, beyond which a matrix stays exact. Normal inputs have 0.025."""
+"""The deviation of a score's rounding error, in nats, beyond which a matrix stays exact. Normal inputs have 0.02."""
 
 _LONGEST_RUN = 8  # Blocks for one program.
 _PROGRAMS = 4  # For each processor, at the least.
@@ -56,7 +55,8 @@ def _blocks(p: Problem) -> tuple[int, int]:
 def allocate(p: Problem, fp8: bool, like: torch.Tensor) -> list[torch.Tensor]:
     (queries, keys), size = _blocks(p), BLOCK * p.qk_dim
     wanted = [(queries * size, torch.int8), (keys * size, torch.int8), (queries * BLOCK, torch.float32)]
-    wanted += [(keys * quantise_kernel.SCALES.value, torch.float32), (queries + 2 * keys, torch.float32)]
+    wanted += [(keys * quantise_kernel.SCALES.value, torch.float32)]
+    wanted += [((queries + 2 * keys) * quantise_kernel.REPORT.value, torch.float32)]
     wanted += [*[(1 + p.slices, torch.int32)] * 2, *[(keys * size, torch.float8_e4m3fn)] * fp8]
     return [like.new_empty(count, dtype=dtype) for count, dtype in wanted]
 
@@ -87,15 +87,13 @@ def launches(p: Problem, arch: Arch, fp8: bool, factor: float) -> list[Launch]:
     programs = p.slices * runs[0] + p.slices // p.key_group * runs[1] * runs_of_keys
     values |= {"factor": Scalar(factor, "fp32"), "run": Scalar(run)}
     two_at_a_time = {"maxnreg": 128} if arch.vendor == "nvidia" else {}  # One then computes while the other loads.
-    # A score sums two errors for each channel. Each is one of 1 / sqrt(12) steps times an entry of about 127 / 3.
-    error = 127 / 3 * math.sqrt(2 * p.qk_dim / 12) * p.scale / factor
     values |= {
         "rounded": values["subset"],
         "exact": Pointer(EXACT, torch.int32, True),
         "matrices": Scalar(p.slices),
         "group": Scalar(p.key_group),
         "runs": Scalar(tuple(runs)),
-        "coarsest": Scalar(LARGEST_ERROR / error, "fp32"),
+        "most_variance": Scalar((LARGEST_ERROR * factor / p.scale) ** 2, "fp32"),
         "FP8": fp8,
     }
     return [

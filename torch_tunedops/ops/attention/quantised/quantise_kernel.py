@@ -22,6 +22,8 @@ from torch_tunedops.ops.launching import follow_predecessor
 BLOCK = tl.constexpr(128)
 SCALES = tl.constexpr(8)
 """Room for a block's scales: those of its four `key_groups`, then that of its values."""
+REPORT = tl.constexpr(2)
+"""The numbers in a program's report."""
 _SAMPLES = tl.constexpr(32)
 _GAIN = tl.constexpr(3 * 5 * 7 / 64)
 """The product of a channel's two factors. Any number of three significant bits divides it exactly."""
@@ -191,7 +193,7 @@ def tuned_attention_quantise(
 
     A program takes `run` blocks of one matrix, since the statistics and the signs cost it more than a block does.
     The queries' programs come first, then the keys', and then the values'.
-    Its report is the largest scale of its queries or keys, or whether one of its values is dwarfed.
+    It reports the largest scale and the largest norm of its queries or keys, or whether one of its values is dwarfed.
     """
     batches, heads, q_len, kv_len = sizes
     group, query_runs = head_groups[0], batches * heads * tl.cdiv(tl.cdiv(q_len, BLOCK), run)
@@ -209,7 +211,7 @@ def tuned_attention_quantise(
         mask = blocks.matrix(mask, mask_strides, place, 1, 0)
         masking = (mask, mask_step, _highest_bias(kv_len, mask, mask_step))
 
-    offsets = tl.arange(0, BLOCK)
+    offsets, report = tl.arange(0, BLOCK), reports + tl.program_id(0) * REPORT
     if tl.program_id(0) < query_runs + key_runs:
         queries = (blocks.matrix(q, q_strides, place, 1, 0), q_strides[3])
         keys = (blocks.matrix(k, k_strides, place, group, 0), k_strides[3])
@@ -221,24 +223,28 @@ def tuned_attention_quantise(
             tl.where(is_query, blocks.matrix(q, q_strides, own, 1, 0), keys[0]),
             tl.where(is_query, queries[1], keys[1]),
         )
-        unit, worst = 4 * factor / (127 * QK_DIM * _GAIN), tl.zeros([BLOCK], tl.float32)
+        unit = tl.where(is_query, 4 * factor / (127 * QK_DIM * _GAIN), 1 / 127)
+        largest, squares = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
         for block in tl.range(start, end, num_stages=1):
             rows = block * BLOCK + offsets
             visible = tl.where(is_query, rows < q_len, _visible(rows, kv_len, masking))
             halves = _halve(_read(source, rows, visible, QK_DIM), shift)
             x = dot(halves, matrix, tl.zeros([BLOCK, QK_DIM], tl.float32))
-            size = tl.where(visible, tl.max(tl.abs(x), 1), 0.0)  # A NaN fills its row, and so is that row's largest.
-            worst = tl.maximum(worst, tl.where(size == size, size, float("inf")))
+            size = tl.where(visible, tl.max(tl.abs(x), 1), 0.0)
+            square = tl.where(visible, tl.sum(x * x, 1), 0.0)
+            largest = tl.maximum(largest, size)
+            squares = tl.maximum(squares, tl.where(square == square, square, float("inf")))
             if is_query:
                 size = _divisor(size)
                 tl.store(q_scales + before * BLOCK + rows, size * unit)
             else:
                 if mask is not None:  # fp8's weights would lose a NaN that the mask causes.
-                    worst = tl.where(_bias(rows, kv_len, mask, mask_step) < float("inf"), worst, float("inf"))
+                    squares = tl.where(_bias(rows, kv_len, mask, mask_step) < float("inf"), squares, float("inf"))
                 size = _share_scales(size, block_scales + (before + block) * SCALES)
             small = _to_int8(x * tl.where(visible, 127 / size, 0.0)[:, None])
             _write(tl.where(is_query, q_small, k_small), before + block, small)
-        tl.store(reports + tl.program_id(0), tl.max(worst, 0) * tl.where(is_query, unit, 1 / 127))
+        tl.store(report, tl.max(largest, 0) * unit)
+        tl.store(report + 1, tl.sqrt(tl.max(squares, 0)) * 127 * unit)
     elif v_small is not None:
         # `wgmma` wants 8-bit values transposed, and their keys in the order in which a thread holds the weights.
         order = offsets // 16 * 16 + offsets // 2 % 2 * 8 + offsets // 4 % 4 * 2 + offsets % 2
@@ -249,4 +255,4 @@ def tuned_attention_quantise(
             visible = _visible(rows, kv_len, masking)
             x = _read(values, rows, visible, QK_DIM).to(tl.float32)
             dwarfed = tl.where(_round_values(x, v_small, block_scales, before + block) | ~visible, dwarfed, 1.0)
-        tl.store(reports + tl.program_id(0), tl.max(dwarfed, 0))
+        tl.store(report, tl.max(dwarfed, 0))

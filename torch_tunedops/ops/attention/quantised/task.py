@@ -91,7 +91,9 @@ class QuantisedTask(exact.AttentionTask):
     def bind(self, problem: Problem, config: Config) -> Bound:
         if config.implementation not in KERNELS:
             return super().bind(problem, config)
-        quantise, triage, exactly, attend = (x.bind(self.arch.target, self.device) for x in self.launches_for(problem, config))
+        quantise, triage, exactly, attend = (
+            x.bind(self.arch.target, self.device) for x in self.launches_for(problem, config)
+        )
         fp8 = config.implementation == hopper_plan.FP8
 
         def launch(query: torch.Tensor, *others: torch.Tensor | None) -> None:
