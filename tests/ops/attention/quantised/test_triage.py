@@ -110,9 +110,9 @@ def test_many_matrices_with_many_reports_each(device):
 def test_each_replay_of_a_graph_judges_its_own_inputs(small):
     call = random_call(3000, 2100, lead=(2, 7), dtype=torch.bfloat16, dim=128)
     small.check(call)
-    with tt.settings(attention_precision="fp8"), dispatcher.force(small.config()):
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            out = call.through(torch.ops.tuned.flash_attn)
+    graph = torch.cuda.CUDAGraph()
+    with tt.settings(attention_precision="fp8"), dispatcher.force(small.config()), torch.cuda.graph(graph):
+        out = call.through(torch.ops.tuned.flash_attn)
     for exact in ([], [9], list(range(14))):
         call.q.view(14, -1)[exact] += 30
         graph.replay()
