@@ -25,7 +25,6 @@ backward_pass = torch._C._current_graph_task_id
 """Numbers the backward pass that this thread is in, or gives -1."""
 
 _top_hooks = _autograd._top_saved_tensors_default_hooks
-_APPLY = torch.autograd.Function.apply.__code__
 _MARK = "_tunedops_state"
 
 
@@ -79,14 +78,14 @@ def _in_function() -> bool:
 def _functions() -> Iterator[Any]:
     """Yield the `ctx` of each autograd function whose `forward` is running, the innermost first."""
     frame = sys._getframe() if _in_function() else None
-    while frame is not None and (caller := frame.f_back) is not None:
+    while frame is not None:
         code = frame.f_code
-        # Decorators may stand between `apply` and `forward`.
-        if (caller.f_code is _APPLY or code.co_name == "forward") and code.co_argcount:
-            first = code.co_varnames[0]
-            if first != "self" and isinstance(ctx := frame.f_locals.get(first), BackwardCFunction):
-                yield ctx
-        frame = caller
+        # Reading a frame's variables is slow, so only the likely frames are read.
+        first = code.co_varnames[0] if code.co_argcount else "self"
+        likely = first == "ctx" or (code.co_name == "forward" and first != "self")
+        if likely and isinstance(ctx := frame.f_locals.get(first), BackwardCFunction):
+            yield ctx
+        frame = frame.f_back
 
 
 def _checkpoints() -> Iterator[Any]:

@@ -96,8 +96,8 @@ def _resolve(blocks: tuple[_Block, ...], *_state: object) -> Settings:
         # Its caller may be about to enter it, and then it must not have reached this thread.
         default.decided.wait(0 if default.thread == threading.get_ident() else _PATIENCE)
         default.decided.set()
-    overrides = [layer.values for layer in (*kept, *blocks)]  # Before `_explicit`, to which a default's values move.
-    values = _merged(_explicit, *overrides)
+    overrides = [default.values for default in kept]  # Before `_explicit`, to which a default's values move.
+    values = _merged(_explicit, *overrides, *(block.values for block in blocks))
     return _interned(**{name: values[name] if name in values else _from_environment(name) for name in _VARIABLES})
 
 

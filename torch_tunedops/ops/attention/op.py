@@ -93,12 +93,14 @@ def _why_pytorch_differentiates() -> str:
     return "the call needs gradients, and is small or of a kind that we leave to PyTorch's backward"
 
 
-def _infer_with_gradients(query: torch.Tensor, *others: Any) -> torch.Tensor:
+def _infer_with_gradients(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, *scalars: Any
+) -> torch.Tensor:
     if _serves_per_sample_gradients():
-        return _per_sample(query, *others)
+        return _per_sample(query, key, value, mask, *scalars)
     transforms.keep_tangents_out_of_graphs()
     dispatcher.fallback(_why_pytorch_differentiates())
-    return shapes.in_output_layout(native.attention(query, *others[:3], 0.0, *others[3:]), query)
+    return shapes.in_output_layout(native.attention(query, key, value, mask, 0.0, *scalars), query)
 
 
 _opaque_infer = registry.define_opaque(
