@@ -231,7 +231,7 @@ def test_a_result_stays_a_view_of_a_step_that_is_returned_too(args):
         return pairs, pairs.flatten(-2)
 
     compiled, decisions = rewritten(block)
-    pairs, flat = compiled(args[0], torch.view_as_complex(args[2].unflatten(-1, (8, 2))))
+    pairs, flat = compiled(args[0], torch.view_as_complex(args[2].unflatten(-1, (8, 2))).clone())
     flat.zero_()
     assert not pairs.any() and "shares its memory" in declined(decisions)
 

@@ -101,6 +101,18 @@ def test_a_result_that_fits_is_right(name, native, device):
             assert_in_range(got.detach(), exact)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", CASES)
+def test_a_batch_of_results_that_fit_is_right(name, device):
+    function, *args = (x.to(device) if isinstance(x, torch.Tensor) else x for x in CASES[name])
+    exact = function(*(x if x is None else x.double() for x in args))
+    dims = tuple(None if x is None else 0 for x in args)
+    with tt.settings(tune="off"):
+        got = torch.vmap(function, dims)(*(x if x is None else x[None] for x in args))[0]
+    assert got.isfinite().all()
+    assert_in_range(got, exact)
+
+
 GRADIENTS = {
     "a gate's that cancels": (linear(), rows(1, -1, 1, -1), weight(16384), full(2.0**-10, shape=(16,))),
     "through a large gate": (linear("swiglu"), ONES, weight(2**-6, 2**-6), full(32768.0)),

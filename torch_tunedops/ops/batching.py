@@ -17,6 +17,7 @@ from torch_tunedops.ops.catalog import OPS, Arguments, Op
 from torch_tunedops.ops.checks import known
 from torch_tunedops.ops.matmul import native as products
 from torch_tunedops.ops.matmul.gradients import linear_by_matmul
+from torch_tunedops.ops.ranges import widened
 from torch_tunedops.tuning.calls import Layout
 
 Tensor = torch.Tensor
@@ -98,7 +99,9 @@ def _add(batch: Batch) -> Tensor:
     """A scalar has less say in the result's dtype than the batch of them would."""
     terms = batch.aligned(*batch.batched)
     if batch.rank("input") == 0 or batch.rank("other") == 0:
-        terms = {name: (batch.arguments | terms)[name].to(batch.sample.dtype) for name in ("input", "other")}
+        wide = torch.float32 if batch.sample.dtype == torch.float16 else batch.sample.dtype  # A scalar may not fit.
+        terms = {name: (batch.arguments | terms)[name].to(wide) for name in ("input", "other")}
+        return batch.call(**terms).to(batch.sample.dtype)
     return batch.call(**terms)
 
 
@@ -142,8 +145,12 @@ def _in_steps(name: str, arguments: Arguments, batched: frozenset[str]) -> Calla
     if name == "layer_norm" and batched & {"weight", "bias"}:
         return lambda x, weight, bias, eps, *rest: _affine(tuned.layer_norm(x, None, None, eps), weight, bias, *rest)
     if name == "rope" and "norm_weight" in batched:
-        return lambda x, cos, sin, pairs, *norm: tuned.rope(tuned.rms_norm(x, *norm), cos, sin, interleaved=pairs)
+        return _norm_then_rope
     return None
+
+
+def _norm_then_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, weight: Tensor, eps: float) -> Tensor:
+    return tuned.rope(tuned.rms_norm(widened(x), weight, eps), cos, sin, interleaved=interleaved).to(x.dtype)
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Any = None, scale: Any = None, shift: Any = None) -> Tensor:

@@ -31,9 +31,8 @@ def _add_outputs(input: torch.Tensor, other: torch.Tensor, alpha: Any) -> list[L
 
 def _add(input: torch.Tensor, other: torch.Tensor, alpha: Any) -> torch.Tensor:
     rounds_alpha = alpha != 1 and input.is_cpu  # To the result's dtype.
-    if (rounds_alpha or narrows(input, other) or narrows(other, input)) and torch.result_type(
-        input, other
-    ) == torch.float16:
+    rounds_first = rounds_alpha or narrows(input, other) or narrows(other, input)
+    if rounds_first and torch.result_type(input, other) == torch.float16:
         return torch.add(input.float(), other.float(), alpha=alpha).half()
     return torch.add(input, other, alpha=alpha)
 
@@ -106,9 +105,8 @@ def _gated_activation_outputs(value: torch.Tensor, gate: torch.Tensor, activatio
 
 
 def _gated_activation(value: torch.Tensor, gate: torch.Tensor, activation: str) -> torch.Tensor:
-    return ((value if gate.dim() else widened(value)) * activations.FUNCTIONS[activation](widened(gate))).to(
-        value.dtype
-    )
+    factor = value if gate.dim() else widened(value)
+    return (factor * activations.FUNCTIONS[activation](widened(gate))).to(value.dtype)
 
 
 def _gated_activation_backward(grad: torch.Tensor, args: Sequence[Any], needed: Sequence[bool]) -> Gradients:
