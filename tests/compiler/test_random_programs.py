@@ -61,7 +61,7 @@ CHAINS = [
 OTHERS = [
     lambda a, b, p, up: a + b,
     lambda a, b, p, up: a * p.gate,
-    lambda a, b, p, up: a.view(8, 16).view(SHAPE),
+    lambda a, b, p, up: a.reshape(8, 16).view(SHAPE),
     lambda a, b, p, up: a.transpose(0, 1).contiguous().transpose(0, 1),
     lambda a, b, p, up: F.dropout(a, 0.5, False),
     lambda a, b, p, up: a.detach(),
@@ -138,7 +138,7 @@ class Program:
             try:
                 gradients = torch.autograd.grad(loss, [x for x in leaves if x.requires_grad], materialize_grads=True)
             except RuntimeError as error:
-                assert "modified by an inplace operation" in str(error)
+                assert "modified by an inplace operation" in str(error) or "modified inplace" in str(error)
                 gradients = None
         return Outcome([x.detach() for x in tensors], list(map(storages.index, storages)), gradients)
 
