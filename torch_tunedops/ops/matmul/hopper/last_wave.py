@@ -48,7 +48,7 @@ def tuned_matmul_last_wave(
     for half in tl.static_range(HALVES):
         total = tl.zeros([STRIP, WIDTH], tl.float32)
         for part in tl.static_range(MOST_PARTS):
-            total += tl.load(pointers + part * ROWS * COLUMNS + half * WIDTH, part < work[3], 0.0)
+            total += tl.load(pointers + part * ROWS * COLUMNS + half * WIDTH, part < tl.cast(work[3], tl.int32), 0.0)
         acc = acc + (total,)
     terms = (bias, bias_strides), (gate, gate_strides), (residual, residual_strides)
     at = matrix, row * ROWS + first_row, column * WIDTH
