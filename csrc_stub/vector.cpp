@@ -121,7 +121,7 @@ Tensor gated_residual(const Tensor& residual, const Tensor& input, const Tensor&
   const Arguments all = {{"residual", residual}, {"input", input}, {"gate", gate}};
   check_floating(all);
   const Order order = elementwise_order(all);
-  const Tensor sum = residual.dim() && input.dim() && gate.dim()
+  const Tensor sum = input.scalar_type() == at::kHalf && residual.dim() && input.dim() && gate.dim()
                          ? residual.addcmul(gate, input)
                          : widened(residual).add(widened(gate).mul(widened(input)));
   return laid_out(sum.to(residual.scalar_type()), order);

@@ -48,7 +48,8 @@ def tuned_matmul_last_wave(
     for half in tl.static_range(HALVES):
         total = tl.zeros([STRIP, WIDTH], tl.float32)
         for part in tl.static_range(MOST_PARTS):
-            total += tl.load(pointers + part * ROWS * COLUMNS + half * WIDTH, part < tl.cast(work[3], tl.int32), 0.0)
+            exists = tl.full([STRIP, WIDTH], part, tl.int32) < work[3]  # Triton 3.9 cannot interpret a scalar mask.
+            total += tl.load(pointers + part * ROWS * COLUMNS + half * WIDTH, exists, 0.0)
         acc = acc + (total,)
     terms = (bias, bias_strides), (gate, gate_strides), (residual, residual_strides)
     at = matrix, row * ROWS + first_row, column * WIDTH

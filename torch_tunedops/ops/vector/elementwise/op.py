@@ -67,8 +67,9 @@ def _gated_residual_outputs(residual: torch.Tensor, input: torch.Tensor, gate: t
 
 
 def _gated_residual(residual: torch.Tensor, input: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
-    if all(x.dim() and x.layout == torch.strided and not x.is_nested for x in (residual, input, gate)):
-        return torch.addcmul(residual, gate, input).to(residual.dtype)
+    terms = residual, input, gate
+    if input.dtype == torch.float16 and all(x.dim() and x.layout == torch.strided and not x.is_nested for x in terms):
+        return torch.addcmul(residual, gate, input).to(residual.dtype)  # One op needs no copies in float32.
     return (widened(residual) + widened(gate) * widened(input)).to(residual.dtype)
 
 
