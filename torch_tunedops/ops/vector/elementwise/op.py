@@ -64,9 +64,8 @@ class Add(_Elementwise):
 
     def reference(self, input: torch.Tensor, other: torch.Tensor, alpha: Any) -> torch.Tensor:
         rounds_alpha = alpha != 1 and input.is_cpu  # To the result's dtype.
-        if (rounds_alpha or narrows(input, other) or narrows(other, input)) and torch.result_type(
-            input, other
-        ) == torch.float16:
+        rounds_first = rounds_alpha or narrows(input, other) or narrows(other, input)
+        if rounds_first and torch.result_type(input, other) == torch.float16:
             return torch.add(input.float(), other.float(), alpha=alpha).half()
         return torch.add(input, other, alpha=alpha)
 
@@ -74,7 +73,9 @@ class Add(_Elementwise):
         """A scalar has less say in the result's dtype than the batch of them would."""
         terms = batch.aligned(*batch.batched)
         if batch.rank("input") == 0 or batch.rank("other") == 0:
-            terms = {name: (batch.arguments | terms)[name].to(batch.sample.dtype) for name in ("input", "other")}
+            wide = torch.float32 if batch.sample.dtype == torch.float16 else batch.sample.dtype  # A scalar may not fit.
+            terms = {name: (batch.arguments | terms)[name].to(wide) for name in ("input", "other")}
+            return batch.call(**terms).to(batch.sample.dtype)
         return batch.call(**terms)
 
     def sharding(self, arguments: checks.Arguments, shape: Sequence[int]) -> list[Split]:
@@ -112,8 +113,11 @@ class GatedResidual(_Elementwise):
         return _outputs(residual.dtype, residual=residual, input=input, gate=gate)
 
     def reference(self, residual: torch.Tensor, input: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
-        if all(x.dim() and x.layout == torch.strided and not x.is_nested for x in (residual, input, gate)):
-            return torch.addcmul(residual, gate, input).to(residual.dtype)
+        terms = residual, input, gate
+        if input.dtype == torch.float16 and all(
+            x.dim() and x.layout == torch.strided and not x.is_nested for x in terms
+        ):
+            return torch.addcmul(residual, gate, input).to(residual.dtype)  # One op needs no copies in float32.
         return (widened(residual) + widened(gate) * widened(input)).to(residual.dtype)
 
     def autocast(self, dtype: torch.dtype, residual: torch.Tensor, *factors: torch.Tensor) -> tuple[Any, ...]:
@@ -133,9 +137,8 @@ class GatedActivation(_Elementwise):
         return _outputs(value.dtype, value=value, gate=gate)
 
     def reference(self, value: torch.Tensor, gate: torch.Tensor, activation: str) -> torch.Tensor:
-        return ((value if gate.dim() else widened(value)) * activations.FUNCTIONS[activation](widened(gate))).to(
-            value.dtype
-        )
+        factor = value if gate.dim() else widened(value)
+        return (factor * activations.FUNCTIONS[activation](widened(gate))).to(value.dtype)
 
     def backward(self, grad: torch.Tensor, args: Sequence[Any], needed: Sequence[bool]) -> Gradients:
         value, gate, activation = args

@@ -84,9 +84,10 @@ class Rope(RowOp):
         return input if rest[3] is None else autocast.as_input_of("rms_norm", input), *rest
 
     def decomposition(self, arguments: checks.Arguments, batched: frozenset[str]) -> Callable[..., Tensor] | None:
-        if "norm_weight" not in batched:
-            return None
-        return lambda x, cos, sin, pairs, *norm: self.public(RMS_NORM.public(x, *norm), cos, sin, interleaved=pairs)
+        return self._in_two_ops if "norm_weight" in batched else None
+
+    def _in_two_ops(self, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, weight: Tensor, eps: float) -> Tensor:
+        return self.public(RMS_NORM.public(widened(x), weight, eps), cos, sin, interleaved=interleaved).to(x.dtype)
 
     def table_entries(self) -> list[Entry]:
         def call(tokens: int, heads: int, norm_weight: Tensor | None) -> tuple[Any, ...]:
