@@ -26,8 +26,7 @@ def private_names(source):
 
 def test_they_are_found():
     source = (
-        "import torch\nfrom torch.autograd import profiler\nfrom triton._C import x\n"
-    source += "profiler._on, torch.__version__"
+        "import torch\nfrom torch.autograd import profiler\nfrom triton._C import x\nprofiler._on, torch.__version__"
     )
     assert private_names(source) == {"triton._C.x", "torch.autograd.profiler._on"}
 
