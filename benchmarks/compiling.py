@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torch_tunedops.tuning.contest import Contest
+from torch_tunedops.tuning.benchmarker import Benchmarker
 from torch_tunedops.tuning.contract import Config, Task
 from torch_tunedops.tuning.progress import Progress
 
@@ -13,6 +13,6 @@ def refusals(op: str, title: str, task: Task, configs: Sequence[Config]) -> dict
     """Compile side by side, as a search does. Returns why each config that cannot run cannot."""
     refused = {config: "the op does not accept it" for config in configs if not task.accepts(config)}
     with Progress(op, title) as progress:
-        compiled = Contest(task, progress, refused).compile([config for config in configs if config not in refused])
+        compiled = Benchmarker(task, progress, refused).compile([config for config in configs if config not in refused])
         progress.outcome = f"{len(compiled)} of {len(configs)} configs can run"
     return refused

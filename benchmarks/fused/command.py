@@ -11,7 +11,7 @@ from benchmarks.fused import precompile, sections
 from benchmarks.fused.report import REPORT
 from benchmarks.timing import Effort
 from torch_tunedops.cli.arguments import positive_int
-from torch_tunedops.tuning.contest import usable_cpus
+from torch_tunedops.tuning.benchmarker import usable_cpus
 
 
 def _parser() -> argparse.ArgumentParser:

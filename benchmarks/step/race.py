@@ -19,7 +19,7 @@ from benchmarks.runner import Options
 from benchmarks.step.cases import COMPILED, SEARCHING, Case
 from benchmarks.step.process import Process
 from benchmarks.timing import summary
-from torch_tunedops.tuning.contest import usable_cpus
+from torch_tunedops.tuning.benchmarker import usable_cpus
 
 _NOISY = 0.1
 """Rounds that spread by more show the host's noise, and not the patch."""

@@ -13,7 +13,6 @@ import torch
 from tests.ops.attention.cross_compile import ARCHES, inspect, task_for
 from torch_tunedops.arch import load
 from torch_tunedops.ops.attention.problem import MAX_HEAD_DIM, Variant, split_dim
-from torch_tunedops.ops.attention.tunable import AttentionTunable
 from torch_tunedops.tuning.contract import Config
 
 OP = "flash_attn"
@@ -32,7 +31,7 @@ def config_of(row):
 
 def _with_dropout(task):
     problem = replace(task.problem, variant=Variant(dropout=0.1), fusable=False)
-    return AttentionTunable(task.op, task.arch, task.device, problem)
+    return task.with_problem(problem)
 
 
 def heaviest_calls(arch, row):

@@ -14,7 +14,7 @@ from tests.subprocesses import ROOT, run_compiling
 from torch_tunedops.arch import Row, load, lookup, shipped
 from torch_tunedops.arch.table_format import KINDS
 from torch_tunedops.ops.attention.with_lse import BACKWARD
-from torch_tunedops.tuning.contest import HARMLESS_SPILL
+from torch_tunedops.tuning.benchmarker import HARMLESS_SPILL
 
 NVIDIA = ["sm80", "sm86", "sm89", "sm90", "sm100", "sm120"]
 AMD = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1101", "gfx1151", "gfx1201"]
@@ -86,7 +86,7 @@ def test_an_unmeasured_table_covers_every_call_and_puts_pytorch_before_inherited
         p = task.problem
         if name not in RDNA3 or max(p.qk_dim, p.v_dim) <= (128 if p.mask_kind == "dense" else 160):
             assert any(row.implementation == "portable" for row in rows), task.key()
-            unfused = replace(task, problem=replace(p, fusable=False))
+            unfused = task.with_problem(replace(p, fusable=False))
             assert usable_rows(unfused)[0].implementation == "portable"
 
 

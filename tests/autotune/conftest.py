@@ -9,7 +9,7 @@ from torch_tunedops.tuning import progress, search
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     """An empty cache, and searches that spend next to no time on timing."""
-    brief = dataclasses.replace(search.EFFORTS["quick"], coarse=0.001, turn=0.003)
+    brief = dataclasses.replace(search.EFFORTS["quick"], sweep=0.001, turn=0.003)
     monkeypatch.setitem(search.EFFORTS, "quick", brief)
     progress.forget_warnings()
     with tt.settings(cache_dir=tmp_path / "cache"):

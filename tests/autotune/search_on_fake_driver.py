@@ -14,7 +14,7 @@ import torch_tunedops as tt
 from tests.autotune import kernel
 from tests.tuning.record_launches import Driver
 from torch_tunedops.autotune.arguments import Copies
-from torch_tunedops.tuning import contest, search
+from torch_tunedops.tuning import benchmarker, search
 
 
 class HostDriver(Driver):
@@ -39,7 +39,7 @@ def install(library):
 
 def main(library):
     install(library)
-    contest.usable_cpus = lambda: 4
+    benchmarker.usable_cpus = lambda: 4
     search.EFFORTS["quick"] = search.Effort(**vars(search.EFFORTS["quick"]) | {"turn": 0.003, "exploring": 600.0})
     together, compilers = threading.Barrier(4), []
 

@@ -10,7 +10,7 @@ import torch
 
 from tests.tuning.fake_op import A, B, C, FakeStopwatch, FakeTask
 from torch_tunedops._settings import settings
-from torch_tunedops.tuning import contest, search, timing, verdict
+from torch_tunedops.tuning import benchmarker, search, timing
 from torch_tunedops.tuning.contract import NATIVE, Config
 
 DRIFTS = {
@@ -22,16 +22,16 @@ DRIFTS = {
 
 
 @pytest.mark.parametrize("drift", DRIFTS)
-@pytest.mark.parametrize(("challenger", "expected"), [(100, A), (65, B)])
-def test_a_drifting_clock_neither_makes_nor_hides_a_winner(op, monkeypatch, drift, challenger, expected):
+@pytest.mark.parametrize(("challenger", "expected"), [(115, A), (85, B)])
+def test_a_drifting_clock_does_not_hide_the_faster_config(op, monkeypatch, drift, challenger, expected):
     class Drifting(FakeStopwatch):
         def sample(self, settle, measure):
             return self.run() * DRIFTS[drift](next(ticks))
 
     seeds = itertools.count()
-    monkeypatch.setattr(contest, "random", SimpleNamespace(Random=lambda: random.Random(next(seeds))))
+    monkeypatch.setattr(benchmarker, "random", SimpleNamespace(Random=lambda: random.Random(next(seeds))))
     monkeypatch.setattr(timing, "stopwatch", Drifting)
-    op.microseconds = {A: 100, B: challenger, C: 100, NATIVE: 150}
+    op.microseconds = {A: 100, B: challenger, C: 115, NATIVE: 150}
     for version in range(25):
         ticks = itertools.count()
         op.fingerprint = str(version)
@@ -39,63 +39,32 @@ def test_a_drifting_clock_neither_makes_nor_hides_a_winner(op, monkeypatch, drif
         assert op.choice() == (expected, "search")
 
 
-@pytest.mark.parametrize(("noise", "challenger", "least", "most"), [(0.2, 1.0, 0, 10), (0.02, 0.95, 980, 1000)])
-def test_random_noise_rarely_decides(noise, challenger, least, most):
-    generator = random.Random(0)
-    replaced = 0
-    for _ in range(1000):
-        speeds = {A: 1.0, B: challenger, C: 1.0, NATIVE: 1.0}
-        times = {config: [t * generator.uniform(1, 1 + noise) for _ in range(4)] for config, t in speeds.items()}
-        replaced += verdict.winner(times, A) != A
-    assert least <= replaced <= most
-
-
-@pytest.mark.parametrize(("ratio", "expected"), [(0.97, A), (0.9, B)])
-def test_the_incumbent_stays_unless_the_ranges_are_disjoint(ratio, expected):
-    rounds = [1.0, 1.02, 1.04, 1.06]
-    assert verdict.winner({A: rounds, B: [ratio * t for t in rounds]}, A) == expected
-
-
-def test_a_gain_that_one_bad_round_hides_wins_the_play_off(op, monkeypatch):
-    class Disturbed(FakeStopwatch):
-        def sample(self, settle, measure):
-            seconds = self.run()
-            if measure > 0.015 and op.seen("time")[-1] == B and not disturbed:
-                disturbed.append(B)
-                return 1.2 * seconds
-            return seconds
-
-    disturbed = []
-    monkeypatch.setattr(timing, "stopwatch", Disturbed)
-    op.microseconds = {A: 100, B: 95, NATIVE: 150}
-    assert op.choice() == (B, "search")
-    assert disturbed
-
-
 @pytest.mark.parametrize(
-    ("incumbent", "challenger"),
+    ("untuned", "faster"),
     [
         ([4362, 4901, 4309, 4231, 4443, 4504, 4683, 4735], [6352, 4434, 3674, 3926, 3499, 5611, 3461, 3616]),
         ([4592, 11971, 5157, 5178, 4818, 4562, 5916, 4890], [3848, 3940, 4239, 4178, 9937, 3713, 3461, 3434]),
         ([6576, 9227, 14224, 8209, 10754, 6080, 7274, 6826], [4247, 6903, 10812, 6785, 6373, 4724, 5358, 8423]),
         ([4189, 4430, 4791, 4051, 4533, 4591, 4653, 4961], [3681, 3856, 3847, 3487, 3450, 5270, 3421, 4244]),
+        ([100] * 8, [95, 95, 114, 95] * 2),
     ],
 )
-def test_a_clear_gain_shows_in_rounds_from_a_shared_gpu(incumbent, challenger):
-    """Exact and fp8 attention on an H200, in microseconds, while another process ran products in bursts."""
-    assert verdict.leads(challenger, incumbent)
-    assert not verdict.leads(incumbent, challenger)
+@pytest.mark.parametrize("rounds", [slice(4), slice(4, None)], ids=["first", "last"])
+def test_a_clear_gain_shows_in_rounds_from_a_shared_gpu(op, monkeypatch, untuned, faster, rounds):
+    """All but the last are exact and fp8 attention on an H200, while another process ran products in bursts."""
+    monkeypatch.setattr(benchmarker.Benchmarker, "retime", lambda *args: {A: untuned[rounds], B: faster[rounds]})
+    assert op.choice() == (B, "search")
 
 
-@pytest.mark.parametrize(("challenger", "least", "most"), [(100, 0, 20), (80, 950, 1000)])
-def test_on_a_shared_gpu_a_gain_is_found_and_none_is_made_up(op, monkeypatch, challenger, least, most):
+@pytest.mark.parametrize(("challenger", "least", "most"), [(120, 0, 50), (80, 950, 1000)])
+def test_on_a_shared_gpu_the_faster_config_wins(op, monkeypatch, challenger, least, most):
     class Shared(FakeStopwatch):
         def sample(self, settle, measure):
             busy = measure > 0.015 and generator.random() < 0.25  # A sweep's samples are too short to be hit often.
             return self.run() * generator.uniform(1, 2.3 if busy else 1.05)
 
     generator = random.Random(0)
-    monkeypatch.setattr(contest, "random", SimpleNamespace(Random=lambda: generator))
+    monkeypatch.setattr(benchmarker, "random", SimpleNamespace(Random=lambda: generator))
     monkeypatch.setattr(timing, "stopwatch", Shared)
     op.microseconds = {A: 100, B: challenger, NATIVE: 135}
     task = op.dispatcher.describe(torch.zeros(4))
@@ -132,46 +101,6 @@ def test_one_disturbance_never_gives_the_win_to_a_slower_challenger(op, monkeypa
     assert op.choice() == (B, "search")
 
 
-@pytest.mark.parametrize(("failing", "expected"), [({B}, C), ({C}, B), ({B, C}, A)])
-def test_a_config_that_fails_in_the_play_off_never_wins(op, monkeypatch, failing, expected):
-    finals = iter([{A: 4 * [100], B: [70, 70, 70, 101], C: 4 * [78]}, {x: 4 * [70] for x in {B, C} - failing}])
-    monkeypatch.setattr(contest.Contest, "final", lambda *args: next(finals))
-    monkeypatch.setattr(verdict, "winner", lambda times, incumbent: C if C in times else list(times)[-1])
-    entry = search.search("fake", op.describe(torch.zeros(4)), A, "quick").entry
-    assert entry.config == expected and next(finals, None) is None
-
-
-@pytest.mark.parametrize(
-    ("final", "idle", "expected"),
-    [
-        ({A: [100, 145, 145, 145], B: 4 * [105], NATIVE: 4 * [115]}, {A: 100, B: 105, NATIVE: 115}, A),
-        ({A: [140, 138, 143, 141], B: [136, 134, 139, 137], NATIVE: 4 * [112]}, {A: 100, B: 97, NATIVE: 80}, NATIVE),
-        ({A: [140, 138, 143, 141], B: [136, 134, 139, 137], NATIVE: 4 * [50]}, {A: 100, B: 97}, B),
-    ],
-    ids=["ours was disturbed", "all were disturbed", "PyTorch fails in the play-off"],
-)
-def test_ours_and_pytorch_are_compared_alike_after_a_play_off(op, monkeypatch, final, idle, expected):
-    finals = iter([final])
-
-    def timed(self, configs, *args):
-        return next(finals, None) or {config: 4 * [idle[config]] for config in configs if config in idle}
-
-    monkeypatch.setattr(contest.Contest, "final", timed)
-    assert op.choice() == (expected, "search")
-
-
-def test_a_play_off_spends_no_time_on_a_pytorch_that_has_lost(op, monkeypatch):
-    finals = []
-
-    def timed(self, configs, *args):
-        finals.append(set(configs))
-        return {config: {A: [99, 100, 100, 101], B: [96, 96, 97, 104], NATIVE: 4 * [105]}[config] for config in configs}
-
-    op.microseconds = {A: 100, B: 97, NATIVE: 105}
-    monkeypatch.setattr(contest.Contest, "final", timed)
-    assert op.choice()[0] != NATIVE and finals == [{A, B, NATIVE}, {A, B}]
-
-
 def settle_to(op, monkeypatch, config, microseconds):
     """Let the task round, and give `config` this time once its clock has settled."""
 
@@ -197,7 +126,7 @@ def test_a_rounding_kernel_is_judged_at_the_clock_that_it_can_keep(op, monkeypat
 
 
 @pytest.mark.parametrize(("exact", "settled"), [(88, 109), (100, 90)])
-def test_many_kernels_crowd_neither_the_leader_nor_each_other_out_of_the_final(op, monkeypatch, exact, settled):
+def test_many_kernels_crowd_neither_the_leader_nor_each_other_out_of_the_retiming(op, monkeypatch, exact, settled):
     frugal = Config.of("frugal")
     op.microseconds = {
         A: 100,

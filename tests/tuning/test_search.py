@@ -12,7 +12,7 @@ import torch
 from tests.tuning.fake_op import A, B, C, FakeTask
 from torch_tunedops._settings import settings
 from torch_tunedops.arch import detection
-from torch_tunedops.tuning import contest, search, selector
+from torch_tunedops.tuning import benchmarker, search, selector
 from torch_tunedops.tuning.contract import NATIVE, Config, Resources
 
 
@@ -45,7 +45,7 @@ def test_a_failing_candidate_only_loses(op, step):
 
 
 @pytest.mark.parametrize(("failing", "expected"), [(B, C), (NATIVE, B)])
-def test_a_finalist_that_fails_late_only_loses(op, failing, expected):
+def test_a_leader_that_fails_late_only_loses(op, failing, expected):
     def fail_late():
         if op.seen("time").count(failing) > 3:
             raise RuntimeError
@@ -83,7 +83,7 @@ def test_a_cautious_op_leaves_pytorch_a_near_tie(op, monkeypatch, native, expect
     assert op.choice() == (expected, "search")
 
 
-def test_the_first_usable_row_is_the_incumbent_and_keeps_a_tie(op, ship_table):
+def test_the_first_usable_row_is_the_untuned_config_and_keeps_a_tie(op, ship_table):
     ship_table(NATIVE, Config("retired"), C, A)
     op.microseconds = {A: 100, B: 99.5, C: 100, NATIVE: 100}
     assert op.choice() == (C, "search")
@@ -112,7 +112,7 @@ def test_no_tensor_is_kept(op, no_collector, caplog, failure):
 def test_a_dismissed_error_keeps_no_frames():
     with pytest.raises(ValueError, match="no") as caught:
         raise ValueError("no")
-    contest.dismiss(caught.value)
+    benchmarker.dismiss(caught.value)
     assert caught.value.__traceback__ is None
 
 
@@ -141,7 +141,7 @@ def test_a_trial_may_call_a_tuned_op(op):
 
 
 def test_candidates_compile_side_by_side(op, monkeypatch):
-    monkeypatch.setattr(contest, "usable_cpus", lambda: 3)
+    monkeypatch.setattr(benchmarker, "usable_cpus", lambda: 3)
     op.hooks["compile"] = threading.Barrier(3, timeout=30).wait
     assert op.choice() == (B, "search")
 
@@ -150,7 +150,7 @@ def test_candidates_compile_side_by_side(op, monkeypatch):
     ("failure", "compiled"), [(None, [A]), (("compile", A), [A, B]), (("check", A), [A, B])], ids=str
 )
 def test_past_its_budget_quick_compiles_only_until_something_works(op, monkeypatch, failure, compiled):
-    monkeypatch.setattr(contest, "usable_cpus", lambda: 1)
+    monkeypatch.setattr(benchmarker, "usable_cpus", lambda: 1)
     monkeypatch.setitem(search.EFFORTS, "quick", dataclasses.replace(search.EFFORTS["quick"], exploring=0))
     op.hooks[failure] = RuntimeError
     with settings(native="never"):
@@ -169,7 +169,7 @@ def test_the_interpreter_times_two_candidates_once_and_never_picks_pytorch(op, m
 
 def test_what_overflows_shared_memory_is_never_run(op, monkeypatch):
     arch = dataclasses.replace(detection.detect(torch.device("cpu")), shared_memory=1000)
-    monkeypatch.setattr(contest, "detect", lambda device: arch)
+    monkeypatch.setattr(benchmarker, "detect", lambda device: arch)
     op.resources = {A: Resources(1000, 0), B: Resources(1001, 0), C: Resources(10, 0)}
     assert op.choice() == (C, "search")
     assert B not in op.seen("check") + op.seen("time")
@@ -178,7 +178,7 @@ def test_what_overflows_shared_memory_is_never_run(op, monkeypatch):
 @pytest.mark.parametrize(
     ("spills", "timed"),
     [((0, 4000, 200), {A, C}), ((4000, 0, 0), {A, B, C}), ((900, 1000, 5000), {A, B})],
-    ids=["one spills", "the incumbent spills", "all spill"],
+    ids=["one spills", "the untuned config spills", "all spill"],
 )
 def test_heavy_spills_are_pruned_before_timing(op, spills, timed):
     op.resources = {config: Resources(0, spilled) for config, spilled in zip((A, B, C), spills, strict=True)}
@@ -222,9 +222,9 @@ def test_refinements_are_tried_when_the_sweep_finds_nothing(op):
 @pytest.mark.parametrize("slow_step", ["compile", "time"])
 def test_quick_keeps_to_its_budget(op, bowl, monkeypatch, slow_step):
     clock = SimpleNamespace(now=0.0)
-    for module in (search, contest):
+    for module in (search, benchmarker):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(contest, "usable_cpus", lambda: 1)
+    monkeypatch.setattr(benchmarker, "usable_cpus", lambda: 1)
     op.hooks[slow_step] = lambda: setattr(clock, "now", clock.now + (3 if slow_step == "compile" else 0.2))
     assert op().source == "search"
     assert search.EFFORTS["quick"].exploring <= clock.now <= 20  # What a cold search may take.
@@ -232,7 +232,7 @@ def test_quick_keeps_to_its_budget(op, bowl, monkeypatch, slow_step):
 
 def test_another_kernel_that_has_compiled_is_heard_however_late(op, monkeypatch):
     clock, other = SimpleNamespace(now=0.0), Config.of("other")
-    for module in (search, contest):
+    for module in (search, benchmarker):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
     op.microseconds[other] = 10
     op.hooks["check"] = op.hooks["time"] = lambda: setattr(clock, "now", clock.now + 10)
@@ -255,9 +255,9 @@ def test_a_task_is_told_whether_its_key_has_a_winner(op, monkeypatch):
 
 def test_a_slow_check_after_slow_compiles_still_leaves_time_for_the_sweep(op, monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    for module in (search, contest):
+    for module in (search, benchmarker):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(contest, "usable_cpus", lambda: 1)
+    monkeypatch.setattr(benchmarker, "usable_cpus", lambda: 1)
     op.hooks["compile"] = lambda: setattr(clock, "now", clock.now + 3)
     op.hooks["check"] = lambda: setattr(clock, "now", clock.now + 0.6)
     assert op.choice() == (B, "search")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.tuning.fake_op import FakeTrial
-from torch_tunedops.tuning import contest, search, timing
+from torch_tunedops.tuning import benchmarker, search, timing
 from torch_tunedops.tuning.contract import NATIVE, Config
 
 
@@ -51,7 +51,7 @@ def stream(monkeypatch):
     clock = SimpleNamespace(perf_counter=lambda: stream.host, monotonic=lambda: stream.host)
     monkeypatch.setattr(timing, "time", clock)
     monkeypatch.setattr(search, "time", clock)
-    monkeypatch.setattr(contest, "time", clock)
+    monkeypatch.setattr(benchmarker, "time", clock)
     monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: Event(stream))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)
     monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: stream.enqueue(cycles / stream.hertz))

@@ -37,6 +37,10 @@ class Tunable(ABC, Generic[P]):
     def samples(self) -> Sequence[Sample]:
         """Make the calls that a search checks its candidates on. It times them on the first."""
 
+    def with_problem(self, problem: P) -> Tunable[P]:
+        """Describe another call of the same op on the same device."""
+        return type(self)(self.op, self.arch, self.device, problem)
+
     def baselines(self) -> Mapping[Config, Runner]:
         """Return PyTorch's ways to run the call that compete in a search."""
         return {NATIVE: self.op.native}

@@ -12,7 +12,7 @@ import torch
 
 from torch_tunedops.arch import Row, detect
 from torch_tunedops.tuning import timing
-from torch_tunedops.tuning.contest import Contest
+from torch_tunedops.tuning.benchmarker import Benchmarker
 from torch_tunedops.tuning.contract import NATIVE, Config, Task
 from torch_tunedops.tuning.exclusion import exclusive
 from torch_tunedops.tuning.progress import Progress
@@ -53,13 +53,13 @@ def measure(op: str, region: Region, tune: str) -> list[Row]:
     rejected: dict[Config, str] = {}  # Shared, so that a config that fails on one call is out on all.
     device = tasks[0].device
     with Progress(op, f"{region.kind}, {region.when}") as progress, timing.on_device(device):
-        contests = [Contest(task, progress, rejected) for task in tasks]
-        with ThreadPoolExecutor(len(contests)) as pool:
-            list(pool.map(lambda contest: contest.compile(configs), contests))
+        benchmarkers = [Benchmarker(task, progress, rejected) for task in tasks]
+        with ThreadPoolExecutor(len(benchmarkers)) as pool:
+            list(pool.map(lambda benchmarker: benchmarker.compile(configs), benchmarkers))
         with exclusive(device, effort.waiting):
-            for contest in contests:
-                configs = contest.check([config for config in configs if config not in rejected])
-            times = _race(contests, configs, effort, device)
+            for benchmarker in benchmarkers:
+                configs = benchmarker.check([config for config in configs if config not in rejected])
+            times = _time(benchmarkers, configs, effort, device)
         ranked = _rank(times)
         if not ranked:
             causes = "; ".join(f"{config}: {reason}" for config, reason in rejected.items())
@@ -73,13 +73,15 @@ def measure(op: str, region: Region, tune: str) -> list[Row]:
     return [_row(region, config, times) for config in [*([NATIVE] if loses else []), *ours]]
 
 
-def _race(contests: Sequence[Contest], configs: list[Config], effort: Effort, device: torch.device) -> Times:
+def _time(benchmarkers: Sequence[Benchmarker], configs: list[Config], effort: Effort, device: torch.device) -> Times:
     if detect(device).is_interpreter:
-        return _by_config([contest.once(configs[:2]) for contest in contests])
-    swept = [contest.sweep([*configs, NATIVE], effort.coarse) for contest in contests]
-    coarse = _by_config([{config: [seconds] for config, seconds in times.items()} for times in swept])
-    finalists = [*_rank(coarse)[: effort.challengers + 1], *([NATIVE] if NATIVE in coarse else [])]
-    return _by_config([contest.final(finalists, effort.rounds // 4 * 2, effort.turn) for contest in contests])
+        return _by_config([benchmarker.once(configs[:2]) for benchmarker in benchmarkers])
+    swept = [benchmarker.sweep([*configs, NATIVE], effort.sweep) for benchmarker in benchmarkers]
+    ranked = _by_config([{config: [seconds] for config, seconds in times.items()} for times in swept])
+    leaders = [*_rank(ranked)[: effort.leaders], *([NATIVE] if NATIVE in ranked else [])]
+    return _by_config(
+        [benchmarker.retime(leaders, effort.rounds // 4 * 2, effort.turn) for benchmarker in benchmarkers]
+    )
 
 
 def _by_config(calls: Sequence[Mapping[Config, Sequence[float]]]) -> Times:

@@ -141,7 +141,7 @@ def test_the_trial_rejects_a_wrong_kernel_even_after_a_right_one(monkeypatch, fa
     program, spoil = AttentionTunable.program, [lambda p: p]
 
     def spoilt(task, config):
-        return program(AttentionTunable(task.op, task.arch, task.device, spoil[0](task.problem)), config)
+        return program(task.with_problem(spoil[0](task.problem)), config)
 
     monkeypatch.setattr(AttentionTunable, "program", spoilt)
     trial = task.trial()

@@ -61,5 +61,5 @@ if __name__ == "__main__":
         for config, task in [rows[int(number)] for number in numbers.split(",")] if numbers else rows:
             kernels += inspect(task, config)
             if config.implementation == "hopper" and task.key()["fused"]:
-                kernels += inspect(type(task)(task.op, task.arch, task.device, replace(task.problem, seam=64)), config)
+                kernels += inspect(task.with_problem(replace(task.problem, seam=64)), config)
     print(json.dumps(kernels, indent=1))

@@ -93,7 +93,7 @@ def test_the_trial_rejects_a_wrong_kernel_even_after_a_right_one(monkeypatch, fa
     program, spoil = MatmulTunable.program, [lambda p: p]
 
     def spoilt(task, config):
-        return program(MatmulTunable(task.op, task.arch, task.device, spoil[0](task.problem)), config)
+        return program(task.with_problem(spoil[0](task.problem)), config)
 
     monkeypatch.setattr(MatmulTunable, "program", spoilt)
     config, found = task.defaults()[-1], task.trial()

@@ -10,7 +10,7 @@ from tests.ops.matmul.cross_compile import OPS, served
 from tests.subprocesses import run_compiling
 from torch_tunedops.arch import lookup
 from torch_tunedops.library import registry
-from torch_tunedops.tuning.contest import HARMLESS_SPILL
+from torch_tunedops.tuning.benchmarker import HARMLESS_SPILL
 from torch_tunedops.tuning.contract import Config
 
 

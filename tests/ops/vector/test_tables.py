@@ -10,7 +10,7 @@ from tests.ops.vector.cross_compile import served
 from tests.ops.vector.oracle import OPERATIONS
 from tests.subprocesses import run_compiling
 from torch_tunedops.arch import lookup
-from torch_tunedops.tuning.contest import HARMLESS_SPILL
+from torch_tunedops.tuning.benchmarker import HARMLESS_SPILL
 from torch_tunedops.tuning.contract import Config
 
 AMD = [name for name, arch in ARCHES.items() if arch.vendor == "amd"]

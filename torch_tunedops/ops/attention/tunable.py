@@ -34,7 +34,7 @@ class AttentionTunable(Tunable[Problem]):
         for call, is_small in samples.calls(p, self.arch, self.device):
             args = call if p.variant else call.for_sdpa()
             problem = _compiled_like(_described(self.op, self.arch, self.device, args), p)
-            task = type(self)(self.op, self.arch, self.device, replace(problem, precision=p.precision))
+            task = self.with_problem(replace(problem, precision=p.precision))
             expected = samples.outputs(call, p.variant is not None) if is_small else samples.some_rows(call)
             # Some of PyTorch's kernels mishandle masks. Each new shape costs cuDNN a plan, so not all are checked.
             checks_pytorch = p.variant is None and (not found or p.mask_dtype is not None)
@@ -67,7 +67,7 @@ class BackwardTunable(Tunable[Backward]):
             args, expected = samples.backward(call, p.to_scores, is_small)
             problem = _described(self.op, self.arch, self.device, args)
             problem = replace(problem, forward=_compiled_like(problem.forward, p.forward))
-            found.append(Sample(BackwardTunable(self.op, self.arch, self.device, problem).program, args, expected))
+            found.append(Sample(self.with_problem(problem).program, args, expected))
         return found
 
     def baselines(self) -> Mapping[Config, Runner]:

@@ -44,7 +44,7 @@ class MatmulTunable(Tunable[Problem]):
         found = []
         for sizes in samples.problems(self.problem, self.arch):
             problem, args, expected = samples.call(sizes, self.problem, self.device, self.op.name == "linear")
-            found.append(Sample(MatmulTunable(self.op, self.arch, self.device, problem).program, args, expected))
+            found.append(Sample(self.with_problem(problem).program, args, expected))
         return found
 
     def baselines(self) -> Mapping[Config, Runner]:

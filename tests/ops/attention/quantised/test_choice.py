@@ -13,7 +13,7 @@ from torch_tunedops._compat.triton import COPIES_REGISTER_OPERANDS
 from torch_tunedops._settings import current
 from torch_tunedops.ops.attention.quantised.tunable import under
 from torch_tunedops.tuning import cache, selector
-from torch_tunedops.tuning.contest import HARMLESS_SPILL
+from torch_tunedops.tuning.benchmarker import HARMLESS_SPILL
 
 flash_attn = torch.ops.tuned.flash_attn
 

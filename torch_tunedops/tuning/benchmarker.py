@@ -48,7 +48,7 @@ def _can_wait(config: Config, done: Iterable[Config], last_start: float) -> bool
     return time.monotonic() >= last_start and any(other.implementation == config.implementation for other in done)
 
 
-class Contest:
+class Benchmarker:
     """Owns a task's trial, and so its tensors. Nothing that outlives the search may refer to it.
 
     A config that fails at any step drops out, and `rejected` is told why.
@@ -151,7 +151,7 @@ class Contest:
         logger.debug("swept %s", {str(config): round(1e6 * value, 1) for config, value in times.items()})
         return times
 
-    def final(self, configs: Sequence[Config], rounds: int, turn: float) -> dict[Config, list[float]]:
+    def retime(self, configs: Sequence[Config], rounds: int, turn: float) -> dict[Config, list[float]]:
         """Time swept configs once a round, for `turn` seconds of which half let the clocks settle. `rounds` is even."""
         shuffler = random.Random()
         schedule: list[Config] = []
@@ -160,7 +160,7 @@ class Contest:
             schedule += order + order[::-1]  # A steady drift then favours each side of a pair equally often.
         times: dict[Config, list[float]] = {config: [] for config in configs}
         for done, config in enumerate(schedule):
-            self._progress.show("final", done, len(schedule))
+            self._progress.show("retiming", done, len(schedule))
             with self._rejecting(config):
                 times[config].append(self._watches[config].sample(turn / 2, turn / 2))
         logger.debug("timed %s", {str(c): [round(1e6 * t, 1) for t in samples] for c, samples in times.items()})
