@@ -180,7 +180,7 @@ def denoiser(name, device, dtype):
 _CALLS = {
     "sdxl": dict(flash_attn=4, linear=11, layer_norm=6, group_norm=19),
     "sd3": dict(flash_attn=2, linear=12, layer_norm=8, rms_norm=8),
-    "flux": dict(flash_attn=2, linear=12, layer_norm=6, rms_norm=4, rope=4),
+    "flux": dict(flash_attn=2, linear=11, layer_norm=6, rms_norm=4, rope=4),
     "wan": dict(flash_attn=2, linear=6, layer_norm=4, rms_norm=4, rope=2),
     "pixart": dict(flash_attn=2, linear=6, layer_norm=3),
     "qwen": dict(flash_attn=1, linear=4, layer_norm=4, rms_norm=1, rope=4),
