@@ -147,6 +147,7 @@ cudnn_attention = torch._scaled_dot_product_cudnn_attention
 cudnn_attention_backward = _aten._scaled_dot_product_cudnn_attention_backward.default
 flash_attention = torch._scaled_dot_product_flash_attention
 flash_attention_backward = _aten._scaled_dot_product_flash_attention_backward.default
+scaled_mm, int_mm = torch._scaled_mm, torch._int_mm
 addmm_activation = torch._addmm_activation
 linear, gelu, gelu_ = _C._nn.linear, _C._nn.gelu, _C._nn.gelu_
 rms_norm, rms_norm_backward = _aten._fused_rms_norm, _aten._fused_rms_norm_backward

@@ -57,6 +57,11 @@ class Arch:
         return "mfma" in self._features
 
     @property
+    def has_e4m3(self) -> bool:
+        """Whether the matrix units take `float8_e4m3fn`. All of them take int8."""
+        return self.is_interpreter or "e4m3" in self._features
+
+    @property
     def has_matrix_units(self) -> bool:
         """Whether our kernels' `tl.dot` is worth running. The interpreter stands in for a GPU where it is."""
         return self.obstacle is None

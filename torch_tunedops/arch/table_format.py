@@ -16,7 +16,7 @@ FORMAT = 1
 KINDS = ("default", "unequal_dims", "dropout", "fp32")
 ORIGINS = ("measured", "published", "inherited")
 VENDORS = ("nvidia", "amd", "ascend")
-FEATURES = ("matrix_units", "tma", "wgmma", "mfma", "wmma", "cube_units")
+FEATURES = ("matrix_units", "tma", "wgmma", "e4m3", "mfma", "wmma", "cube_units")
 
 
 @dataclass(frozen=True)

@@ -108,8 +108,16 @@ class Op(OpaqueOp):
         if transforms.wants_per_sample_gradients():
             self.outputs(*args)
             return self.per_sample(*args)
-        reason = _obstacle_to_training(args)
+        reason = self.obstacle_to_training(*args)
         return self.train(*args) if reason is None else self._by_reference(reason, args)
+
+    def obstacle_to_training(self, *args: Any, **kwargs: Any) -> str | None:
+        if pytorch.is_transformed():
+            return "the call is under forward-mode AD or a torch.func transform"
+        for x in args:
+            if isinstance(x, torch.Tensor) and x.dtype not in FLOATS:
+                return f"the kernels take float16, bfloat16 and float32, not {x.dtype}"
+        return detect(args[0].device).obstacle
 
     def _by_reference(self, reason: str, args: Sequence[Any]) -> torch.Tensor:
         strides = self.outputs(*args)[0].strides
@@ -132,15 +140,6 @@ class Op(OpaqueOp):
     @functools.cached_property
     def _recomputing(self) -> Callable[..., torch.Tensor]:
         return transforms.recomputing(self.opaque)
-
-
-def _obstacle_to_training(args: Sequence[Any]) -> str | None:
-    if pytorch.is_transformed():
-        return "the call is under forward-mode AD or a torch.func transform"
-    for x in args:
-        if isinstance(x, torch.Tensor) and x.dtype not in FLOATS:
-            return f"the kernels take float16, bfloat16 and float32, not {x.dtype}"
-    return detect(args[0].device).obstacle
 
 
 def _defeats_aotinductor(argument: Any) -> bool:

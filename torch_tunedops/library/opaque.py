@@ -61,9 +61,9 @@ class OpaqueOp(ABC):
     def reference(self, *args: Any, **kwargs: Any) -> Any:
         """Compute the results with PyTorch's ops, in any layout."""
 
-    @abstractmethod
     def describe(self, arch: Arch, device: torch.device, *args: Any, **kwargs: Any) -> Task:
         """Return the `Tunable` of a valid call that is not empty, or raise `Unsupported`. Read no tensor's numbers."""
+        raise Unsupported("the op has no kernels of its own")
 
     def native(self, *args: Any, **kwargs: Any) -> Any:
         """Run the call on PyTorch's kernels, and return the results as `outputs` lays them out."""

@@ -99,11 +99,11 @@ class SampleTrial:
 def _poisoned(*args: Any, **kwargs: Any) -> torch.Tensor:
     """The allocator would hand one candidate the right answer that another left behind."""
     buffer = torch.empty_strided(*args, **kwargs)
-    return buffer.fill_(math.nan) if buffer.is_floating_point() else buffer
+    return buffer.fill_(math.nan if buffer.is_floating_point() else -128)
 
 
 def _compare(returned: Any, expected: Sequence[Expected], tolerance: float = 0.0) -> None:
-    results = _listed(returned)
+    results = [x.half() if x.element_size() == 1 else x for x in _listed(returned)]
     if any(x.max().isnan() for x in results):
         raise WrongAnswer("part of the output is unwritten or not a number")
     for exact, allowed, result, index, order in expected:

@@ -58,8 +58,9 @@ def advance(ring: gl.tuple, SIZE: gl.constexpr) -> gl.tuple:
 
 
 @gluon.constexpr_function
-def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+def accumulator_layout(columns: int, bits: int = 16) -> gl.NVMMADistributedLayout:
+    """Of a product whose factors have so many `bits`."""
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
 
 
 @gluon.jit

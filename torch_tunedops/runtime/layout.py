@@ -15,6 +15,10 @@ HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
 """The dtypes that the kernels compute in."""
 
+PRECISIONS = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
+LARGEST = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
+"""The 8-bit dtypes by their names, and the largest number of each."""
+
 
 @dataclass(frozen=True)
 class Layout:

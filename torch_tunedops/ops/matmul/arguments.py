@@ -51,11 +51,14 @@ def epilogue(p: Problem, arch: Arch) -> dict[str, Any]:
         **_term("bias", "bias", p.bias),
         **_term("gate", "gate", p.gate),
         **_term("residual", "residual", p.residual),
+        **{name: p.scaling and Pointer(name, torch.float32) for name in ("a_scale", "b_scale")},
+        "out_scale": Pointer("out_scale", torch.float32) if p.quantizes else None,
+        "scale_steps": p.scaling and Scalar(p.scaling.steps),
         **sizes(p),
         "ACTIVATION": p.function,
         "HALVES": p.halves,
         "FLOAT16": p.dtype == torch.float16 and bool(p.activation or p.gate or p.residual),
-        "FAST_MATH": arch.vendor == "nvidia" and p.dtype != torch.float32,
+        "FAST_MATH": arch.vendor == "nvidia" and not p.is_float32,
     }
 
 

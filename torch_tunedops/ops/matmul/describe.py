@@ -22,8 +22,8 @@ def matmul(arch: Arch, a: Tensor, b: Tensor) -> Problem:
     shape = shapes.matmul_shape(a, b)
     left, right = _as_matrix(a), Layout.of(b) if b.dim() > 1 else _transposed(_as_matrix(b))
     leading = shape[: len(shape) - (a.dim() > 1) - (b.dim() > 1)]
-    problem = reduce_call((*leading, left.shape[-2], right.shape[-1]), left, right, a.dtype, tf32=_tf32(arch, a))
-    return replace(problem, shape=shape)
+    problem = reduce_call((*leading, left.shape[-2], right.shape[-1]), left, right, a.dtype)
+    return replace(problem, shape=shape, tf32=_tf32(arch, a))
 
 
 def linear(
@@ -39,18 +39,32 @@ def linear(
 ) -> Problem:
     """`rest` holds further features, which follow those of `input`."""
     require_readable(input, weight, bias, gate, residual)
+    if rest is not None and not readable_apart(input, rest):
+        raise Unsupported("the kernels cannot read the two parts of this input where they are")
+    shape = shapes.linear_shape(input, weight, bias, activation, gate, residual, rest)
+    out = dense(shape, shapes.linear_dtype(input, residual))
+    problem = affine(input, weight, bias, activation, gate, residual, out)
+    return replace(problem, saves=bool(saves), tf32=_tf32(arch, input), seam=0 if rest is None else input.shape[-1])
+
+
+def affine(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    gate: Tensor | None,
+    residual: Tensor | None,
+    out: Layout,
+) -> Problem:
+    """An input that is narrower than the weight stands for a dense one of the weight's width."""
     if weight.dim() != 2 or (bias is not None and bias.dim() > 1):
         raise Unsupported("the kernels take a weight of two dims and a bias of one")
-    shape = shapes.linear_shape(input, weight, bias, activation, gate, residual, rest)
     biased, gated, added = (None if x is None else Layout.of(x) for x in (bias, gate, residual))
     left, right = _as_matrix(input), _transposed(Layout.of(weight))
-    if rest is not None:
-        if not readable_apart(input, rest):
-            raise Unsupported("the kernels cannot read the two parts of this input where they are")
+    if left.shape[-1] != weight.shape[1]:
         left = dense((*left.shape[:-1], weight.shape[1]), input.dtype)
-    dtype, tf32 = shapes.linear_dtype(input, residual), _tf32(arch, input)
-    problem = reduce_call((1, *shape), left, right, dtype, biased, gated, added, activation, bool(saves), tf32)
-    return replace(problem, shape=shape, seam=0 if rest is None else input.shape[-1])
+    problem = reduce_call((1, *out.shape), left, right, out.dtype, biased, gated, added, activation)
+    return replace(problem, shape=out.shape)
 
 
 def _tf32(arch: Arch, x: Tensor) -> bool:

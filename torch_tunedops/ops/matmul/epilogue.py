@@ -1,6 +1,7 @@
 """What the plain Triton kernels do with a finished tile: bias, activation, gate, residual, and the stores.
 
 `at` is a tile's place: the number of its matrix, its first row and its first column. `sizes` is (batch, m, n).
+`scales` has those of 8-bit rows, columns and results, and then the steps of the first two. Any may be None.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ def finish(
     bias: tl.tuple,
     gate: tl.tuple,
     residual: tl.tuple,
+    scales: tl.tuple,
     ACTIVATION: tl.constexpr,
     FAST_MATH: tl.constexpr,
     FLOAT16: tl.constexpr,
@@ -35,9 +37,12 @@ def finish(
     """
     biased: tl.tuple = ()
     for half in tl.static_range(len(halves)):
-        x = halves[half]
+        x = halves[half].to(tl.float32)
+        columns = at[2] + tl.arange(0, x.shape[1])[None, :]
+        if scales[0] is not None:
+            x *= tl.load(scales[1] + (half * sizes[2] + columns) * scales[3][1], columns < sizes[2], 0.0)
+            x *= row_scales(scales[0], scales[3][0], at, sizes, tl.arange(0, x.shape[0]))[:, None]
         if bias[0] is not None:
-            columns = at[2] + tl.arange(0, x.shape[1])[None, :]
             x += tl.load(addresses(bias, 0, 1, 0, half * sizes[2] + columns), columns < sizes[2], 0.0).to(tl.float32)
         if FLOAT16:  # The pre-activation has the range that cuBLAS and the Hopper kernel give it.
             x = x.to(tl.float16).to(tl.float32)
@@ -56,7 +61,14 @@ def finish(
             y *= _load(gate, place, sizes, y.shape[0], y.shape[1])
         if residual[0] is not None:
             y += _load(residual, place, sizes, y.shape[0], y.shape[1])
+        if scales[2] is not None:
+            y *= (1 / row_scales(scales[2], 1, at, sizes, tl.arange(0, y.shape[0])))[:, None]
         _store(out, y, place, sizes, 0, 1)
+
+
+@triton.jit
+def row_scales(scales: tl.tensor, step: tl.tensor, at: tl.tuple, sizes: tl.tuple, rows: tl.tensor) -> tl.tensor:
+    return tl.load(scales + (at[0] * sizes[1] + at[1] + rows) * step, at[1] + rows < sizes[1], 1.0)
 
 
 @triton.jit

@@ -147,9 +147,6 @@ class _FormOfLinear(OpaqueOp):
     def reference(self, *args: Any) -> Any:
         return LINEAR.native(*self.as_linear(*args))
 
-    def describe(self, arch: Arch, device: torch.device, *args: Any) -> MatmulTunable:
-        return LINEAR.describe(arch, device, *self.as_linear(*args))
-
     def run(self, *args: Any) -> Any:
         return LINEAR.run(*self.as_linear(*args))
 

@@ -53,6 +53,18 @@ class Operand(NamedTuple):
         return order if self.aligned else f"unaligned_{order}"
 
 
+class Scaling(NamedTuple):
+    """What a product of 8-bit factors has beside them: a float32 scale for the rows of `a`, and for the columns of `b`.
+
+    Attributes:
+        steps: from one row's scale to the next, and from one column's. 0 where one scale serves all.
+        dtype: of the result, unless it has a residual. If that is e4m3, the result has a scale for each row too.
+    """
+
+    steps: tuple[int, int]
+    dtype: torch.dtype
+
+
 @dataclass(frozen=True)
 class Problem:
     """`outer` x `batch` products of an `m` x `k` matrix and a `k` x `n` one, into a contiguous output.
@@ -79,6 +91,16 @@ class Problem:
     """The output's, in the call's own dims."""
     seam: int = 0
     """If not 0, `a` describes a concatenation that is not written out: of this many columns, and then the rest."""
+    scaling: Scaling | None = None
+
+    @property
+    def quantizes(self) -> bool:
+        return self.out_dtype.itemsize == 1
+
+    @property
+    def is_float32(self) -> bool:
+        """Whether the sums have to keep more than 16 bits."""
+        return (self.scaling or self).dtype == torch.float32
 
     @property
     def dtype(self) -> torch.dtype:
@@ -149,8 +171,6 @@ def reduce_call(
     gate: Layout | None = None,
     residual: Layout | None = None,
     activation: str | None = None,
-    saves: bool = False,
-    tf32: bool = False,
 ) -> Problem:
     """`shape` is the output's, and it, `a` and `b` have two dims or more. Raises `Unsupported`."""
     *leading, m, n = shape
@@ -185,7 +205,7 @@ def reduce_call(
     terms = enumerate((gate, residual, bias), 2)
     gated, added, biased = (None if x is None else operand(index, x, m, n) for index, x in terms)
     factors = operand(0, a, m, k), operand(1, b, k, n)
-    return Problem(outer, batch, m, n, k, *factors, out_dtype, biased, gated, added, activation, saves, tf32)
+    return Problem(outer, batch, m, n, k, *factors, out_dtype, biased, gated, added, activation)
 
 
 def _broadcast(x: Layout | None, rank: int) -> list[int]:

@@ -12,6 +12,7 @@ from torch_tunedops.arch import Arch
 from torch_tunedops.library.trial import Expected
 from torch_tunedops.ops.matmul import native
 from torch_tunedops.ops.matmul.problem import SEAM_UNIT, Operand, Problem
+from torch_tunedops.runtime.layout import LARGEST, dense
 
 Tensor = torch.Tensor
 
@@ -56,11 +57,9 @@ def problems(p: Problem, arch: Arch) -> list[Problem]:
     )
 
 
-def call(
-    p: Problem, real: Problem, device: torch.device, is_linear: bool
-) -> tuple[Problem, tuple[Any, ...], list[Expected]]:
-    """Make a call with the sizes of `p` and the layouts of `real`. Return its problem, arguments and results."""
-    generator, n = torch.Generator(device).manual_seed(0), p.halves * p.n
+def operands(p: Problem, real: Problem, generator: torch.Generator) -> tuple[Problem, Tensor, Tensor, Any, Any, Any]:
+    """Make the factors, bias, gate and residual with the sizes of `p` and the layouts of `real`, and their problem."""
+    n = p.halves * p.n
 
     def noise(x: Operand, rows: int, columns: int, real: tuple[int, int], spread: float = 1.0) -> Tensor:
         return _noise(x, (p.outer, p.batch, rows, columns), real, spread, generator)
@@ -69,8 +68,22 @@ def call(
     b = noise(p.b, p.k, n, (real.k, real.halves * real.n), p.k**-0.5)
     bias = p.bias and noise(p.bias, 1, n, (1, real.halves * real.n))
     gate, residual = (x and noise(x, p.m, p.n, (real.m, real.n)) for x in (p.gate, p.residual))
-    operands = {"a": a, "b": b, "bias": bias, "gate": gate, "residual": residual}
-    strided: dict[str, Any] = {name: _restrided(getattr(p, name), x) for name, x in operands.items() if x is not None}
+    named = {"a": a, "b": b, "bias": bias, "gate": gate, "residual": residual}
+    strided: dict[str, Any] = {name: _restrided(getattr(p, name), x) for name, x in named.items() if x is not None}
+    return replace(p, **strided), a, b, bias, gate, residual
+
+
+def checked(p: Problem) -> tuple[list[int], list[int], list[int]]:
+    """Pick some rows and columns of the result, and the columns of `b` that go into those."""
+    rows, columns = (_spread(size, count) for size, count in zip((p.m, p.n), _CHECKED, strict=True))
+    return rows, columns, [half * p.n + column for half in range(p.halves) for column in columns]
+
+
+def call(
+    sizes: Problem, real: Problem, device: torch.device, is_linear: bool
+) -> tuple[Problem, tuple[Any, ...], list[Expected]]:
+    """Return the problem of a call on noise, its arguments and its results."""
+    p, a, b, bias, gate, residual = operands(sizes, real, torch.Generator(device).manual_seed(0))
     seam = real.seam and max(real.seam * p.k // real.k // SEAM_UNIT, 1) * SEAM_UNIT
     args: tuple[Any, ...] = (a if p.a.batch or p.a.outer else a[0, 0], b if p.b.batch or p.b.outer else b[0, 0])
     if is_linear:
@@ -78,7 +91,7 @@ def call(
     if seam:
         first, rest = (x.clone(memory_format=torch.contiguous_format) for x in a.tensor_split([seam], -1))
         args = (first, *args[1:], rest)
-    problem = replace(p, seam=seam, shape=(p.outer, p.batch, p.m, p.n), **strided)
+    problem = replace(p, seam=seam, shape=(p.outer, p.batch, p.m, p.n))
     return problem, args, _expected(p, a, b, bias, gate, residual)
 
 
@@ -86,8 +99,7 @@ def _expected(
     p: Problem, a: Tensor, b: Tensor, bias: Tensor | None, gate: Tensor | None, residual: Tensor | None
 ) -> list[Expected]:
     """Expect some rows and columns of the last matrix. Work on the CPU, where no cuBLAS workspace is left behind."""
-    rows, columns = (_spread(size, count) for size, count in zip((p.m, p.n), _CHECKED, strict=True))
-    both = [half * p.n + column for half in range(p.halves) for column in columns]
+    rows, columns, both = checked(p)
     in_out, in_saved = ((-1, -1, [[row] for row in rows], chosen) for chosen in (columns, both))
     before = a[-1, -1, rows].cpu().double() @ b[-1, -1][:, both].cpu().double()
     before = before if bias is None else before + bias[-1, -1, 0, both].cpu()
@@ -129,8 +141,12 @@ def _noise(
     outer_stride = like.outer and stack + (like.outer - stack) % _PERIOD
     strides = (outer_stride, batch_stride, *((step, pitch) if like.transposed else (pitch, step)))
     offset = int(like.step == 1 and not like.aligned)
-    storage = torch.empty(offset + max(outer_stride * outer, stack), dtype=like.dtype, device=generator.device)
-    return storage.normal_(std=spread, generator=generator).as_strided(shape, strides, offset)
+    extent = offset + max(outer_stride * outer, stack)
+    if like.dtype not in LARGEST:
+        return dense((extent,), like.dtype).noise(generator, spread).as_strided(shape, strides, offset)
+    largest = LARGEST[like.dtype]  # 8-bit numbers fill their range, and leave the rest to their scales.
+    storage = dense((extent,), torch.float16).noise(generator, largest / 4).clamp_(-largest, largest)
+    return storage.to(like.dtype).as_strided(shape, strides, offset)
 
 
 def _restrided(like: Operand, x: torch.Tensor) -> Operand:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from torch_tunedops.library.checks import check_devices, check_expands, check_floating, known
+from torch_tunedops.library.checks import check_devices, check_expands, check_floating, check_rank, known
 from torch_tunedops.ops.matmul.problem import GATED
 from torch_tunedops.primitives import activations
 
@@ -36,8 +36,26 @@ def linear_shape(
     rest: torch.Tensor | None = None,
 ) -> tuple[int, ...]:
     """`rest` holds further features, which follow those of `input`."""
-    activations.require_known(activation, ACTIVATIONS)
     _check_factors(input=input, weight=weight)
+    if bias is not None and bias.dtype != input.dtype:
+        raise RuntimeError(f"bias must have the dtype of input, {input.dtype}, but is {bias.dtype}")
+    if activation is not None or gate is not None or residual is not None:
+        check_floating(input=input)
+    return affine_shape(input, weight, bias, activation, gate, residual, rest)
+
+
+def affine_shape(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    activation: str | None,
+    gate: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    rest: torch.Tensor | None = None,
+) -> tuple[int, ...]:
+    """`linear_shape`, for factors of any dtypes."""
+    activations.require_known(activation, ACTIVATIONS)
+    check_rank(input, 1)
     check_devices(input=input, bias=bias, gate=gate, residual=residual)
     if weight.dim() > 2:
         raise RuntimeError(f"weight must have 1 or 2 dims, but has shape {tuple(weight.shape)}")
@@ -45,16 +63,13 @@ def linear_shape(
     if known(whole[-1] != weight.shape[-1]):
         shapes = f"input of shape {whole} and weight of shape {tuple(weight.shape)}"
         raise RuntimeError(f"{shapes} must agree in their last dim")
-    if bias is not None and bias.dtype != input.dtype:
-        raise RuntimeError(f"bias must have the dtype of input, {input.dtype}, but is {bias.dtype}")
     shape = saved_shape(input, weight)
     check_expands(shape, bias=bias)
     if activation in GATED:
         if weight.dim() != 2 or known(shape[-1] % 2 != 0):
             raise RuntimeError(f"{activation} needs a weight with an even number of rows, not {tuple(weight.shape)}")
         shape = (*shape[:-1], shape[-1] // 2)
-    if activation is not None or gate is not None or residual is not None:
-        check_floating(input=input, gate=gate, residual=residual)
+    check_floating(gate=gate, residual=residual)
     check_expands(shape, gate=gate, residual=residual)
     return shape
 

@@ -43,14 +43,14 @@ def load(
 
     A shared operand is read for every row, which lets the compiler load it once. So its slice has to exist.
     """
-    starts = _starts(base, strides, place)
+    rows = starts(base, strides, place)
     if step is None:
-        return tl.where(columns < width, tl.load(starts, place[3], 0.0).to(tl.float32), 0.0)
+        return tl.where(columns < width, tl.load(rows, place[3], 0.0).to(tl.float32), 0.0)
     elif len(strides) == 2:
         # With the tile's shape, the load gets the tile's layout, and so does not pass through shared memory.
-        return tl.load(starts + columns * step, columns < width, 0.0).to(tl.float32)
+        return tl.load(rows + columns * step, columns < width, 0.0).to(tl.float32)
     else:
-        return tl.load(starts + columns * step, place[3] & (columns < width), 0.0).to(tl.float32)
+        return tl.load(rows + columns * step, place[3] & (columns < width), 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -63,12 +63,12 @@ def store(
     width: tl.tensor,
     values: tl.tensor,
 ) -> None:
-    pointers = _starts(base, strides, place) + columns * step
+    pointers = starts(base, strides, place) + columns * step
     tl.store(pointers, narrow(values, base.dtype.element_ty), place[3] & (columns < width))
 
 
 @triton.jit
-def _starts(base: tl.tensor, strides: tl.tuple, place: tl.tuple) -> tl.tensor:
+def starts(base: tl.tensor, strides: tl.tuple, place: tl.tuple) -> tl.tensor:
     base += place[0] * strides[0] + place[1] * strides[1]
     if len(strides) == 2:
         return base + tl.zeros_like(place[2])

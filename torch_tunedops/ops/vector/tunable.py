@@ -11,7 +11,7 @@ import torch
 from torch_tunedops.arch import Arch
 from torch_tunedops.library.checks import require_readable
 from torch_tunedops.library.opaque import OpaqueOp
-from torch_tunedops.library.trial import Sample, as_accurate_as
+from torch_tunedops.library.trial import Expected, Sample, as_accurate_as
 from torch_tunedops.library.tunable import Tunable
 from torch_tunedops.ops.vector.implementation import Problem, VectorImplementation
 from torch_tunedops.runtime.layout import Layout, dtype_name
@@ -33,6 +33,10 @@ class VectorOp(OpaqueOp):
 
     def table_entries(self) -> Iterable[Entry]:
         return ()
+
+    def expected(self, *args: Any, **kwargs: Any) -> list[Expected]:
+        """Say what a candidate must give."""
+        return as_accurate_as(self.reference, *args)
 
     def describe(self, arch: Arch, device: torch.device, *args: Any) -> VectorTunable:
         outputs = tuple(self.outputs(*args))
@@ -82,11 +86,11 @@ class VectorTunable(Tunable[Problem]):
         layouts = shrink(self.problem.arguments, self.implementation.fixed_dim, most_elements)
         args = [x.noise(generator) if isinstance(x, Layout) else x for x in layouts]
         task = self.op.describe(self.arch, self.device, *args)
-        assert isinstance(task, VectorTunable)
+        assert isinstance(task, VectorTunable) and isinstance(self.op, VectorOp)
         if not checked:
             return Sample(task.program, args)
         task.implementation.disambiguate(*args)
-        return Sample(task.program, args, as_accurate_as(self.op.reference, *args))
+        return Sample(task.program, args, self.op.expected(*args))
 
 
 def shrink(arguments: Sequence[Any], fixed_dim: int | None, most_elements: int) -> list[Any]:

@@ -20,7 +20,7 @@ from torch_tunedops.ops.attention.hopper import barriers, masks, output, pipelin
 from torch_tunedops.ops.attention.hopper.tiles import ROWS
 from torch_tunedops.ops.attention.quantised import hopper_e4m3 as e4m3
 from torch_tunedops.ops.attention.quantised import hopper_tiles as small
-from torch_tunedops.ops.attention.quantised.hopper_tiles import THREADS, byte_layout
+from torch_tunedops.ops.attention.quantised.hopper_tiles import THREADS
 from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK, SCALES
 from torch_tunedops.primitives import warpgroups
 from torch_tunedops.primitives.warpgroups import accumulator_layout
@@ -51,8 +51,8 @@ def _afresh(o: gl.tensor, total: gl.tensor) -> gl.tuple:
 @gluon.jit
 def _start_product(p: gl.tensor, transposed: gl.shared_memory_descriptor) -> gl.tensor:
     COLUMNS: gl.constexpr = transposed.shape[0]
-    left = e4m3.unpack(p, gl.DotOperandLayout(0, byte_layout(COLUMNS), 4))
-    fresh = gl.zeros([ROWS, COLUMNS], gl.float32, byte_layout(COLUMNS))
+    left = e4m3.unpack(p, gl.DotOperandLayout(0, accumulator_layout(COLUMNS, 8), 4))
+    fresh = gl.zeros([ROWS, COLUMNS], gl.float32, accumulator_layout(COLUMNS, 8))
     return warpgroup_mma(left, transposed.permute((1, 0)), fresh, use_acc=False, is_async=True)
 
 

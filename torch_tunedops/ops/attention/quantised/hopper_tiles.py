@@ -16,11 +16,6 @@ GROUPS = gl.constexpr(2)
 THREADS = gl.constexpr(2 * 128 + 32)
 
 
-@gluon.constexpr_function
-def byte_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 32])
-
-
 @gluon.jit
 def open_tile(shared: gl.tuple, tile: gl.tensor, ROW: gl.constexpr, GROUP: gl.constexpr, F: gl.constexpr) -> gl.tuple:
     """Return where a warpgroup's output goes, its queries' scales, its first block's scales, and its mask's row."""
@@ -41,12 +36,12 @@ def open_tile(shared: gl.tuple, tile: gl.tensor, ROW: gl.constexpr, GROUP: gl.co
 def await_query(shared: gl.tuple, q_ring: gl.tuple, GROUP: gl.constexpr, IN_REGISTERS: gl.constexpr) -> gl.tensor:
     mbarrier.wait(shared[2][0].index(q_ring[0]), q_ring[1])
     q = pipeline.matrix(shared[1][0][0], q_ring[0] * GROUPS + GROUP)
-    return q.load(gl.DotOperandLayout(0, byte_layout(BLOCK), 4)) if IN_REGISTERS else q
+    return q.load(gl.DotOperandLayout(0, accumulator_layout(BLOCK, 8), 4)) if IN_REGISTERS else q
 
 
 @gluon.jit
 def start_scores(q: gl.tensor, k_smem: gl.shared_memory_descriptor, slot: gl.tensor) -> gl.tensor:
-    fresh = gl.zeros([ROWS, BLOCK], gl.int32, byte_layout(BLOCK))
+    fresh = gl.zeros([ROWS, BLOCK], gl.int32, accumulator_layout(BLOCK, 8))
     return warpgroup_mma(q, pipeline.matrix(k_smem, slot).permute((1, 0)), fresh, use_acc=False, is_async=True)
 
 

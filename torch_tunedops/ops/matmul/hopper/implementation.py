@@ -19,9 +19,9 @@ from torch_tunedops.primitives import pdl
 from torch_tunedops.runtime.launch import Descriptor, Launch, Pointer, Scalar
 from torch_tunedops.runtime.program import Program
 
-_ROWS = _DEPTH = 64  # Of a warpgroup's step.
+_ROWS, _DEPTH_BYTES = 64, 128  # Of a warpgroup's step.
 _MOST_PIECES = {"whole": 1, "halved": 2, "split": MOST_PARTS.value}
-_SHORTEST_PART = 768  # Any less of K is summed sooner than the parts are added up.
+_SHORTEST_PART = 1536  # Bytes. Any less of K is summed sooner than the parts are added up.
 _SMALL_BUFFERS = 2560  # Barriers, and room to pass the bias and the gate between threads.
 
 
@@ -35,7 +35,7 @@ class Hopper(Implementation[Problem]):
         "most_stages": (3, 4, 6, 8),
         **tiles.OPTIONS,
         "last_wave": ("whole", "halved", "split"),
-        "subtiles": (1, 2, 4),
+        "subtiles": (1, 2, 4, 8),
         "saved_subtiles": (1, 2, 4),
     }
 
@@ -43,7 +43,9 @@ class Hopper(Implementation[Problem]):
         p = self.problem
         if p.residual is not None and (p.residual.transposed or not describable(p.residual, p.m, p.n)):
             return False
-        return self.arch.has_wgmma and p.dtype != torch.float32 and p.addressable and (p.halves == 1 or p.b.transposed)
+        if p.scaling and (p.a.transposed or not p.b.transposed):  # 8-bit products read both factors along K.
+            return False
+        return self.arch.has_wgmma and not p.is_float32 and p.addressable and (p.halves == 1 or p.b.transposed)
 
     def fits(self, options: Options) -> bool:
         p, o = self.problem, options
@@ -52,7 +54,7 @@ class Hopper(Implementation[Problem]):
         if o["last_wave"] == "halved" and (o["subtiles"] == 1 or o["columns"] == 64):
             return False
         return (
-            o["columns"] >= 16 * p.halves * o["saved_subtiles" if p.saves else "subtiles"]
+            o["columns"] >= (32 if p.quantizes else 16) * p.halves * o["saved_subtiles" if p.saves else "subtiles"]
             and _stages(p, self.arch, o) >= 3
         )
 
@@ -71,11 +73,13 @@ class Hopper(Implementation[Problem]):
         width = o["columns"] // p.halves
         row_tiles, column_tiles = cdiv(p.m, o["rows"]), cdiv(p.n, width)
         whole, cut, pieces = _last_wave(p, self.arch, o)
-        splits, steps = o["last_wave"] == "split", cdiv(p.k, _DEPTH)
+        splits, steps = o["last_wave"] == "split", cdiv(p.k, _depth(p))
 
         subtile = (_ROWS, width // o["subtiles"])
         descriptors = {
-            "a": _part(p, "a", p.seam) if p.seam else arguments.by_descriptor(p, "a", p.a, (p.m, p.k), (_ROWS, _DEPTH)),
+            "a": _part(p, "a", p.seam)
+            if p.seam
+            else arguments.by_descriptor(p, "a", p.a, (p.m, p.k), (_ROWS, _depth(p))),
             "rest": _part(p, "rest", p.k - p.seam) if p.seam else None,
             "b": _halves_of_b(p, width),
             "half_b": _halves_of_b(p, width // 2) if o["last_wave"] == "halved" else None,
@@ -115,13 +119,17 @@ class Hopper(Implementation[Problem]):
         return programs.program(p, found, sums, reads_apart=True)
 
 
+def _depth(p: Problem) -> int:
+    return _DEPTH_BYTES // p.dtype.itemsize
+
+
 def _stages(p: Problem, arch: Arch, o: Options) -> int:
     """The epilogue's buffers take their room first, so smaller subtiles can leave a further stage."""
     outputs = o["rows"] * o["columns"] // p.halves
     staged = outputs // o["subtiles"] * (p.out_dtype.itemsize + (p.residual.dtype.itemsize if p.residual else 0))
     staged += outputs // o["saved_subtiles"] * 2 * p.saves
     room = arch.shared_memory - staged - _SMALL_BUFFERS
-    return int(min(o["most_stages"], room // (2 * _DEPTH * (o["rows"] + o["columns"]))))
+    return int(min(o["most_stages"], room // (_DEPTH_BYTES * (o["rows"] + o["columns"]))))
 
 
 def _last_wave(p: Problem, arch: Arch, o: Options) -> tuple[int, int, int]:
@@ -132,7 +140,9 @@ def _last_wave(p: Problem, arch: Arch, o: Options) -> tuple[int, int, int]:
     if o["last_wave"] == "split" and left_over:
         # The partial sums stay within half of the output's size.
         room = p.batch * p.m * p.n * p.out_dtype.itemsize // 2
-        pieces = min(pieces, p.k // _SHORTEST_PART, room // (4 * left_over * o["rows"] * o["columns"]))
+        pieces = min(
+            pieces, p.k * p.dtype.itemsize // _SHORTEST_PART, room // (4 * left_over * o["rows"] * o["columns"])
+        )
     return (count - left_over, left_over, pieces) if pieces > 1 else (count, 0, 1)
 
 
@@ -189,12 +199,12 @@ def _walks(p: Problem) -> list[dict[str, Any]]:
 def _part(p: Problem, tensor: str, width: int) -> Descriptor:
     """Describe one of the two contiguous tensors that make up `a`."""
     dense = p.a._replace(batch=p.a.batch and p.m * width, row=width)
-    return arguments.by_descriptor(p, tensor, dense, (p.m, width), (_ROWS, _DEPTH))
+    return arguments.by_descriptor(p, tensor, dense, (p.m, width), (_ROWS, _depth(p)))
 
 
 def _halves_of_b(p: Problem, width: int) -> Descriptor:
     """One box takes the same columns of both halves of a gated activation's weight."""
-    one = arguments.by_descriptor(p, "b", p.b, (p.k, p.n), (_DEPTH, width))
+    one = arguments.by_descriptor(p, "b", p.b, (p.k, p.n), (_depth(p), width))
     if p.halves == 1:
         return one
     shape, strides = (one.shape[0], 2, *one.shape[2:]), (one.strides[0], p.n * p.b.pitch, *one.strides[2:])

@@ -3,6 +3,8 @@
 A warpgroup does not stop for a tile's epilogue. It rounds the sums to 16 bits, which halves their registers, and starts
 on the next tile. It then writes the held subtiles one at a time, spread over that tile's steps, each while a product
 runs. So both warpgroups share every block of `b` that is loaded, which two that took turns on tiles could not.
+
+Sums of 8-bit factors are held in bf16 as they are. Their scales and their bias wait until a subtile is written.
 """
 
 from triton.experimental import gluon
@@ -17,10 +19,12 @@ from torch_tunedops.primitives.warpgroups import accumulator_layout
 
 
 @gluon.jit
-def _zeros(COLUMNS: gl.constexpr) -> gl.tensor:
+def _zeros(COLUMNS: gl.constexpr, factor: gl.constexpr) -> gl.tensor:
     """Given constants, LLVM sets them again wherever a loop is skipped, and ptxas then waits for every product."""
-    like = gl.zeros([ROWS, COLUMNS], gl.int32, accumulator_layout(COLUMNS))
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,n", [like], gl.float32, is_pure=False, pack=1)
+    EACH: gl.constexpr = min(COLUMNS, 128) if factor == gl.int8 else COLUMNS  # Triton has no wider int8 product.
+    like = gl.zeros([ROWS, COLUMNS], gl.int32, accumulator_layout(EACH, factor.primitive_bitwidth))
+    dtype: gl.constexpr = gl.int32 if factor == gl.int8 else gl.float32
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,n", [like], dtype.value, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -76,7 +80,8 @@ def _compute_tile(
     # The last steps hide these divisions and loads.
     GROUPS: gl.constexpr = ring[0].shape[0] // ring[2].shape[0]
     number, row, column = pipeline.place(tile, side, walk, GROUPS * ROWS, COLUMNS // HALVES)
-    at = epilogue.request_subtile(terms, (number, row + GROUP * ROWS, column), sizes, GROUP, gl.to_tensor(True))
+    corner = number, row + GROUP * ROWS, column
+    at = epilogue.request_subtile(terms, corner, sizes, GROUP, HALVES, gl.to_tensor(True))
     if len(terms[3]):
         bias = epilogue.request_bias(terms[3], column, sizes[2], acc.shape[1], HALVES)
     acc, turn = pipeline.multiply(acc, turn, done, steps, b, ring, GROUP, A_TRANSPOSED, B_TRANSPOSED)
@@ -109,8 +114,8 @@ def _consume(
     for slot in gl.static_range(STAGES):
         pipeline.release(ring, slot)
 
-    zero, program, acc = gl.to_tensor(0), gl.program_id(0), _zeros(COLUMNS)
-    nowhere = epilogue.request_subtile(terms, (zero, zero, zero), sizes, GROUP, gl.to_tensor(False))
+    zero, program, acc = gl.to_tensor(0), gl.program_id(0), _zeros(COLUMNS, dtype)
+    nowhere = epilogue.request_subtile(terms, (zero, zero, zero), sizes, GROUP, HALVES, gl.to_tensor(False))
     state = (zero, zero, zero), epilogue.hold(acc, dtype, terms[0][1].shape[4], HALVES), nowhere, zero, zero
     for tile in range(program, work[0], gl.num_programs(0)):
         acc, state = _compute_tile(
@@ -118,7 +123,7 @@ def _consume(
         )
     if len(factors) == 3:
         if program < work[1]:
-            half, cut, side, b = _zeros(COLUMNS // 2), work[0] + program // 2, program % 2, factors[2]
+            half, cut, side, b = _zeros(COLUMNS // 2, dtype), work[0] + program // 2, program % 2, factors[2]
             state = _compute_tile(
                 half, state, cut, side, b, shared, GROUP, COLUMNS, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED
             )[1]
@@ -152,9 +157,13 @@ def tuned_matmul_hopper(
     residual: gl.tensor,
     bias: gl.tensor,
     gate: gl.tensor,
+    a_scale: gl.tensor,
+    b_scale: gl.tensor,
+    out_scale: gl.tensor,
     partial: gl.tensor,
     bias_strides: gl.tuple,
     gate_strides: gl.tuple,
+    scale_steps: gl.tuple,
     batched: gl.tuple,
     batch: gl.tensor,
     m: gl.tensor,
@@ -177,15 +186,19 @@ def tuned_matmul_hopper(
     beyond = () if rest is None else (rest, seam)
     factors = (a, b) if half_b is None else (a, b, half_b)
     ring = pipeline.allocate(a, STAGES * GROUPS), pipeline.allocate(b, STAGES), warpgroups.arrival_barriers(STAGES, 1)
+    late_bias = () if bias is None else (bias, bias_strides)
     terms = (
         (out, pipeline.allocate(out, GROUPS)),
         () if saved is None else (saved, pipeline.allocate(saved, GROUPS)),
         ()
         if residual is None
         else (residual, pipeline.allocate(residual, GROUPS), warpgroups.arrival_barriers(GROUPS, 1), batched[2]),
-        () if bias is None else (bias, bias_strides),
+        () if bias is None or a_scale is not None else (bias, bias_strides),
         () if gate is None else (gate, gate_strides),
         () if partial is None else (partial,),
+        ()
+        if a_scale is None
+        else (a_scale, b_scale, scale_steps, late_bias, () if out_scale is None else (out_scale,)),
     )
     shared = (factors, ring, terms, (batch, m, n), walk, work)
     WIDTH: gl.constexpr = COLUMNS // HALVES

@@ -21,9 +21,13 @@ def tuned_matmul_last_wave(
     bias: tl.tensor,
     gate: tl.tensor,
     residual: tl.tensor,
+    a_scale: tl.tensor,
+    b_scale: tl.tensor,
+    out_scale: tl.tensor,
     bias_strides: tl.tuple,
     gate_strides: tl.tuple,
     residual_strides: tl.tuple,
+    scale_steps: tl.tuple,
     batch: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
@@ -52,5 +56,6 @@ def tuned_matmul_last_wave(
             total += tl.load(pointers + part * ROWS * COLUMNS + half * WIDTH, exists, 0.0)
         acc = acc + (total,)
     terms = (bias, bias_strides), (gate, gate_strides), (residual, residual_strides)
+    scales = a_scale, b_scale, out_scale, scale_steps
     at = matrix, row * ROWS + first_row, column * WIDTH
-    finish(acc, at, (batch, m, n), out, saved, *terms, ACTIVATION, FAST_MATH, FLOAT16)
+    finish(acc, at, (batch, m, n), out, saved, *terms, scales, ACTIVATION, FAST_MATH, FLOAT16)

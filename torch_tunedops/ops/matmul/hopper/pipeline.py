@@ -16,7 +16,6 @@ from torch_tunedops.ops.matmul.tiles import locate
 from torch_tunedops.primitives import warpgroups
 
 ROWS = gl.constexpr(64)
-DEPTH = gl.constexpr(64)
 STAGE_FREE = gl.constexpr(warpgroups.FIRST_BARRIER)  # one for each stage
 
 tma_load, tma_store = tma_copies()
@@ -68,6 +67,7 @@ def _load_tile(
 ) -> gl.tensor:
     a_smem, b_smem, full = ring
     GROUPS: gl.constexpr = a_smem.shape[0] // full.shape[0]
+    DEPTH: gl.constexpr = a_smem.shape[3 if A_TRANSPOSED else 4]
     a_number, b_number = at[0] * batched[0], at[0] * batched[1]
     for depth in range(first * DEPTH, (first + steps) * DEPTH, DEPTH):
         warpgroups.wait(STAGE_FREE + slot, 128 * GROUPS + 32)

@@ -88,6 +88,8 @@ def _tilings(kernel: Implementation[Problem]) -> list[Options]:
         shapes = [(128, 256, 64, 8, 3), (128, 128, 64, 4, 4), (64, 128, 64, 4, 4), (128, 128, 32, 4, 4)]
     # Further stages cost registers on AMD.
     tilings = [_tiling(*shape[:4], min(shape[4], 2) if arch.vendor == "amd" else shape[4]) for shape in shapes]
+    if p.scaling:  # As many bytes in a step.
+        tilings = [tiling | {"depth": min(2 * tiling["depth"], 256)} for tiling in tilings]
     return [tiling for tiling in tilings if kernel.fits(tiling)]
 
 

@@ -42,7 +42,7 @@ class Portable(Implementation[Problem]):
     def fits(self, options: Options) -> bool:
         p, o = self.problem, options
         pieces = max(o["subtiles"], o["saved_subtiles"])
-        if o["columns"] < 16 * p.halves * pieces:
+        if o["columns"] < 16 * p.halves * pieces or o["depth"] * p.dtype.itemsize < 32:
             return False
         if not p.takes_descriptors(self.arch) if o["descriptors"] else pieces > 1:
             return False
@@ -76,6 +76,7 @@ class Portable(Implementation[Problem]):
             "A_TRANSPOSED": p.a.transposed,
             "B_TRANSPOSED": p.b.transposed,
             "TF32": p.tf32,
+            "INTEGERS": p.dtype == torch.int8,
             "PERSISTENT": o["persistent"],
             "SUBTILES": o["subtiles"],
             "SAVED_SUBTILES": o["saved_subtiles"] if p.saves else 1,
@@ -92,6 +93,7 @@ class Portable(Implementation[Problem]):
 
         # Without the epilogue's arguments, one kernel serves every epilogue.
         main |= dict.fromkeys(("out", "saved", "ACTIVATION", "FAST_MATH", "FLOAT16"))
+        main |= dict.fromkeys(("a_scale", "b_scale", "out_scale", "scale_steps"))
         main |= dict.fromkeys(name + suffix for name in ("bias", "gate", "residual") for suffix in ("", "_strides"))
         row_tiles, column_tiles = cdiv(p.m, 4), cdiv(p.n, 128)
         ending |= {"walk": tiles.walk(row_tiles, column_tiles, o), "splits": Scalar(splits), "ROWS": 4, "COLUMNS": 128}

@@ -20,7 +20,9 @@ def _round_to_tf32(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _multiply(a: tl.tensor, b: tl.tensor, acc: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
-    if a.dtype != tl.float32:
+    if a.dtype == tl.int8:
+        return tl.dot(a, b, acc, out_dtype=tl.int32)
+    elif a.dtype != tl.float32:
         return dot(a, b, acc)
     elif TF32:
         return tl.dot(_round_to_tf32(a), _round_to_tf32(b), acc, input_precision="tf32")
@@ -29,8 +31,8 @@ def _multiply(a: tl.tensor, b: tl.tensor, acc: tl.tensor, TF32: tl.constexpr) ->
 
 
 @triton.jit
-def _zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, HALVES: tl.constexpr) -> tl.tuple:
-    zeros = tl.zeros([ROWS, COLUMNS], tl.float32)
+def _zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr, HALVES: tl.constexpr, INTEGERS: tl.constexpr) -> tl.tuple:
+    zeros = tl.zeros([ROWS, COLUMNS], tl.int32 if INTEGERS else tl.float32)
     return (zeros, zeros) if HALVES == 2 else (zeros,)
 
 
@@ -91,7 +93,7 @@ def _sum_by_pointer(
     across, down = span[0] + tl.arange(0, DEPTH)[None, :], span[0] + tl.arange(0, DEPTH)[:, None]
     lefts = addresses(a, at[0], batch, across, rows) if A_TRANSPOSED else addresses(a, at[0], batch, rows, across)
     rights = addresses(b, at[0], batch, columns, down) if B_TRANSPOSED else addresses(b, at[0], batch, down, columns)
-    total = tl.zeros([acc[0].shape[0], len(acc) * WIDTH], tl.float32)
+    total = tl.zeros([acc[0].shape[0], len(acc) * WIDTH], acc[0].dtype)
     for depth in range(0, span[1], DEPTH):
         left = tl.load(lefts, (rows < m) & (across < k - depth), 0.0)
         total = _multiply(left, tl.load(rights, (down < k - depth) & inside, 0.0), total, TF32)
@@ -117,12 +119,16 @@ def tuned_matmul_portable(
     bias: tl.tensor,
     gate: tl.tensor,
     residual: tl.tensor,
+    a_scale: tl.tensor,
+    b_scale: tl.tensor,
+    out_scale: tl.tensor,
     partial: tl.tensor,
     a_strides: tl.tuple,
     b_strides: tl.tuple,
     bias_strides: tl.tuple,
     gate_strides: tl.tuple,
     residual_strides: tl.tuple,
+    scale_steps: tl.tuple,
     batch: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
@@ -139,6 +145,7 @@ def tuned_matmul_portable(
     A_TRANSPOSED: tl.constexpr,
     B_TRANSPOSED: tl.constexpr,
     TF32: tl.constexpr,
+    INTEGERS: tl.constexpr,
     PERSISTENT: tl.constexpr,
     SUBTILES: tl.constexpr,
     SAVED_SUBTILES: tl.constexpr,
@@ -154,7 +161,7 @@ def tuned_matmul_portable(
         part, row, column = locate(tl.program_id(0) + trip * tl.num_programs(0), walk)
         matrix, first = (part, 0) if partial is None else (part // splits, part % splits * steps * DEPTH)
         at, sizes, span = (matrix, row * ROWS, column * COLUMNS), (batch, m, n), (first, steps * DEPTH)
-        acc = _zeros(ROWS, COLUMNS, HALVES)
+        acc = _zeros(ROWS, COLUMNS, HALVES, INTEGERS)
         if isinstance(a, tl.tensor):
             acc = _sum_by_pointer(
                 (a, a_strides), (b, b_strides), acc, at, sizes, span, k, DEPTH, A_TRANSPOSED, B_TRANSPOSED, TF32
@@ -165,11 +172,12 @@ def tuned_matmul_portable(
             )
         if partial is None:
             terms = (bias, bias_strides), (gate, gate_strides), (residual, residual_strides)
-            finish(acc, at, sizes, out, saved, *terms, ACTIVATION, FAST_MATH, FLOAT16, SUBTILES, SAVED_SUBTILES)
+            scales = a_scale, b_scale, out_scale, scale_steps
+            finish(acc, at, sizes, out, saved, *terms, scales, ACTIVATION, FAST_MATH, FLOAT16, SUBTILES, SAVED_SUBTILES)
         else:
             for half in tl.static_range(HALVES):
                 pointers, inside = _part(partial, part * HALVES + half, at, sizes, acc[half])
-                tl.store(pointers, acc[half], inside)
+                tl.store(pointers, acc[half].to(tl.float32), inside)
 
 
 @triton.jit
@@ -180,9 +188,13 @@ def tuned_matmul_add_parts(
     bias: tl.tensor,
     gate: tl.tensor,
     residual: tl.tensor,
+    a_scale: tl.tensor,
+    b_scale: tl.tensor,
+    out_scale: tl.tensor,
     bias_strides: tl.tuple,
     gate_strides: tl.tuple,
     residual_strides: tl.tuple,
+    scale_steps: tl.tuple,
     batch: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
@@ -206,4 +218,5 @@ def tuned_matmul_add_parts(
             total += tl.load(pointers, inside, 0.0)
         acc = acc + (total,)
     terms = (bias, bias_strides), (gate, gate_strides), (residual, residual_strides)
-    finish(acc, at, sizes, out, saved, *terms, ACTIVATION, FAST_MATH, FLOAT16)
+    scales = a_scale, b_scale, out_scale, scale_steps
+    finish(acc, at, sizes, out, saved, *terms, scales, ACTIVATION, FAST_MATH, FLOAT16)

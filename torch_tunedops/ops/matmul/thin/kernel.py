@@ -20,11 +20,15 @@ def tuned_matmul_thin(
     bias: tl.tensor,
     gate: tl.tensor,
     residual: tl.tensor,
+    a_scale: tl.tensor,
+    b_scale: tl.tensor,
+    out_scale: tl.tensor,
     a_strides: tl.tuple,
     b_strides: tl.tuple,
     bias_strides: tl.tuple,
     gate_strides: tl.tuple,
     residual_strides: tl.tuple,
+    scale_steps: tl.tuple,
     batch: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
@@ -60,4 +64,5 @@ def tuned_matmul_thin(
                 total += left.to(tl.float32) * blocks[i].to(tl.float32)
         acc = acc + (tl.sum(total, 2),)
     terms = (bias, bias_strides), (gate, gate_strides), (residual, residual_strides)
-    finish(acc, at, (batch, m, n), out, saved, *terms, ACTIVATION, FAST_MATH, FLOAT16)
+    scales = a_scale, b_scale, out_scale, scale_steps
+    finish(acc, at, (batch, m, n), out, saved, *terms, scales, ACTIVATION, FAST_MATH, FLOAT16)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -35,7 +35,7 @@ WIDEST_BACKWARD = 8192
 
 _MOST_LANES = MOST_THREADS // 2  # Any more would leave a thread only 64 registers.
 _PARAMETERS = {"rms_norm": ("x", "weight", "eps"), "layer_norm": ("x", "weight", "bias", "eps", "scale", "shift")}
-_TENSORS = ("x", "weight", "bias", "scale", "shift")
+TENSORS = ("x", "weight", "bias", "scale", "shift")
 
 
 class Tiling(NamedTuple):
@@ -45,7 +45,7 @@ class Tiling(NamedTuple):
     warps: int
 
 
-class _RowNormKernel(VectorImplementation):
+class RowKernel(VectorImplementation):
     """`per_thread` bounds the elements that a thread holds, and so sets how many threads share a row.
 
     A program has `num_warps` warps, or more if one row takes more.
@@ -53,17 +53,17 @@ class _RowNormKernel(VectorImplementation):
 
     rows: Rows
 
-    def __init__(self, problem: Problem, arch: Arch, first: int) -> None:
-        """`first` is the position of the forward op's first argument."""
+    def __init__(self, problem: Problem, arch: Arch, names: Sequence[str], first: int) -> None:
+        """`names` are those of the forward op's arguments, and `first` is the position of the first."""
         super().__init__(problem, arch)
-        self._names = _PARAMETERS[problem.op.removesuffix("_backward")]
-        self._given: dict[str, Any] = dict.fromkeys(_TENSORS) | dict(
+        self._names = names
+        self._given: dict[str, Any] = dict.fromkeys(TENSORS) | dict(
             zip(self._names, problem.arguments[first:], strict=False)
         )
 
     def key(self) -> Key:
         modulated = self._given["scale"] is not None or self._given["shift"] is not None
-        mixed = len({self._given[name].dtype for name in _TENSORS if self._given[name]}) > 1
+        mixed = len({self._given[name].dtype for name in TENSORS if self._given[name]}) > 1
         return {**self.rows.key(), "width": self.rows.width, "fused": modulated or mixed}
 
     def _reduce(self, layouts: Mapping[str, Layout | None]) -> Rows:
@@ -94,13 +94,13 @@ class _RowNormKernel(VectorImplementation):
         }
 
 
-class NormKernel(_RowNormKernel):
+class NormKernel(RowKernel):
     name = "norm"
     space: ClassVar = {"per_thread": (8, 16, 32, 64), "num_warps": (1, 2, 4, 8, 16)}
 
     def __init__(self, problem: Problem, arch: Arch) -> None:
-        super().__init__(problem, arch, first=0)
-        self.rows = self._reduce({"out": problem.outputs[0]} | {name: self._given[name] for name in _TENSORS})
+        super().__init__(problem, arch, _PARAMETERS[problem.op.removesuffix("_backward")], first=0)
+        self.rows = self._reduce({"out": problem.outputs[0]} | {name: self._given[name] for name in TENSORS})
         if self.rows.width >= 2**30:
             raise Unsupported("a row has 2**30 elements or more")
         self._looped = self.rows.width > WIDEST_HELD
@@ -125,19 +125,19 @@ class NormKernel(_RowNormKernel):
         return super()._tiling(options)
 
 
-class NormBackwardKernel(_RowNormKernel):
+class NormBackwardKernel(RowKernel):
     """`occupancy` is the warps to launch for each processor. Fewer leave fewer partial sums to add up."""
 
     name = "norm_backward"
     space: ClassVar = {"per_thread": (8, 16, 32), "num_warps": (2, 4, 8), "occupancy": (8, 16, 32)}
 
     def __init__(self, problem: Problem, arch: Arch) -> None:
-        super().__init__(problem, arch, first=1)
+        super().__init__(problem, arch, _PARAMETERS[problem.op.removesuffix("_backward")], first=1)
         self._wanted = dict(zip(chosen(problem.arguments[-1], self._names), problem.outputs, strict=True))
         x = self._given["x"]
         layouts = {"to_x": dense(x.shape, x.dtype), "grad": problem.arguments[0]}
-        layouts |= {name: self._given[name] for name in _TENSORS[:-1]}
-        self.rows = self._reduce(layouts | {f"to_{name}": self._wanted.get(name) for name in _TENSORS[1:]})
+        layouts |= {name: self._given[name] for name in TENSORS[:-1]}
+        self.rows = self._reduce(layouts | {f"to_{name}": self._wanted.get(name) for name in TENSORS[1:]})
         if self.rows.width > WIDEST_BACKWARD:
             raise Unsupported(f"the backward kernel takes rows of up to {WIDEST_BACKWARD} elements")
 
@@ -152,13 +152,13 @@ class NormBackwardKernel(_RowNormKernel):
 
     def program(self, options: Options) -> Program:
         rows, tiling, splits = self.rows, self._tiling(options), self._splits(options)
-        arguments = rows.arguments(*_TENSORS[:-1]) | self._shared_arguments(tiling)
+        arguments = rows.arguments(*TENSORS[:-1]) | self._shared_arguments(tiling)
         # Rows that do not exist have to add zeros to the sums, even where all rows share one gradient.
         arguments |= operand_arguments("grad", rows.operands["grad"], may_share=False)
         arguments["splits"] = divisor(splits)
         buffers: dict[str, Layout] = {}
         totals = []
-        for name in _TENSORS:
+        for name in TENSORS:
             operand = rows.operands[f"to_{name}"] if name in self._wanted else None
             arguments[f"SUM_{name.upper()}"] = summed = operand is not None and operand.shared
             if operand is not None:

@@ -54,7 +54,7 @@ def tuned_norm(
     if LOOPED:
         mean, factor = _looped_statistics(x, x_strides, x_step, place, eps, CENTRE, WIDTH, ROWS, BLOCK)
     else:
-        pieces, factor = _centred(x, x_strides, x_step, place, eps, CENTRE, WIDTH, BLOCK, PIECES)
+        pieces, factor = centred(x, x_strides, x_step, place, eps, CENTRE, WIDTH, BLOCK, PIECES)
 
     for start in range(0, WIDTH, BLOCK * PIECES):
         for i in tl.static_range(PIECES):
@@ -75,7 +75,7 @@ def tuned_norm(
 
 
 @triton.jit
-def _centred(
+def centred(
     x: tl.tensor,
     strides: tl.tuple,
     step: tl.tensor,
@@ -108,13 +108,13 @@ def _less_mean(pieces: tl.tuple, WIDTH: tl.constexpr) -> tl.tuple:
     for i in tl.static_range(1, len(pieces)):
         total += pieces[i]
     mean = _exact_mean(total, WIDTH)
-    centred = ()
+    found = ()
     for i in tl.static_range(len(pieces)):
         piece = pieces[i] - mean
         if (i + 1) * BLOCK > WIDTH:
             piece = tl.where(tl.arange(0, BLOCK)[None, :] + i * BLOCK < WIDTH, piece, 0.0)
-        centred = centred + (piece,)
-    return centred
+        found = found + (piece,)
+    return found
 
 
 @triton.jit
@@ -217,7 +217,7 @@ def tuned_norm_backward(
         grads = ()
         for i in tl.static_range(PIECES):
             grads = grads + (load(grad, grad_strides, grad_step, place, i * BLOCK + columns, WIDTH),)
-        pieces, factor = _centred(x, x_strides, x_step, place, eps, CENTRE, WIDTH, BLOCK, PIECES)
+        pieces, factor = centred(x, x_strides, x_step, place, eps, CENTRE, WIDTH, BLOCK, PIECES)
         factor = tl.where(place[3], factor, 0.0)  # With no eps, a row that does not exist would spread NaN.
 
         weights, biases, scales, shifts, to_normed = (), (), (), (), ()

@@ -1,0 +1,1 @@
+"""A linear whose weight and input are 8-bit."""
