@@ -69,9 +69,70 @@ def test_a_config_that_is_wrong_behind_a_table_is_outvoted(device):
     assert torch.equal(out, 2 * x)
 
 
-def test_there_is_no_search_if_an_address_leads_to_no_known_tensor(device, monkeypatch):
+@triton.jit
+def by_given_type(address, TYPE: tl.constexpr, n, BLOCK: tl.constexpr):
+    kernel.double(tl.cast(address, TYPE), tl.cast(address, TYPE), n, BLOCK)
+
+
+@triton.jit
+def by_reused_name(x, like, n, BLOCK: tl.constexpr):
+    x = tl.load(x).to(like.dtype)
+    kernel.double(x, x, n, BLOCK)
+
+
+@pytest.mark.parametrize("way", ["table", "borrowed type", "given type", "reused name"])
+def test_there_is_no_search_if_an_address_leads_to_no_known_tensor(device, monkeypatch, way):
     monkeypatch.setattr(gc, "get_objects", list)
-    x = torch.ones(40, device=device)
+    x, other = torch.ones(40, device=device), torch.ones(1, device=device)
+    jitted, *arguments = {
+        "table": (by_table, addresses(x, x)),
+        "borrowed type": (by_borrowed_type, addresses(x), other),
+        "given type": (by_given_type, x.data_ptr(), tl.pointer_type(tl.float32)),
+        "reused name": (by_reused_name, addresses(x), other),
+    }[way]
     with pytest.warns(RuntimeWarning, match="restore_value"), tt.trace() as calls:
-        tuned(by_table)[blocks(40)](addresses(x, x), 40)
+        tuned(jitted)[blocks(40)](*arguments, 40)
     assert (x.tolist(), calls[0].source) == ([2] * 40, "default")
+
+
+@triton.jit
+def by_offset(base, table, n, BLOCK: tl.constexpr):
+    if tl.load(table) != -1:
+        kernel.increment(base + tl.load(table), n, BLOCK)
+
+
+@pytest.mark.parametrize("options", [{}, {"restore_value": ["base"]}])
+def test_there_is_no_search_if_an_offset_leads_to_another_tensor(device, options):
+    base, x = torch.zeros(40, device=device), torch.zeros(40, device=device)
+    with pytest.warns(RuntimeWarning, match="table holds offsets that lead outside base"):
+        tuned(by_offset, **options)[blocks(40)](base, (addresses(x) - base.data_ptr()) // 4, 40)
+    assert (base.tolist(), x.tolist()) == ([0] * 40, [1] * 40)
+
+
+@triton.jit
+def count_padded(index, out, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    slot = tl.load(index + at, at < n, -1)
+    tl.atomic_add(out + slot, 1, slot >= 0)
+
+
+@triton.jit
+def count_bounded(index, out, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    slot = tl.load(index + at, at < n, n)
+    tl.atomic_add(out + slot, 1, slot < n)
+
+
+@triton.jit
+def count_hashes(index, out, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.atomic_add(out + tl.load(index + at, at < n) % n, 1, at < n)
+
+
+@pytest.mark.parametrize(
+    ("jitted", "odd"), [(count_padded, -1), (count_padded, -100), (count_bounded, 1 << 40), (count_hashes, 1 << 40)]
+)
+def test_tables_of_indices_are_searched(device, jitted, odd):
+    index, out = torch.tensor([odd, 3, 2, 3], device=device), torch.zeros(4, dtype=torch.int32, device=device)
+    search(tuned(jitted), blocks(4), index, out, 4)
+    assert out[1:].tolist() == [0, 1, 2]

@@ -4,6 +4,7 @@ import triton.language as tl
 
 from tests.autotune import kernel
 from torch_tunedops.autotune import source
+from torch_tunedops.autotune.access import trace
 
 
 @triton.jit
@@ -35,8 +36,9 @@ def tangled(early, late, blocked, helped, unknown, unused, n):
     ],
 )
 def test_loads_and_stores_are_traced_to_their_parameters(jitted, reads, writes):
-    access, scalars = source.access(jitted.fn), {"n", "BLOCK", "BUG"}
-    assert (access.reads - scalars, access.writes - scalars) == (reads, writes)
+    pointers = set(jitted.arg_names) - {"n", "BLOCK", "BUG"}
+    access = trace(jitted.fn, pointers)
+    assert (access.reads & pointers, access.writes & pointers) == (reads, writes)
 
 
 def test_the_fingerprint_follows_callees_and_constants():

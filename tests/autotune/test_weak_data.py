@@ -1,5 +1,7 @@
 """Data on which a wrong config gives the right result must not make that config the winner."""
 
+import contextlib
+
 import pytest
 import torch
 import triton
@@ -9,6 +11,8 @@ import torch_tunedops as tt
 from tests.autotune.kernel import tuned
 from tests.autotune.test_checks import search
 from torch_tunedops.autotune import tuned as tuning
+from torch_tunedops.autotune.task import KernelTask
+from torch_tunedops.tuning.contract import WrongAnswer
 
 pytestmark = pytest.mark.filterwarnings("error:torch_tunedops:RuntimeWarning")
 
@@ -39,6 +43,19 @@ def scaled_sum(x, bias, out, alpha, n, BLOCK: tl.constexpr):
     tl.store(out, alpha * tl.sum(tl.load(x + at, at < n, 0.0)) + tl.load(bias))
 
 
+def passing(tuner, grid, **arguments):
+    """List the blocks that pass the checks, whichever is fastest."""
+    task = KernelTask(tuner._definition, arguments["x"].device, grid, arguments, {})
+    trial, blocks = task.trial(), []
+    for config in task.valid:
+        trial.compile(config)
+    for config, candidate in task.valid.items():
+        with contextlib.suppress(WrongAnswer):
+            trial.check(config)
+            blocks.append(candidate.keywords["BLOCK"])
+    return blocks
+
+
 def product(arguments):
     return {"out": (arguments["x"] * arguments["y"]).sum()[None]}
 
@@ -63,9 +80,56 @@ def test_the_first_calls_data_do_not_matter(device, data, reference):
 
 
 @pytest.mark.parametrize("reference", [lambda a: {"out": a["alpha"] * a["x"].sum() + a["bias"]}, None])
-def test_a_factor_of_zero_hides_no_term(device, reference):
+@pytest.mark.parametrize("zero", [0.0, 0])
+def test_a_factor_of_zero_hides_no_term(device, reference, zero):
     x, bias, out = (torch.randn(size, device=device) for size in (40, 1, 1))
-    assert search(tuned(scaled_sum, CONFIGS, reference=reference), (1,), x, bias, out, 0.0, 40)["BLOCK"] >= 64
+    assert search(tuned(scaled_sum, CONFIGS, reference=reference), (1,), x, bias, out, zero, 40)["BLOCK"] >= 64
+
+
+@triton.jit
+def largest(x, out, n, BLOCK: tl.constexpr):
+    at, row = tl.arange(0, BLOCK), tl.program_id(0)
+    tl.store(out + row, tl.max(tl.load(x + row * n + at, at < n, 0)))
+
+
+@triton.jit
+def outliers(x, out, n, BLOCK: tl.constexpr):
+    at, row = tl.arange(0, BLOCK), tl.program_id(0)
+    tl.store(out + row, 1 + tl.sum((tl.abs(tl.load(x + row * n + at, at < n, 0.0)) > 2).to(tl.int32)))
+
+
+@pytest.mark.parametrize("voting", [False, True])
+@pytest.mark.parametrize(
+    ("jitted", "dtype", "right"),
+    [(largest, torch.int32, lambda x: x.amax(1)), (outliers, torch.float16, lambda x: 1 + (x.abs() > 2).sum(1))],
+)
+def test_a_fault_that_only_large_values_show_is_found(device, jitted, dtype, right, voting):
+    x, out = torch.zeros(4, 60, dtype=dtype, device=device), torch.empty(4, dtype=torch.int32, device=device)
+    tuner = tuned(jitted, CONFIGS, reference=None if voting else lambda arguments: {"out": right(arguments["x"])})
+    assert passing(tuner, (4,), x=x, out=out, n=60) == [64, 128]
+
+
+@triton.jit
+def sensitive(x, out, n, BLOCK: tl.constexpr):
+    at = tl.arange(0, 64)
+    cubes = tl.load(x + at) * tl.load(x + at) * tl.load(x + at)
+    tl.store(out + at, tl.sin(cubes * (1 + BLOCK * 1e-8)))
+
+
+def test_large_values_that_magnify_rounding_reject_nothing(device):
+    x = torch.rand(64, device=device)
+    assert len(passing(tuned(sensitive, CONFIGS), (1,), x=x, out=torch.empty_like(x), n=64)) == 3
+
+
+@triton.jit
+def any_argmax(x, out, n, BLOCK: tl.constexpr):
+    at, row = tl.arange(0, 256), tl.program_id(0)
+    tl.store(out + row, tl.argmax(tl.load(x + row * n + (at ^ BLOCK)), 0) ^ BLOCK)
+
+
+def test_configs_may_break_ties_differently(device):
+    x, out = torch.randn(8, 256, device=device), torch.empty(8, dtype=torch.int32, device=device)
+    assert len(passing(tuned(any_argmax, CONFIGS), (8,), x=x, out=out, n=256)) == 3
 
 
 def test_a_search_waits_for_a_call_that_can_tell(device, cache):

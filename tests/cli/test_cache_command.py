@@ -11,6 +11,7 @@ import torch
 from tests.tuning.samples import CALLS, RESAVED, WINNERS, edited, snapshot
 from tests.tuning.test_cache import SAMPLE_CACHE, SAMPLE_ENTRY, SAMPLE_IDENTITY
 from torch_tunedops import workloads
+from torch_tunedops.autotune.task import CHECKS
 from torch_tunedops.library import registry
 from torch_tunedops.tuning import cache, inventory, transfer
 
@@ -66,7 +67,8 @@ def test_list_shows_each_gain_and_whose_it_is(tunedops):
     ("change", "differs", "status"),
     [
         ({}, [], "| usable |"),
-        ({"op": "user.kernel"}, [], "usable if its source is unchanged"),
+        ({"op": "user.kernel", "fingerprint": f"{CHECKS}0123"}, [], "usable if its source is unchanged"),
+        ({"op": "user.kernel", "fingerprint": "0123"}, ["code"], "outdated"),
         ({"gpu": "Another"}, ["gpu"], "other GPU (Another"),
         ({"gpu": ""}, ["gpu"], "other GPU"),
         ({"processors": 1}, ["gpu"], "1 processors"),

@@ -102,6 +102,17 @@ def hash_callees_first(function: Any) -> None:
     _ = function.cache_key
 
 
+def prepare_for_threads(function: Any) -> None:
+    """Set up what Triton does on first use, with no lock: each thread would do it, and drop the others' kernels."""
+    function.device_caches[triton.runtime.driver.active.get_current_device()]
+    triton.runtime.cache.triton_key()
+
+
+def build_launcher(compiled: Any) -> None:
+    """Build the C launcher that Triton 3.6 needs for each signature, ahead of the first launch."""
+    triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
+
+
 def descriptor_encoder(shape: tuple[int, ...], strides: tuple[int, ...], metadata: Any) -> Callable[[int], list[Any]]:
     """Return a function from an address to the launcher arguments that stand for one TMA descriptor."""
     from triton.backends.nvidia.driver import make_tensordesc_arg

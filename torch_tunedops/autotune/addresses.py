@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 
-from torch_tunedops.autotune.arguments import leaves, tensors_in, whole
-from torch_tunedops.autotune.source import Access
+from torch_tunedops.autotune.access import Access
+from torch_tunedops.autotune.arguments import BEHIND, leaves, tensors_in, whole
+from torch_tunedops.tuning.contract import Unsupported
 
 _WIDE = (torch.int64, torch.uint64)
 _FEW = 1 << 16
+_PADDING = (-1, -100)  # The second is PyTorch's `ignore_index`.
 
 
 @dataclass
@@ -36,10 +38,14 @@ class Addressed:
 
 
 def find(arguments: Mapping[str, Any], access: Access, device: torch.device) -> Addressed:
-    """Follow the integers that may decide an address of the kernel's, through any number of tables."""
+    """Follow the integers that may decide an address of the kernel's, through any number of tables.
+
+    Raises `Unsupported` for offsets that lead from one argument to other memory, since copies lie elsewhere.
+    """
     lowest = 1 << (20 if device.type == "cpu" else 32)
     found, heap = Addressed(), _Heap(arguments)
     reached: set[int] = set()
+    casts = BEHIND in access.reads | access.writes
     tables = [x for name in sorted(access.steers) for x in tensors_in(arguments.get(name)) if x.dtype in _WIDE]
 
     def place(numbers: list[int]) -> bool:
@@ -60,9 +66,28 @@ def find(arguments: Mapping[str, Any], access: Access, device: torch.device) -> 
         entries = table.view(torch.int64)
         large = entries[entries >= lowest]
         # Hashes are large too. Only a kernel that makes pointers is worth asking about millions.
-        if len(large) and (access.casts or len(large) <= _FEW) and place(large.unique().tolist()):
+        if len(large) and (casts or len(large) <= _FEW) and place(large.unique().tolist()):
             found.tables.append(table)
+    for base, name in sorted(access.offsets):
+        for table in tensors_in(arguments.get(name)):
+            placed = found.complete and any(table is other for other in found.tables)
+            if not placed and _strays(table, list(tensors_in(arguments.get(base))), heap):
+                raise Unsupported(f"{name} holds offsets that lead outside {base}, where a search has no copy")
     return found
+
+
+def _strays(table: torch.Tensor, bases: list[torch.Tensor], heap: _Heap) -> bool:
+    """Say whether some entries of `table`, as offsets from the largest of `bases`, leave its storage."""
+    base = max(bases, key=lambda tensor: tensor.untyped_storage().nbytes(), default=None)
+    if base is None or not base.numel() or table.dtype not in (torch.int32, *_WIDE):
+        return False
+    entries, first = table.long(), -int(base.storage_offset())
+    outside = (entries < first) | (entries > first + whole(base).numel())
+    strays = entries[outside & ~torch.isin(entries, entries.new_tensor(_PADDING))]
+    if table.dtype in _WIDE or not len(strays):
+        return bool(len(strays))
+    # 32 bits seldom span two allocations. Such entries are more often unused ones, which lead nowhere.
+    return all(heap.owner(base.data_ptr() + x * base.element_size()) is not None for x in strays[:_FEW].tolist())
 
 
 class _Heap:

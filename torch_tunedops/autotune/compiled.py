@@ -18,7 +18,7 @@ import triton.language as tl
 
 from torch_tunedops._compat.compiler import graph_break
 from torch_tunedops.arch import options
-from torch_tunedops.autotune import source
+from torch_tunedops.autotune import access
 from torch_tunedops.autotune.definition import Arguments, Definition, GridTable
 from torch_tunedops.autotune.space import base_of
 
@@ -37,7 +37,7 @@ class GraphCall:
         self._grid_sees_options = not options.NAMES.isdisjoint(definition.parameters)
         self._hooked = any(base.pre_hook for base in definition.bases) or definition.pre_hook is not None
         # Dynamo cannot trace the analysis, so it is done now. A callee that is defined later counts as a writer.
-        writes = source.access(definition.function).writes
+        writes = access.trace(definition.function, definition.parameters).writes
         self._writes = (*writes, *definition.reset_to_zero, *definition.restore_value)
         _calls[self.handle] = self
 

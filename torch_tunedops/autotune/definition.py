@@ -19,9 +19,6 @@ from torch_tunedops.tuning.contract import NATIVE, Config
 
 Arguments = Mapping[str, Any]
 
-_CHECKS = 2
-"""Part of every fingerprint. Raise it when the checks grow stricter, since earlier winners have not passed them."""
-
 
 @dataclass(frozen=True)
 class GridTable:
@@ -59,15 +56,11 @@ class Definition:
         self.constexprs = {name for name, p in parameters.items() if "constexpr" in str(p.annotation)}
 
     @functools.cached_property
-    def access(self) -> source.Access:
-        return source.access(self.function)  # Not at decoration: a callee may be defined further down.
-
-    @functools.cached_property
     def source_digest(self) -> str:
         # A heuristic may look its constants up in a dict. The lists of a reference are more often a log.
         heuristics = [(name, closures.constants(function, containers=True)) for name, function in self.heuristics]
         reference = closures.constants(self.reference, containers=False)
-        return source.spell((_CHECKS, self.jit, heuristics, reference))
+        return source.spell((self.jit, heuristics, reference))
 
     def candidate(self, config: Any) -> Candidate:
         implementation = "native_" if self.name == NATIVE.implementation else self.name

@@ -9,13 +9,17 @@ from typing import Any
 import torch
 
 from torch_tunedops.autotune import addresses, keys
-from torch_tunedops.autotune.arguments import tensors_in
+from torch_tunedops.autotune.access import trace
+from torch_tunedops.autotune.arguments import BEHIND, tensors_in
 from torch_tunedops.autotune.definition import Arguments, Definition
 from torch_tunedops.autotune.source import digest
 from torch_tunedops.autotune.space import Candidate, spread
 from torch_tunedops.autotune.trial import KernelTrial
 from torch_tunedops.tuning.contract import Config, Inconclusive, Key, Runner, Unsupported
 from torch_tunedops.tuning.progress import warn_once
+
+CHECKS = "checks2-"
+"""Starts every fingerprint. Raise it when the checks grow stricter, since earlier winners have not passed them."""
 
 
 class KernelTask:
@@ -68,7 +72,7 @@ class KernelTask:
         return key
 
     def fingerprint(self) -> str:
-        return digest(self._definition.source_digest + str([candidate.name for candidate in self._space]))
+        return CHECKS + digest(self._definition.source_digest + str([candidate.name for candidate in self._space]))
 
     def accepts(self, config: Config) -> bool:
         return config in self.valid
@@ -85,9 +89,12 @@ class KernelTask:
     def trial(self) -> KernelTrial:
         definition = self._definition
         guarded = definition.restore_value or definition.reset_to_zero or definition.pre_hook
-        access = definition.access
+        arguments = {**definition.defaults, **self._arguments}
+        pointers = {name for name, value in arguments.items() if value is None or list(tensors_in(value))}
+        access = trace(definition.function, pointers - definition.constexprs)
         addressed = addresses.find(self._arguments, access, self.device)
-        if access.stores_by_address and not (addressed.tensors and addressed.complete) and not guarded:
+        found = addressed.complete and (addressed.tensors or not access.names_pointer_type)
+        if BEHIND in access.writes and not found and not guarded:
             raise Unsupported(
                 "it writes through addresses that lead to no tensor which a search could find and copy. "
                 "Pass those tensors as arguments too, and name them in restore_value"
@@ -96,7 +103,7 @@ class KernelTask:
         saved = tensors_in([self._arguments.get(name) for name in definition.restore_value])
         self._saved = [(tensor.data, tensor.detach().clone()) for tensor in saved]
         voters = [*spread(self.shortlist), *self.valid.values()]
-        return KernelTrial(definition, self.device, self._grid, self._arguments, voters, addressed, self._doubt)
+        return KernelTrial(definition, access, self.device, self._grid, self._arguments, voters, addressed, self._doubt)
 
     def _doubt(self, cause: str, passing: bool) -> None:
         """Hear why a trial is unsure of the right result. `passing` says that a later call's data may settle it."""

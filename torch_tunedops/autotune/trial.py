@@ -8,20 +8,25 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-import triton
 
-from torch_tunedops._compat.triton import interpreter_lock
+from torch_tunedops._compat.triton import build_launcher, interpreter_lock, prepare_for_threads
 from torch_tunedops.arch import detect
 from torch_tunedops.autotune import agreement
+from torch_tunedops.autotune.access import Access
 from torch_tunedops.autotune.addresses import Addressed
 from torch_tunedops.autotune.agreement import Outputs
 from torch_tunedops.autotune.arguments import BEHIND, Copies, Region, tensors_in
 from torch_tunedops.autotune.definition import Arguments, Definition
-from torch_tunedops.autotune.probe import Probe, blank, has_numbers, uniform
+from torch_tunedops.autotune.probe import Draw, Probe, blank, has_numbers, uniform
 from torch_tunedops.autotune.space import Candidate
 from torch_tunedops.runtime.resources import resources
 from torch_tunedops.tuning import timing
 from torch_tunedops.tuning.contract import NATIVE, Config, Resources, Unsupported, WrongAnswer
+
+_SPLIT = (
+    "its configs give different results and none has a majority, so the earliest is taken as right. "
+    "Pass reference= to say which outputs count, and what they should be."
+)
 
 
 class KernelTrial:
@@ -34,6 +39,7 @@ class KernelTrial:
     def __init__(
         self,
         definition: Definition,
+        access: Access,
         device: torch.device,
         grid: Any,
         call: Arguments,
@@ -41,7 +47,7 @@ class KernelTrial:
         addressed: Addressed,
         doubt: Callable[[str, bool], None],
     ) -> None:
-        self._doubt = doubt
+        self._access, self._doubt = access, doubt
         self._definition, self._device, self._grid = definition, device, grid
         self._candidates = {candidate.name: candidate for candidate in candidates}
         self._interpreted = detect(device).is_interpreter
@@ -50,7 +56,7 @@ class KernelTrial:
         self._launcher = threading.Lock()
         self._copies = Copies(call, addressed.tensors, addressed.tables, addressed.scalars)
 
-        access, regions = definition.access, self._copies.regions
+        regions = self._copies.regions
         dtypes = (tensor.dtype for tensor in tensors_in([*call.values(), *addressed.tensors]))
         self._tolerance = agreement.shared_tolerance(dtypes, access.multiplies_matrices)
         # An output from `torch.empty` often holds the last right answer, which would hide a missing store.
@@ -58,19 +64,17 @@ class KernelTrial:
         self._poisoned = [region for region in regions if region.names <= writes - reads]
         self._suspects = [r for r in regions if r.names & reads and r.names & writes]
         self._consumed: list[Region] = []
-        self._probe = Probe(self._copies, definition)
+        self._probe = Probe(self._copies, definition, access)
         self._expected: Outputs | None = None
-        self._expected_of_probe: Outputs | None = None
+        self._expected_of_probe: dict[Draw, Outputs] = {}
         self._probed = False
         self._shows_nothing = False
         if definition.reference is not None:
             # A reference may count on what the caller filled an output with, where the kernel leaves it alone.
             self._poisoned = [r for r in self._poisoned if not all(map(uniform, r.tensors))]
-            self._expected = self._ask(definition.reference, probing=False)
+            self._expected = self._ask(definition.reference, None)
         if not self._interpreted:
-            # Triton sets these up on first use, with no lock: each thread would do it, and drop the others' kernels.
-            definition.jit.device_caches[triton.runtime.driver.active.get_current_device()]
-            triton.runtime.cache.triton_key()
+            prepare_for_threads(definition.jit)
 
     def compile(self, config: Config) -> Resources | None:
         if self._interpreted:
@@ -80,55 +84,61 @@ class KernelTrial:
         with timing.on_device(self._device), stream:
             kernel = self._definition.launch(self._candidates[config], self._grid, self._copies.arguments(), True)
             if self._launcher.acquire(blocking=False):
-                # Triton 3.6 builds a launcher in C for each signature. Built here, it overlaps the other compiles.
-                triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+                build_launcher(kernel)  # Built here, it overlaps the other compiles.
         self._compiled.add(config)
         return resources(kernel)
 
     def check(self, config: Config) -> None:
         if self._expected is None:
-            self._expected = self._vote(probing=False)
+            self._expected, outright = self._vote(None)
+            if not outright:
+                self._doubt(_SPLIT, False)
         if not self._probed:
-            self._expected_of_probe = self._ask_of_probe()
+            self._ask_of_probe(Draw(wide=False))
+            self._ask_of_probe(Draw(wide=True))
             self._probed, self._shows_nothing = True, self._is_inconclusive()
         try:
-            for probing, expected in ((False, self._expected or {}), (True, self._expected_of_probe)):
-                if expected is not None:
-                    self._compare(self._candidates[config], expected, probing)
+            for draw, expected in ((None, self._expected or {}), *self._expected_of_probe.items()):
+                self._compare(self._candidates[config], expected, draw)
         finally:
             self._copies.reset()  # Configs are timed on the call's data.
         if self._shows_nothing:
             self._doubt("the data of its calls cannot tell a right config from a wrong one", True)
 
-    def _compare(self, candidate: Candidate, expected: Outputs, probing: bool) -> None:
-        if name := agreement.difference(self._outputs(candidate, probing), expected, self._tolerance):
+    def _compare(self, candidate: Candidate, expected: Outputs, draw: Draw | None) -> None:
+        if name := agreement.difference(self._outputs(candidate, draw), expected, self._tolerance):
             judge = "the other configs'" if self._definition.reference is None else "the reference"
-            raise WrongAnswer(f"{name} differs from {judge}{' on random inputs' if probing else ''}")
+            raise WrongAnswer(f"{name} differs from {judge}{' on random inputs' if draw else ''}")
 
-    def _ask_of_probe(self) -> Outputs | None:
-        """Return the right result on the probe, or None if its data are not such as the kernel is made for."""
+    def _ask_of_probe(self, draw: Draw) -> None:
+        """Note the right result on a draw, unless its data are not such as the kernel is made for."""
         probe, reference = self._probe, self._definition.reference
-        if not (self._expected and (probe.replaced or probe.scalars)):
-            return None
-        expected = self._vote(probing=True) if reference is None else self._attainable(reference)
-        if expected is not None and any(map(has_numbers, _tensors(expected))):
-            return expected
-        if not probe.scalars:
-            return None
-        probe.scalars = {}
-        return self._ask_of_probe()
-
-    def _attainable(self, reference: Callable[[dict[str, Any]], Arguments]) -> Outputs | None:
-        """Return the reference's result on the probe, if any config gives it."""
+        if not (self._expected and (probe.replaced or (probe.scalars and not draw.wide))):
+            return
         try:
-            expected = self._ask(reference, probing=True)
+            expected, outright = self._vote(draw) if reference is None else (self._ask(reference, draw), True)
         except torch.OutOfMemoryError:
             raise
         except Exception:
-            return None
-        results = (self._attempt(candidate, probing=True) for candidate in self._voters())
-        matched = any(x is not None and not agreement.difference(x, expected, self._tolerance) for x in results)
-        return expected if matched else None
+            expected, outright = None, True
+        # With a split vote, one of the scalars may have turned on something like dropout.
+        usable = (outright or not probe.scalars) and any(map(has_numbers, _tensors(expected or {})))
+        if expected and usable and self._attainable(expected, draw):
+            self._expected_of_probe[draw] = expected
+            if not outright:
+                self._doubt(_SPLIT, False)
+        elif probe.scalars and not draw.wide:
+            probe.scalars = {}
+            self._ask_of_probe(draw)
+
+    def _attainable(self, expected: Outputs, draw: Draw) -> bool:
+        """Say whether any config gives `expected`.
+
+        On wide data it must do so in spite of noise. If it cannot, rounding alone may set right configs apart.
+        """
+        noisy = Draw(draw.wide, self._tolerance / 8)
+        results = (self._attempt(candidate, noisy) for candidate in self._voters())
+        return any(x is not None and not agreement.difference(x, expected, self._tolerance) for x in results)
 
     def _is_inconclusive(self) -> bool:
         """Say whether an input is blank in every check, or the inputs seem to have no say in a result of zeros."""
@@ -136,8 +146,7 @@ class KernelTrial:
         outputs = _tensors(expected)
         if not (outputs and probe.inputs):
             return False
-        other = self._expected_of_probe
-        moved = other is not None and agreement.difference(other, expected, self._tolerance) is not None
+        moved = any(agreement.difference(x, expected, self._tolerance) for x in self._expected_of_probe.values())
         unvaried = [region for region in probe.inputs if not (moved and region in probe.replaced)]
         # What the kernel also writes may well start out blank.
         if any(blank(x) for region in unvaried if region not in self._suspects for x in region.tensors):
@@ -181,25 +190,25 @@ class KernelTrial:
         if definition.post_hook is not None:
             definition.post_hook(seen, exception=None)
 
-    def _fresh_arguments(self, probing: bool) -> dict[str, Any]:
+    def _fresh_arguments(self, draw: Draw | None) -> dict[str, Any]:
         for region in self._copies.regions:
             if region in self._poisoned:
                 region.memory.fill_(agreement.POISON)
             else:
                 region.reset()
-        if probing:
-            self._probe.fill()
-        return self._copies.arguments() | (self._probe.scalars if probing else {})
+        if draw:
+            self._probe.fill(draw)
+        return self._copies.arguments() | (self._probe.scalars if draw else {})
 
-    def _outputs(self, candidate: Candidate, probing: bool) -> Outputs:
+    def _outputs(self, candidate: Candidate, draw: Draw | None) -> Outputs:
         """Run once from the call's own state, or the probe's. The result is only good until the next run."""
-        arguments = self._fresh_arguments(probing)
+        arguments = self._fresh_arguments(draw)
         outputs: Outputs = {}
 
         def collect() -> None:
-            self._consumed += [r for r in self._suspects if not probing and r not in self._consumed and r.changed()]
+            self._consumed += [r for r in self._suspects if not draw and r not in self._consumed and r.changed()]
             values = {**arguments, BEHIND: self._copies.behind}
-            names = [*self._definition.access.writes, BEHIND] if self._expected is None else self._expected
+            names = [*self._access.writes & arguments.keys(), BEHIND] if self._expected is None else self._expected
             hooked = self._definition.post_hook is not None  # Such a hook usually undoes the run.
             for name in names:
                 outputs[name] = [tensor.clone() if hooked else tensor for tensor in tensors_in(values.get(name))]
@@ -207,9 +216,9 @@ class KernelTrial:
         self._run(candidate, arguments, collect)
         return outputs
 
-    def _attempt(self, candidate: Candidate, probing: bool) -> Outputs | None:
+    def _attempt(self, candidate: Candidate, draw: Draw | None) -> Outputs | None:
         try:
-            return self._outputs(candidate, probing)
+            return self._outputs(candidate, draw)
         except torch.OutOfMemoryError:
             raise
         except Exception:
@@ -218,20 +227,11 @@ class KernelTrial:
     def _voters(self) -> list[Candidate]:
         return [c for name, c in self._candidates.items() if self._interpreted or name in self._compiled]
 
-    def _vote(self, probing: bool) -> Outputs | None:
-        expected, outright = agreement.vote(self._voters(), lambda c: self._attempt(c, probing), self._tolerance)
-        if not outright and probing and self._probe.scalars:
-            return None  # One of them may have turned on something like dropout.
-        if not outright:
-            self._doubt(
-                "its configs give different results and none has a majority, so the earliest is taken as right. "
-                "Pass reference= to say which outputs count, and what they should be.",
-                False,
-            )
-        return expected
+    def _vote(self, draw: Draw | None) -> tuple[Outputs | None, bool]:
+        return agreement.vote(self._voters(), lambda candidate: self._attempt(candidate, draw), self._tolerance)
 
-    def _ask(self, reference: Callable[[dict[str, Any]], Arguments], probing: bool) -> Outputs:
-        arguments = self._fresh_arguments(probing)
+    def _ask(self, reference: Callable[[dict[str, Any]], Arguments], draw: Draw | None) -> Outputs:
+        arguments = self._fresh_arguments(draw)
         for tensor in tensors_in([arguments.get(name) for name in self._definition.reset_to_zero]):
             tensor.zero_()
         with torch.no_grad(), torch.autocast(self._device.type, enabled=False):

@@ -8,6 +8,7 @@ import torch
 import triton
 
 from torch_tunedops.arch import detect, interpreting
+from torch_tunedops.autotune.task import CHECKS
 from torch_tunedops.library import registry
 from torch_tunedops.library.fingerprint import fingerprint
 from torch_tunedops.tuning import conditions
@@ -39,11 +40,13 @@ class Machine:
         Switches do not, since a program may set them.
         """
         other = self._other_conditions(identity)
+        ours = any(op.name == identity.op for op in registry.OPS)
+        current = ours and self.fingerprint(identity) in (None, identity.fingerprint)
         same = {
             "gpu": self._device(identity) is not None,
             "torch": identity.torch == str(torch.__version__),
             "triton": identity.triton == str(triton.__version__),
-            "code": self.fingerprint(identity) in (None, identity.fingerprint) and other is not None,
+            "code": (current or identity.fingerprint.startswith(CHECKS)) and other is not None,
             "libraries": not (other and other.libraries),
         }
         return [name for name, equal in same.items() if not equal]
