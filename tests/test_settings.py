@@ -9,8 +9,9 @@ from pathlib import Path
 
 import platformdirs
 import pytest
+import torch
 
-from torch_tunedops import _settings
+from torch_tunedops import _settings, trace
 from torch_tunedops._settings import current, settings
 
 
@@ -87,6 +88,28 @@ def test_blocks_that_were_made_ahead_leave_nothing_behind():
         pass
     del first, second
     assert current().tune == "quick"
+
+
+def test_it_is_no_decorator_and_leaves_nothing_on():
+    with pytest.raises(TypeError, match="not a decorator"):
+        settings(tune="off")(print)
+    assert current().tune == "quick"
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "error::pytest.PytestUnraisableExceptionWarning")
+def test_a_block_in_a_compiled_function_covers_its_own_calls(device):
+    @torch.compile(backend="eager")
+    def three_norms(x):
+        x = torch.ops.tuned.rms_norm(x)
+        with settings(native="always"):
+            x = torch.ops.tuned.rms_norm(x)
+        return torch.ops.tuned.rms_norm(x)
+
+    settings(tune="off", native="never")
+    with trace() as calls:
+        for _ in range(2):
+            three_norms(torch.ones(2, 8, device=device))
+    assert [call.implementation for call in calls] == ["norm", "native", "norm"] * 2
 
 
 def test_tasks_keep_their_own_blocks_in_whatever_order_they_end():

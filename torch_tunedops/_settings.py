@@ -9,11 +9,11 @@ import threading
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import platformdirs
 
-from torch_tunedops._compat import autograd
+from torch_tunedops._compat import autograd, pytorch
 
 # The first value of each is its default.
 _CHOICES = {
@@ -112,6 +112,7 @@ class _Scope:
         self._values = values
         self._open: list[_Block] = []
 
+    @pytorch.run_eagerly
     def __enter__(self) -> None:
         if autograd.is_recording():
             with contextlib.suppress(ValueError):  # A bad variable, which this block may override.
@@ -119,6 +120,7 @@ class _Scope:
         self._open.append(block := _Block(self._values))
         _blocks.set((*(outer for outer in _blocks.get() if outer.values), block))
 
+    @pytorch.run_eagerly
     def __exit__(self, *exception: object) -> None:
         global _version
         # A generator may end its block on another thread than it began it.
@@ -140,10 +142,16 @@ class _Change(_Scope):
             _kept = (*_kept, self._default)
             _version = object()
 
+    @pytorch.run_eagerly
     def __enter__(self) -> None:
         self._withdraw()
         super().__enter__()
 
+    def __call__(self, function: object) -> NoReturn:
+        self._withdraw()
+        raise TypeError("settings(...) is not a decorator; write `with settings(...):` inside the function")
+
+    @pytorch.hidden_from_dynamo
     def __del__(self) -> None:
         global _explicit
         with _changing:
@@ -166,8 +174,11 @@ class _Change(_Scope):
 autograd.carried.append(lambda: functools.partial(_Scope, vars(_in_force())))
 
 
+@pytorch.run_eagerly
 def settings(**values: str | os.PathLike[str] | None) -> contextlib.AbstractContextManager[None]:
     """Set the defaults of the whole process or, in a `with` statement, the values for this thread or task.
+
+    Write the call inside the `with` statement: until its result is entered, it is a plain call.
 
     The backward pass of a call, and a checkpoint's second forward pass, have the settings of its first forward pass.
 

@@ -74,6 +74,12 @@ def hidden_from_dynamo(function: F) -> F:
     return function
 
 
+def run_eagerly(function: F) -> F:
+    """Make Dynamo break its graph at a call of `function`, and keep out of it. This does not import Dynamo."""
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return hidden_from_dynamo(function)
+
+
 def is_dynamo_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
