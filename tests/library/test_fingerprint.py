@@ -3,6 +3,7 @@
 import importlib
 import itertools
 import sys
+import types
 
 import pytest
 
@@ -71,6 +72,23 @@ def test_a_change_to_any_code_that_is_used_counts(digest, old, new):
 )
 def test_comments_formatting_and_other_code_do_not(digest, old, new):
     assert digest(old, new) == digest()
+
+
+def test_a_module_that_is_not_yet_imported_may_have_relative_imports(digest, monkeypatch):
+    monkeypatch.setitem(FILES, "kernel", "from .helpers import OTHER\n\ndef kernel():\n    return OTHER\n")
+    assert digest() == digest() != digest("OTHER = 3", "OTHER = 4")
+
+
+@pytest.mark.parametrize("file", [None, "", "def other(): pass", "half an edit ("])
+def test_code_whose_source_cannot_be_read_shares_no_winner(file, tmp_path, monkeypatch):
+    """As in a notebook, whose `__main__` has no file."""
+    module = types.ModuleType(f"cell_{next(_numbers)}")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    if file is not None:
+        module.__file__ = str(tmp_path / "cell.py")
+        (tmp_path / "cell.py").write_text(file)
+    first, second = (type("Kernel", (), {"__module__": module.__name__}) for _ in range(2))
+    assert fingerprint.fingerprint(first) == fingerprint.fingerprint(first) != fingerprint.fingerprint(second)
 
 
 def test_it_is_the_same_on_every_release_of_python(digest):

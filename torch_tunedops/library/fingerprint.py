@@ -7,10 +7,12 @@ formatting and the places of files do not count, and nor does the release of Pyt
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import hashlib
 import importlib.util
 import linecache
+import secrets
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -32,8 +34,18 @@ class _Scope(NamedTuple):
 
 @functools.cache
 def fingerprint(*classes: type) -> str:
-    """Hash these classes and all that they use, in this package and in their own."""
-    pending = [_Name(cls.__module__, cls.__qualname__.partition(".")[0]) for cls in classes]
+    """Hash these classes and all that they use, in this package and in their own.
+
+    Where the source cannot be read, as in a notebook, a change would go unseen. So no other process gets that result.
+    """
+    names = [_Name(cls.__module__, cls.__qualname__.partition(".")[0]) for cls in classes]
+    with contextlib.suppress(ImportError, OSError, SyntaxError, ValueError):
+        if all(_read(name)[0] for name in names):
+            return _hash(names)
+    return secrets.token_hex(8)
+
+
+def _hash(pending: list[_Name]) -> str:
     packages = {_PACKAGE, *(name.module.partition(".")[0] for name in pending)}
     digests: dict[_Name, str] = {}
     while pending:
@@ -88,10 +100,10 @@ def _module(node: ast.expr, scope: _Scope) -> str | None:
 
 @functools.cache
 def _scope(module: str) -> _Scope:
-    scope, tree = _Scope({}, {}), ast.parse(_source(module))
+    source, package = _source(module)
+    scope, tree = _Scope({}, {}), ast.parse(source)
     for node in _statements(tree.body):  # A kernel may be imported inside the function that launches it.
         if isinstance(node, ast.ImportFrom):
-            package = sys.modules[module].__package__ if node.level else None
             origin = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             scope.imports.update({alias.asname or alias.name: _Name(origin, alias.name) for alias in node.names})
         elif isinstance(node, ast.Import):
@@ -108,13 +120,16 @@ def _scope(module: str) -> _Scope:
     return scope
 
 
-def _source(module: str) -> str:
-    """Import nothing, since Gluon is slow to load. What is no module, such as a class, has no source here."""
-    if module in sys.modules:
-        return "".join(linecache.getlines(sys.modules[module].__file__ or "", vars(sys.modules[module])))
+def _source(module: str) -> tuple[str, str | None]:
+    """Return a module's source and package, but import nothing, since Gluon is slow to load.
+
+    What is no module, such as a class, has no source here.
+    """
+    if loaded := sys.modules.get(module):
+        return "".join(linecache.getlines(getattr(loaded, "__file__", None) or "", vars(loaded))), loaded.__package__
     package = sys.modules.get(module.rpartition(".")[0])
     spec = importlib.util.find_spec(module) if hasattr(package, "__path__") else None
-    return spec.loader.get_source(module) if spec else ""  # type: ignore[union-attr]
+    return (spec.loader.get_source(module) or "", spec.parent) if spec and spec.loader else ("", None)  # type: ignore[attr-defined]
 
 
 def _statements(block: list[ast.stmt]) -> Iterator[ast.stmt]:
