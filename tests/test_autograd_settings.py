@@ -119,6 +119,8 @@ def test_the_first_pass_of_a_reentrant_checkpoint_is_as_exact_as_the_second(devi
     with tt.settings(attention_precision="int8", native="never"), tt.trace() as calls:
         with torch.no_grad():
             tt.scaled_dot_product_attention(x, x, x)
+            checkpoint(tt.scaled_dot_product_attention, x, x, x, use_reentrant=True)
         checkpoint(tt.scaled_dot_product_attention, x, x, x, use_reentrant=True)
     assert "gradients" not in (calls[0].reason or "")
-    assert "int8" not in calls[1].implementation and "gradients" in calls[1].reason
+    assert (calls[1].implementation, calls[1].reason) == (calls[0].implementation, calls[0].reason)
+    assert "int8" not in calls[2].implementation and "gradients" in calls[2].reason

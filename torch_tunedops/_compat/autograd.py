@@ -55,7 +55,8 @@ def left() -> Any:
 
 def is_training() -> bool:
     """Say whether a call serves a backward pass even if gradients are off, as in a reentrant checkpoint."""
-    return left() is not None or (_in_function() and any(any(ctx.needs_input_grad) for ctx in _functions()))
+    # `needs_input_grad` is set under `no_grad` too, but then the function is not linked into a graph.
+    return left() is not None or (_in_function() and any(ctx.next_functions for ctx in _functions()))
 
 
 def _restoring(function: Callable[..., Any]) -> Callable[..., Any]:
