@@ -76,8 +76,12 @@ class OpaqueOp(ABC):
         found = self.reference(*args)
         return with_strides(found, strides[0]) if self._returns_one else list(map(with_strides, found, strides))
 
+    def is_empty(self, *args: Any, **kwargs: Any) -> bool:
+        """Say whether a valid call leaves a kernel nothing to compute."""
+        return any(isinstance(x, torch.Tensor) and not x.numel() for x in args)
+
     def empty(self, *args: Any, **kwargs: Any) -> Any:
-        """Run a call in which a tensor has no elements."""
+        """Run a call that `is_empty`."""
         found = self.allocate(*args)
         return found.zero_() if self._returns_one else [x.zero_() for x in found]
 
@@ -107,7 +111,7 @@ class OpaqueOp(ABC):
     def task_on(self, arch: Arch, device: torch.device, *args: Any) -> Task:
         """Describe a call as if its tensors, which may be meta tensors, were on `device`."""
         self.outputs(*args)
-        if any(isinstance(x, torch.Tensor) and not x.numel() for x in args):
+        if self.is_empty(*args):
             raise Empty
         if arch.obstacle is not None:
             raise Unsupported(arch.obstacle)

@@ -37,12 +37,14 @@ class Sample:
     Attributes:
         program: of the `Tunable` that describes `args`.
         checks_pytorch: whether PyTorch's own kernel must pass too. It is otherwise taken on trust.
+        lse: the number of the result that is a log-sum-exp. It may hold -inf, while all others must be finite.
     """
 
     program: Callable[[Config], Program]
     args: Sequence[Any]
     expected: Sequence[Expected] = ()
     checks_pytorch: bool = False
+    lse: int | None = None
 
 
 def as_accurate_as(reference: Callable[..., Any], *args: Any) -> list[Expected]:
@@ -80,7 +82,7 @@ class SampleTrial:
     def check(self, config: Config) -> None:
         for sample in self.samples:
             run = sample.program(config).bind(self.arch.target, self.device, _poisoned)
-            _compare(run(*sample.args), sample.expected, self.tolerances[config.implementation])
+            _compare(run(*sample.args), sample, self.tolerances[config.implementation])
 
     def runner(self, config: Config) -> Callable[[], object]:
         timed = self.samples[0]
@@ -90,7 +92,7 @@ class SampleTrial:
             run = self.baselines[config]
             for sample in self.samples:
                 if sample.checks_pytorch or config != NATIVE:
-                    _compare(run(*sample.args), sample.expected)
+                    _compare(run(*sample.args), sample)
         else:
             raise Unsupported("PyTorch has no fused kernel for this call")
         return lambda: run(*timed.args)
@@ -102,15 +104,14 @@ def _poisoned(*args: Any, **kwargs: Any) -> torch.Tensor:
     return buffer.fill_(math.nan) if buffer.is_floating_point() else buffer
 
 
-def _compare(returned: Any, expected: Sequence[Expected], tolerance: float = 0.0) -> None:
+def _compare(returned: Any, sample: Sample, tolerance: float = 0.0) -> None:
     results = _listed(returned)
-    if any(x.max().isnan() for x in results):
-        raise WrongAnswer("part of the output is unwritten or not a number")
-    for exact, allowed, result, index, order in expected:
+    if not all(x.max() < math.inf and (i == sample.lse or x.min() > -math.inf) for i, x in enumerate(results)):
+        raise WrongAnswer("part of the output is unwritten or not a finite number")
+    for exact, allowed, result, index, order in sample.expected:
         found = results[result][index].to(exact.device, exact.dtype)
-        error = float(
-            torch.linalg.vector_norm((found - exact).where(found != exact, 0), order)
-        )  # Infinities may agree.
+        difference = (found - exact).where(found != exact, 0)  # Infinities may agree.
+        error = float(torch.linalg.vector_norm(difference, order))
         if tolerance:
             allowed = max(allowed, tolerance * float(torch.linalg.vector_norm(exact, order)))
         if not error <= allowed:

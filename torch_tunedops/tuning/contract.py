@@ -46,7 +46,7 @@ class Unsupported(Exception):
 
 
 class Empty(Unsupported):
-    """A tensor of the call has no elements. No kernel is wanted, so `native="never"` allows it."""
+    """The call has nothing to compute, as when its result has no elements. No kernel is wanted, so `native="never"` allows it."""
 
     def __init__(self) -> None:
         super().__init__("there is nothing to compute")

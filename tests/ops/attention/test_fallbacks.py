@@ -6,6 +6,8 @@ import torch
 import torch_tunedops as tt
 from tests.ops.attention.oracle import Call, assert_right, formula, holes, noise, random_call
 from torch_tunedops.ops.attention import native, training
+from torch_tunedops.ops.attention.arguments import AttentionArgs
+from torch_tunedops.ops.attention.with_lse import WITH_LSE
 
 pytestmark = pytest.mark.usefixtures("untuned")
 flash_attn = torch.ops.tuned.flash_attn
@@ -98,6 +100,16 @@ def test_rows_with_no_key_have_zero_gradients():
     assert not out[:, :, ::3].any()
     assert not gradients[0][:, :, ::3].any()
     assert all(x.isfinite().all() for x in gradients)
+
+
+@pytest.mark.parametrize("op", [flash_attn, lambda *qkv: WITH_LSE.run(*AttentionArgs(*qkv))[0]], ids=["plain", "lse"])
+def test_a_head_dim_of_zero_leaves_the_mean_of_the_values_to_compute(op):
+    query, value = noise(1, 2, 5, 0), noise(1, 2, 5, 16)
+    with tt.settings(native="race"), tt.trace() as calls:
+        assert_close(op(query, query, value), value.mean(2, keepdim=True).expand_as(value))
+    assert "head dims" in calls[0].reason
+    with tt.settings(native="never"), pytest.raises(RuntimeError, match="head dims"):
+        op(query, query, value)
 
 
 def test_no_keys_give_zero_gradients():

@@ -53,9 +53,8 @@ class FlashAttention(Op):
     def reference(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *scalars: Any) -> Tensor:
         return native.attention(query, key, value, mask, 0.0, *scalars)
 
-    def empty(self, query: Tensor, key: Tensor, *others: Any) -> Tensor:
-        out = self.allocate(query, key, *others)
-        return self.reference(query, key, *others) if out.numel() and key.shape[-2] else out.zero_()
+    def is_empty(self, query: Tensor, key: Tensor, *others: Any) -> bool:
+        return shapes.is_empty(self.outputs(query, key, *others)[0].shape, key)
 
     def describe(self, arch: Arch, device: torch.device, *args: Any) -> AttentionTunable:
         exact, precision = (

@@ -27,7 +27,7 @@ class _Tokens(NamedTuple):
     length: Tensor
 
 
-def attend(call: AttentionArgs, rows: slice = slice(None)) -> tuple[Tensor, Tensor]:
+def attend(call: AttentionArgs, rows: slice | list[int] = slice(None)) -> tuple[Tensor, Tensor]:
     """Return some rows' output and log-sum-exp, differentiably and in `call.precision`."""
     scores, _, boosts = _scores(call, rows)
     sink = scores.new_full((), -math.inf) if call.sink is None else call.sink[:, None, None]
@@ -106,7 +106,7 @@ def _used(x: Tensor, starts: Tensor | None) -> Tensor:
     return x if starts is None else x.where(_tokens(x, starts).sequence[:, None, :, None] >= 0, 0)
 
 
-def _scores(call: AttentionArgs, rows: slice) -> tuple[Tensor, Tensor | float, Tensor | float]:
+def _scores(call: AttentionArgs, rows: slice | list[int]) -> tuple[Tensor, Tensor | float, Tensor | float]:
     """Return the scores, the derivative of the cap, and what dropout multiplies each weight by."""
     scores = (
         _used(call.query, call.query_starts)[:, :, rows].to(call.precision)

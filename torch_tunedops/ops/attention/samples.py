@@ -6,6 +6,7 @@ The answers are worked out on the CPU, where the search leaves no cuBLAS workspa
 from __future__ import annotations
 
 import math
+import random
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +24,7 @@ Tensor = torch.Tensor
 _MOST_FLOPS = 4e12  # About 6 ms on an H100, and still many waves of tiles.
 _MOST_ELEMENTS = 2**27
 _MOST_SCORES = 2**26  # Where the mask's gradient is wanted, all are written out.
-_CHECKED_ROWS = 24
+_CHECKED_ROWS = 22
 _FORWARD_ERROR = 0.6
 """In units of the dtype's eps: twice the relative error that comes from rounding the weights and the result."""
 
@@ -68,11 +69,14 @@ def outputs(call: AttentionArgs, with_lse: bool) -> list[Expected]:
 
 
 def some_rows(call: AttentionArgs) -> list[Expected]:
-    """Expect a few rows of a few matrices. Dropout's mask depends on a matrix's place, so it has only the first."""
+    """Expect a few rows of a few matrices. Dropout's mask depends on a matrix's place, so it has only the first.
+
+    The rows between the first and the last are drawn, since a fixed step may meet the same place in every tile.
+    """
     batch, heads, length, _ = call.query.shape
-    step = -(-length // _CHECKED_ROWS)
-    rows, found = slice((length - 1) % step, None, step), []
+    draws, found = random.Random(0), []
     for b, h in {(0, 0)} if call.dropout_p else {(0, 0), (batch // 2, heads // 2), (batch - 1, heads - 1)}:
+        rows = sorted({0, length - 1, *draws.sample(range(length), min(length, _CHECKED_ROWS))})
         large = [x if x is None else x[None, None, b % len(x), h * x.shape[1] // heads] for x in call[:4]]
         small = [x if x is None else x[h : h + 1] for x in (call.slopes, call.sink)]
         matrix = AttentionArgs(*map(_widened, (*large[:3], None, *small, *call[6:])))
@@ -167,7 +171,9 @@ def _mask(p: Problem, generator: torch.Generator) -> Tensor | None:
     mask = torch.empty(*leading, padded, dtype=p.mask_dtype, device=generator.device)[..., :keys]
     if p.mask_kind == "key":
         prompt = min(keys, 512)
-        mask.fill_(boolean)[..., prompt - prompt // 8 : prompt] = False if boolean else -1e4
+        # A window may show a row nothing but padding, and scores near -1e4 keep too few digits to be checked.
+        padding = -math.inf if (p.variant or PLAIN).left >= 0 else -1e4
+        mask.fill_(boolean)[..., prompt - prompt // 8 : prompt] = False if boolean else padding
     elif boolean:
         mask.bernoulli_(0.8, generator=generator)[..., 0] = True
     else:

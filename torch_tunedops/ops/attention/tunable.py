@@ -38,7 +38,7 @@ class AttentionTunable(Tunable[Problem]):
             expected = samples.outputs(call, p.variant is not None) if is_small else samples.some_rows(call)
             # Some of PyTorch's kernels mishandle masks. Each new shape costs cuDNN a plan, so not all are checked.
             checks_pytorch = p.variant is None and (not found or p.mask_dtype is not None)
-            found.append(Sample(task.program, args, expected, checks_pytorch))
+            found.append(Sample(task.program, args, expected, checks_pytorch, lse=1 if p.variant else None))
         return found
 
     def baselines(self) -> Mapping[Config, Runner]:

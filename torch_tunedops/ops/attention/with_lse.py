@@ -14,7 +14,7 @@ from torch_tunedops._settings import current
 from torch_tunedops.arch import Arch
 from torch_tunedops.library import gradients, registry, transforms
 from torch_tunedops.library.opaque import OpaqueOp
-from torch_tunedops.ops.attention import arguments, batching, describe, native_lse, reference, table_shapes
+from torch_tunedops.ops.attention import arguments, batching, describe, native_lse, reference, shapes, table_shapes
 from torch_tunedops.ops.attention.arguments import AttentionArgs
 from torch_tunedops.ops.attention.conditions import CONDITIONS, switches
 from torch_tunedops.ops.attention.hopper_backward.implementation import HopperBackward
@@ -42,6 +42,9 @@ class WithLse(OpaqueOp):
 
     def outputs(self, *args: Any) -> list[Layout]:
         return arguments.forward_layouts(AttentionArgs(*args))
+
+    def is_empty(self, *args: Any) -> bool:
+        return shapes.is_empty(self.outputs(*args)[0].shape, AttentionArgs(*args).key)
 
     def describe(self, arch: Arch, device: torch.device, *args: Any) -> AttentionTunable:
         task = AttentionTunable(self, arch, device, describe.with_lse(arch, device, AttentionArgs(*args)))
@@ -82,6 +85,9 @@ class AttentionBackward(OpaqueOp):
 
     def outputs(self, *args: Any) -> list[Layout]:
         return arguments.backward_layouts(*arguments.split(args))
+
+    def is_empty(self, *args: Any) -> bool:
+        return WITH_LSE.is_empty(*arguments.split(args)[1])
 
     def describe(self, arch: Arch, device: torch.device, *args: Any) -> BackwardTunable:
         return BackwardTunable(self, arch, device, describe.backward(arch, device, *arguments.split(args)))
