@@ -12,6 +12,7 @@ from tests.tuning.fake_op import B, C, FakeTask
 from torch_tunedops._settings import settings
 from torch_tunedops.library import registry
 from torch_tunedops.tuning import calls, conditions, inventory
+from torch_tunedops.tuning.dispatch import Dispatcher
 
 BACKENDS = [SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION]
 CPU = torch.device("cpu")
@@ -43,7 +44,7 @@ def imitate(op, monkeypatch):
     def imitate(name, dtype="float16"):
         monkeypatch.setattr(FakeTask, "key", lambda task: {"dtype": dtype})
         real = registry.dispatcher_for(name)
-        op.dispatcher.depend_on(real.conditions, real._switches)
+        op.dispatcher = Dispatcher("fake", op.describe, op.native, None, real.conditions, real._switches)
         return op.dispatcher.conditions
 
     return imitate

@@ -7,12 +7,13 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from tests.tuning.fake_op import A, B, C
-from torch_tunedops.tuning import selector
+from torch_tunedops.tuning.search import EFFORTS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 
@@ -97,7 +98,7 @@ def test_after_a_holder_is_killed_a_waiting_caller_proceeds(op, holder):
 def test_a_stopped_holder_costs_one_bounded_wait(op, ship_table, holder, monkeypatch):
     ship_table(C)
     os.kill(holder.pid, signal.SIGSTOP)
-    monkeypatch.setitem(selector.LOCK_TIMEOUTS, "quick", 0.2)
+    monkeypatch.setitem(EFFORTS, "quick", replace(EFFORTS["quick"], waiting=0.2))
     with pytest.warns(RuntimeWarning, match="another process has held"):
         assert op.choice() == (C, "table")
     holder.kill()
@@ -109,7 +110,7 @@ def test_a_stopped_holder_costs_one_bounded_wait(op, ship_table, holder, monkeyp
 
 @pytest.mark.filterwarnings("ignore:.*another process has held")
 def test_a_fork_during_a_search_keeps_exclusion_and_can_search_other_keys(op, fork, monkeypatch):
-    monkeypatch.setitem(selector.LOCK_TIMEOUTS, "quick", 0.2)
+    monkeypatch.setitem(EFFORTS, "quick", replace(EFFORTS["quick"], waiting=0.2))
     searching, finish = threading.Event(), threading.Event()
     op.hooks["trial"] = lambda: (searching.set(), finish.wait(PATIENCE))
 

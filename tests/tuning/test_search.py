@@ -12,7 +12,7 @@ import torch
 from tests.tuning.fake_op import A, B, C, FakeTask
 from torch_tunedops._settings import settings
 from torch_tunedops.arch import detection
-from torch_tunedops.tuning import benchmarker, search, selector
+from torch_tunedops.tuning import benchmarker, search
 from torch_tunedops.tuning.contract import NATIVE, Config, Resources
 
 
@@ -230,7 +230,7 @@ def test_quick_keeps_to_its_budget(op, bowl, monkeypatch, slow_step):
     assert search.EFFORTS["quick"].exploring <= clock.now <= 20  # What a cold search may take.
 
 
-def test_another_kernel_that_has_compiled_is_heard_however_late(op, monkeypatch):
+def test_another_kernel_that_has_compiled_is_timed_however_late(op, monkeypatch):
     clock, other = SimpleNamespace(now=0.0), Config.of("other")
     for module in (search, benchmarker):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
@@ -273,7 +273,7 @@ def test_a_compile_that_meets_a_passing_fault_of_cpythons_is_tried_again(op):
 
 
 def test_a_trial_that_waits_for_another_threads_cold_call_does_not_deadlock(op, monkeypatch):
-    monkeypatch.setitem(selector.LOCK_TIMEOUTS, "quick", 0.05)
+    monkeypatch.setitem(search.EFFORTS, "quick", dataclasses.replace(search.EFFORTS["quick"], waiting=0.05))
     inner = []
 
     def call_from_a_thread():

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 from torch_tunedops.library.autocast import autocast_to
 from torch_tunedops.library.imports import when_imported
-from torch_tunedops.ops.attention.arguments import AttentionArgs
+from torch_tunedops.ops.attention.arguments import AttentionArgs, draw_seed
 from torch_tunedops.ops.attention.functional import scaled_dot_product_attention
 from torch_tunedops.ops.attention.op import dispatcher
 from torch_tunedops.ops.attention.problem import MAX_HEAD_DIM
@@ -176,7 +176,7 @@ def _with_cap_or_sinks(
         value,
         _in_accepted_dtype(mask, query),
         sink=sinks.float().contiguous() if sinks is not None and sinks.dim() == 1 else None,
-        seed=torch.randint(2**62, (1,), device=query.device) if dropout else None,
+        seed=draw_seed(dropout, query),
         scale=scale,
         bottom_right=False,
         right=0 if causal else -1,

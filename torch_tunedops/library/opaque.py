@@ -48,8 +48,7 @@ class OpaqueOp(ABC):
     def __init__(self) -> None:
         self.name = self.name or self.schema.partition("(")[0].removeprefix("_")
         self.parameters = [argument.name for argument in pytorch.parse_schema(self.opaque_schema).arguments]
-        self.dispatcher = Dispatcher(self.name, self.task, self.native, self.empty)
-        self.dispatcher.depend_on(self.conditions, self.switches)
+        self.dispatcher = Dispatcher(self.name, self.task, self.native, self.empty, self.conditions, self.switches)
         self._returns_one = self.schema.endswith("-> Tensor")
         self._strides: dict[tuple[Any, ...], list[tuple[int, ...]]] = {}
 

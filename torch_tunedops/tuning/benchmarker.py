@@ -44,7 +44,7 @@ def dismiss(error: Exception) -> str:
 
 
 def _can_wait(config: Config, done: Iterable[Config], last_start: float) -> bool:
-    """However late it is, each kernel gets one config heard, since the winner is saved for good."""
+    """However late it is, each kernel has one config checked and timed, since the winner is saved for good."""
     return time.monotonic() >= last_start and any(other.implementation == config.implementation for other in done)
 
 
@@ -145,7 +145,7 @@ class Benchmarker:
         for config in reversed(there):
             with self._rejecting(config):
                 back[config] = self._watches[config].sample(seconds / 8, seconds / 2)
-        # The mean cancels a drift. The cap keeps one hiccup from putting a contender out.
+        # The mean cancels a drift. The cap keeps one outlier from eliminating a candidate.
         pairs = {config: sorted((there[config], back[config])) for config in there if config in back}
         times = {config: min((low + high) / 2, 1.1 * low) for config, (low, high) in pairs.items()}
         logger.debug("swept %s", {str(config): round(1e6 * value, 1) for config, value in times.items()})

@@ -46,7 +46,7 @@ class Unsupported(Exception):
 
 
 class Empty(Unsupported):
-    """The call has nothing to compute, as when its result has no elements. No kernel is wanted, so `native="never"` allows it."""
+    """The call has nothing to compute. No kernel is wanted, so `native="never"` allows it."""
 
     def __init__(self) -> None:
         super().__init__("there is nothing to compute")
@@ -61,7 +61,7 @@ class Inconclusive(Exception):
 
 
 class Trial(Protocol):
-    """A stand-in for a call, on inputs of its own, so that a search touches nothing of the caller's."""
+    """Runs configs on inputs of its own, so that a search touches nothing of the caller's."""
 
     def compile(self, config: Config) -> Resources | None:
         """Compile `config`, or raise. Does no device work, and may be called from several threads at once."""

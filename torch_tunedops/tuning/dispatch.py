@@ -55,32 +55,32 @@ class Dispatcher:
             must serve, and anything else for bad arguments.
         native: PyTorch's own implementation, which takes the same arguments.
         empty: serves a call for which `describe` raises `Empty`, if `native` cannot.
+        conditions: what the op's winners depend on beside the call.
+        switches: its results keep plans apart. Every call asks it, so it must be quick.
 
     Attributes:
         tunable_offline: whether another process can find this op by its name. Only then are its misses recorded.
-        conditions: what its winners depend on beside the call, as `depend_on` was told.
     """
 
-    def __init__(self, op: str, describe: Callable[..., Task], native: Runner, empty: Runner | None = None) -> None:
+    def __init__(
+        self,
+        op: str,
+        describe: Callable[..., Task],
+        native: Runner,
+        empty: Runner | None = None,
+        conditions: Sequence[Condition] = (),
+        switches: Callable[[], object] = tuple,
+    ) -> None:
         self.op = op
         self.describe = describe
         self.tunable_offline = False
         self._native, self._empty = native, empty or native
         self._forced: Config | None = None
-        self.conditions: Sequence[Condition] = ()
-        self._switches: Callable[[], object] = tuple
-        self._selector = Selector(op, self._drop_plans)
+        self.conditions, self._switches = conditions, switches
+        self._selector = Selector(op, self._drop_plans, conditions)
         self._plans: dict[tuple[Settings, str, Config | None], _Plans] = {}
         # By the settings' id, which is quicker than their hash. Threads with different settings each keep their own.
         self._active: dict[int, tuple[Settings, object, _Plans]] = {}
-
-    def depend_on(self, conditions: Sequence[Condition], switches: Callable[[], object]) -> None:
-        """Keep winners apart by `conditions` from now on, and plans by the result of `switches`.
-
-        Every call asks `switches`, so it must be quick.
-        """
-        self.conditions, self._switches = conditions, switches
-        self._start_afresh()
 
     def __call__(self, signature: Hashable, *args: Any) -> Any:
         """Run the op. `signature` must differ between any two calls that need different plans."""
@@ -126,14 +126,11 @@ class Dispatcher:
 
     def forget(self) -> None:
         """Drop everything held in memory, as if the process were new. The disk cache stays."""
-        self._start_afresh()
-        misses.forget()
-        forget_warnings()
-
-    def _start_afresh(self) -> None:
         self._selector = Selector(self.op, self._drop_plans, self.conditions)
         self._plans = {}
         self._active = {}
+        misses.forget()
+        forget_warnings()
 
     def _activate(self, settings: Settings, switches: object) -> _Plans:
         active = self._active  # Before `_forced` is read, since `force` changes that and then replaces this.

@@ -17,10 +17,7 @@ from torch_tunedops.tuning.cache import Entry, Identity
 from torch_tunedops.tuning.conditions import Condition
 from torch_tunedops.tuning.contract import NATIVE, Approximate, Config, Doubting, Task
 from torch_tunedops.tuning.progress import summarise, warn_once
-from torch_tunedops.tuning.search import search
-
-LOCK_TIMEOUTS = {"quick": 45.0, "max": 600.0}
-"""Seconds to wait for another process's search of the same key."""
+from torch_tunedops.tuning.search import EFFORTS, search
 
 MAX_KEYS = 4096
 
@@ -109,7 +106,7 @@ class Selector:
         found = False
         with contextlib.ExitStack() as turn:
             try:
-                turn.enter_context(_turn.taken(LOCK_TIMEOUTS[settings.tune]))
+                turn.enter_context(_turn.taken(EFFORTS[settings.tune].waiting))
                 if not state.wants_search(settings.tune):
                     return False
                 postponed = state.postponed
@@ -163,7 +160,7 @@ class Selector:
 
     def _tune_once(self, state: KeyState, task: Task, settings: Settings) -> bool:
         root, tune = settings.cache_dir, settings.tune
-        with cache.locked(root, state.identity, LOCK_TIMEOUTS[tune]):
+        with cache.locked(root, state.identity, EFFORTS[tune].waiting):
             saved = _read(root, state.identity, task)
             if saved is not None and saved.satisfies(tune):
                 state.entry = saved

@@ -150,6 +150,10 @@ class Backward:
     deterministic: bool
 
     @property
+    def fusable(self) -> bool:
+        return self.forward.fusable
+
+    @property
     def gradient_strides(self) -> list[Strides]:
         return [Strides.of(x.shape, x.strides) for x in self.results[:3]]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,10 +17,21 @@ from torch_tunedops.ops.attention import native, samples
 from torch_tunedops.ops.attention.arguments import AttentionArgs
 from torch_tunedops.ops.attention.problem import PLAIN, Backward, Problem
 from torch_tunedops.runtime.layout import dtype_name
-from torch_tunedops.tuning.contract import NATIVE, Config, Key, Runner, bucket
+from torch_tunedops.tuning.contract import Config, Key, Runner, bucket
+
+P = TypeVar("P", bound=Problem | Backward)
 
 
-class AttentionTunable(Tunable[Problem]):
+class _Pass(Tunable[P]):
+    def baselines(self) -> Mapping[Config, Runner]:
+        return super().baselines() if self.problem.fusable else {}
+
+    def refinements(self) -> list[Config]:
+        """A Hopper kernel takes longer to compile than a further key may take to search, so it has none."""
+        return [] if "hopper" in self.implementations else self.configs(True, "portable")
+
+
+class AttentionTunable(_Pass[Problem]):
     """A forward call. `why_exact` is for the trace, if `attention_precision` asks for 8 bits in vain."""
 
     why_exact: str | None = None
@@ -41,23 +52,16 @@ class AttentionTunable(Tunable[Problem]):
             found.append(Sample(task.program, args, expected, checks_pytorch, lse=1 if p.variant else None))
         return found
 
-    def baselines(self) -> Mapping[Config, Runner]:
-        return super().baselines() if self.problem.fusable else {}
-
     def candidates(self, exhaustive: bool) -> list[Config]:
         hopper, portable = self.configs(exhaustive, "hopper"), self.configs(exhaustive, "portable")
         # Beside the Hopper kernel, the portable one only wins small calls, and with one of its first configs.
         return [*hopper, *portable[: 3 if exhaustive else 1]] if hopper else portable
 
-    def refinements(self) -> list[Config]:
-        """A Hopper kernel takes longer to compile than a further key may take to search, so it has none."""
-        return [] if "hopper" in self.implementations else self.configs(True, "portable")
-
     def remark(self, config: Config, searched: bool) -> str | None:
         return self.why_exact
 
 
-class BackwardTunable(Tunable[Backward]):
+class BackwardTunable(_Pass[Backward]):
     def key(self) -> Key:
         return _key(self.problem.forward, self.implementations) | {"mask_gradient": self.problem.to_scores}
 
@@ -70,18 +74,9 @@ class BackwardTunable(Tunable[Backward]):
             found.append(Sample(self.with_problem(problem).program, args, expected))
         return found
 
-    def baselines(self) -> Mapping[Config, Runner]:
-        return {NATIVE: self.op.native} if self.problem.forward.fusable else {}
-
-    def defaults(self) -> list[Config]:
-        return [*self.baselines(), *self.candidates(exhaustive=False)]
-
     def candidates(self, exhaustive: bool) -> list[Config]:
         """Beside the Hopper kernel, the portable ones only win small calls."""
         return self.configs(exhaustive)[: 3 if "hopper" in self.implementations and not exhaustive else None]
-
-    def refinements(self) -> list[Config]:
-        return [] if "hopper" in self.implementations else self.configs(exhaustive=True)
 
 
 def _key(problem: Problem, implementations: Mapping[str, Implementation[Any]]) -> dict[str, Any]:
