@@ -1,4 +1,4 @@
-"""The README's chart: each contender's speed on the headline set, relative to SDPA."""
+"""The chart in docs/benchmarks.md: each contender's speed on the headline set, relative to SDPA."""
 
 from __future__ import annotations
 

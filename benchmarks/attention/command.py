@@ -1,4 +1,4 @@
-"""Measure attention beside PyTorch's SDPA, print tables, write JSON and draw the README's chart."""
+"""Measure attention beside PyTorch's SDPA, print tables, write JSON and draw the chart of docs/benchmarks.md."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from benchmarks.report import mean_speedup
 from benchmarks.results import Json
 from benchmarks.timing import Effort
 
-README_CHART = store.ROOT / "docs" / "attention.svg"
+DOCS_CHART = store.ROOT / "docs" / "attention.svg"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _draw(results: Json, source: Path | None, path: Path | None) -> None:
     if path is None and source and store.is_published(source):
-        path = README_CHART
+        path = DOCS_CHART
     if path is None:
         return
     if not mean_speedup(results["sections"].get("headline", {}).get("rows", ()), "ours"):

@@ -19,7 +19,7 @@ from benchmarks.step import command as step
 def test_published_results_hold_no_details_and_can_be_shown(command, suffix, texts, tmp_path, capsys):
     text = (RESULTS / f"nvidia-h200{suffix}.json").read_text()
     assert [name for name in command.REPORT.details if f'"{name}":' in text] == []
-    (tmp_path / "copy.json").write_text(text)  # Beside the original, the README's chart would be drawn again.
+    (tmp_path / "copy.json").write_text(text)  # Beside the original, the docs' chart would be drawn again.
     assert command.main(["--report", str(tmp_path / "copy.json")]) == 0
     printed = capsys.readouterr().out
     assert [text for text in texts if text not in printed] == []
