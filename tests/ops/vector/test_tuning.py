@@ -45,6 +45,14 @@ def test_a_first_call_searches_and_disturbs_nothing(op, device):
     assert all(map(torch.equal, call.tensors, copies))
 
 
+@pytest.mark.usefixtures("cold")
+def test_an_alpha_that_would_overflow_on_noise_is_searched(device):
+    x = torch.full((8, 64), 2**-10, dtype=torch.float16, device=device)
+    with tt.trace() as calls:
+        torch.testing.assert_close(torch.ops.tuned.add(x, x, alpha=60000), torch.add(x, x, alpha=60000))
+    assert calls[0].source == "search"
+
+
 @pytest.mark.parametrize("fault", ["unwritten", "wrong"])
 def test_a_trial_rejects_a_faulty_kernel(fault, monkeypatch):
     task = OPERATIONS["add"].task(*typical("add", length=40).positional())

@@ -50,6 +50,10 @@ class VectorImplementation(Implementation[Problem]):
         """Return something that is equal for options that come to the same launches."""
         return tuple(sorted(options.items()))
 
+    def sample_arguments(self) -> Sequence[Any]:
+        """Return the problem's arguments, with numbers that keep a search's results finite."""
+        return self.problem.arguments
+
     def disambiguate(self, *args: Any) -> None:
         """Change a search's noise in place, where it would leave the right answer open."""
         return

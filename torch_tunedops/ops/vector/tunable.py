@@ -79,7 +79,7 @@ class VectorTunable(Tunable[Problem]):
 
     def _sample(self, most_elements: int, checked: bool) -> Sample:
         generator = torch.Generator(self.device).manual_seed(0)
-        layouts = shrink(self.problem.arguments, self.implementation.fixed_dim, most_elements)
+        layouts = shrink(self.implementation.sample_arguments(), self.implementation.fixed_dim, most_elements)
         args = [x.noise(generator) if isinstance(x, Layout) else x for x in layouts]
         task = self.op.describe(self.arch, self.device, *args)
         assert isinstance(task, VectorTunable)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from triton import cdiv
 
@@ -42,6 +42,9 @@ class ElementwiseKernel(VectorImplementation):
         fused = self._activation is not None or self.rows.operands["c"] is not None
         activation = self._activation or "none"
         return {**self.rows.key(), "width": bucket(self.rows.width), "activation": activation, "fused": fused}
+
+    def sample_arguments(self) -> tuple[Any, ...]:
+        return self.problem.arguments if abs(self._alpha) <= 2 else (*self.problem.arguments[:2], 2.0)
 
     def favourites(self) -> list[tuple[int, int]]:
         return [(16, 4), (8, 4), (8, 8), (32, 4)]
