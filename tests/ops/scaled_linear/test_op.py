@@ -55,7 +55,7 @@ def test_rows_of_zeros_give_the_bias(device, precision, native):
 
 @each_precision
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-@pytest.mark.parametrize("native", ["auto", "always"])
+@pytest.mark.parametrize("native", ["race", "always"])
 def test_other_dtypes_and_odd_sizes(device, precision, dtype, native):
     call = make(device, precision, (2, 19), 37, 50, "silu", "bgr", dtype)
     with tt.settings(tune="off", native=native):
@@ -121,7 +121,7 @@ def test_a_search_accepts_our_kernels_and_keeps_the_winner(device, tmp_path, cap
             torch.ops.tuned._scaled_product(*call.rounded(), dtype)
         sources += [record.source for record in calls]
     dispatcher.forget()
-    assert sources == ["tuned", "cache"] and not caplog.records
+    assert sources == ["search", "cache"] and not caplog.records
 
 
 def test_opcheck(device):
