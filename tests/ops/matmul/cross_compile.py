@@ -49,7 +49,7 @@ def inspect(task, config):
 
 def instruction_order(compiled):
     """Spell products as M, stores as S, and each wait as the number of steps that it leaves running."""
-    found = re.findall(r"HG(M)MA|UTMA(S)TG|WARPGROUP\.DEPBAR\.LE gsb0, 0x(\d)", disassemble(compiled))
+    found = re.findall(r"[HQI]G(M)MA|UTMA(S)TG|WARPGROUP\.DEPBAR\.LE gsb0, 0x(\d)", disassemble(compiled))
     return "".join(map("".join, found))
 
 
