@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import threading
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -105,6 +106,29 @@ def _merged(*layers: dict[str, Any]) -> dict[str, Any]:
     return {name: value for layer in layers for name, value in layer.items()}
 
 
+def _leave_outer_settings() -> None:
+    """A checkpoint around a block starts its second pass outside that block too."""
+    if autograd.is_recording():
+        with contextlib.suppress(ValueError):  # A bad variable, which the block may override.
+            current()
+
+
+def pinning(**values: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Return a decorator that runs each call as in a `with` block. Its one block is quicker than a new one each time."""
+    block = _Block({name: _parse(name, value, label=name) for name, value in values.items()}, backward_pass=-1)
+
+    def pinned(function: Callable[..., Any], *args: Any) -> Any:
+        _leave_outer_settings()
+        now = autograd.backward_pass()
+        token = _blocks.set((*_blocks.get(), block if now == -1 else _Block(block.values, now)))
+        try:
+            return function(*args)
+        finally:
+            _blocks.reset(token)
+
+    return lambda function: functools.partial(pinned, function)
+
+
 class _Scope:
     """Holds values for this thread or task in a `with` block."""
 
@@ -114,9 +138,7 @@ class _Scope:
 
     @pytorch.run_eagerly
     def __enter__(self) -> None:
-        if autograd.is_recording():
-            with contextlib.suppress(ValueError):  # A bad variable, which this block may override.
-                current()  # A checkpoint around the block starts its second pass outside it too.
+        _leave_outer_settings()
         self._open.append(block := _Block(self._values))
         _blocks.set((*(outer for outer in _blocks.get() if outer.values), block))
 

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from unittest import mock
 
 import diffusers
 import pytest
@@ -16,6 +17,8 @@ import torch_tunedops as tt
 from tests.compiler.harness import applied, assert_close, tensors
 from tests.integrations.tiny_models import randomised
 from torch_tunedops.compiler import backend
+from torch_tunedops.ops.attention.op import FLASH_ATTN
+from torch_tunedops.ops.attention.quantised.tunable import under
 
 HALF = torch.finfo(torch.float16).eps
 COVERS = ["layer_norm + scale + shift", "linear + gated gelu", "attention", "linear + gate + residual"]
@@ -298,3 +301,26 @@ def test_an_exact_call_never_replays_a_capture_in_8_bits(device):
         with tt.settings(attention_precision=precision, tune="quick"), torch.no_grad():
             assert torch.equal(compiled(*args), wanted[precision]), precision
     assert not counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.parametrize(("option", "setting"), [("int8", "exact"), ("exact", "int8")])
+def test_attention_precision_holds_for_one_model_alone(device, option, setting):
+    (x,) = tensors(device, (1, 2, 130, 64), dtype=torch.float16)
+
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x)
+
+    def precision_of(compiled):
+        with mock.patch("torch_tunedops.ops.attention.op.under", wraps=under) as asked:
+            FLASH_ATTN.dispatcher.forget()
+            compiled(x)
+        return asked.call_args.args[0]
+
+    one, other = tuned(attend, attention_precision=option), tuned(attend)
+    with tt.settings(attention_precision=setting):
+        assert [precision_of(model) for model in (one, other, one)] == [option, setting, option]
+
+
+def test_a_bad_attention_precision_is_refused(block, args):
+    with pytest.raises(BackendCompilerFailed, match="attention_precision must be one of 'exact', 'int8', 'fp8'"):
+        tuned(block, attention_precision="fp4")(*args)

@@ -27,10 +27,15 @@ def inductor_config() -> Any:
 def serializable(compiled: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a graph for `.aot_compile()`, which in torch 2.11 does so only for PyTorch's own backends."""
     from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable
+
+    wraps = is_ahead_of_time() and getattr(compiled, "serialize", None) is not None
+    return BundledAOTAutogradSerializableCallable(compiled) if wraps else compiled
+
+
+def is_ahead_of_time() -> bool:
     from torch._functorch import config
 
-    ahead_of_time = config.force_autograd_cache and getattr(compiled, "serialize", None) is not None
-    return BundledAOTAutogradSerializableCallable(compiled) if ahead_of_time else compiled
+    return config.force_autograd_cache
 
 
 def guard_on(function: Callable[[], object]) -> None:
@@ -58,3 +63,18 @@ def graph_break(message: str) -> None:
 
 def is_erased(node: Node) -> bool:
     return node._erased
+
+
+def is_tracing_for(backend: str) -> bool:
+    """Say whether Dynamo is tracing the caller for the backend of this name. Call it only while tracing."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return getattr(InstructionTranslator.current_tx().output.compiler_fn, "__name__", None) == backend
+
+
+is_tracing_for._dynamo_marked_constant = True  # type: ignore[attr-defined]  # `assume_constant_result` imports Dynamo.
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    """Return the module's own table, in which Dynamo can follow a change."""
+    return module._parameters

@@ -12,7 +12,7 @@ import torch
 
 from torch_tunedops import _settings
 from torch_tunedops._compat import compiler
-from torch_tunedops.compiler import decisions
+from torch_tunedops.compiler import decisions, layerwise_casting
 from torch_tunedops.compiler.driver import rewrite
 from torch_tunedops.compiler.rewrites import REWRITES
 
@@ -39,6 +39,10 @@ class _Backend:
         skip, force = _skipped(rest.pop("skip_rewrites", ())), rest.pop("force_rewrites", None)
         if not isinstance(force, bool | None):
             raise TypeError(f"force_rewrites must be True or False, but is {force!r}")
+        precision = rest.pop("attention_precision", None)
+        pin = compiler.serializable if precision is None else _settings.pinning(attention_precision=precision)
+        if precision is not None and compiler.is_ahead_of_time():
+            raise ValueError("a saved graph cannot keep the option attention_precision: use tt.settings when it runs")
         # `torch.compile` refuses `mode` beside `options`, so the mode can be an option too.
         inductor, inductor_config = (
             compiler.inductor(rest.pop("mode", mode), rest, **others),
@@ -64,7 +68,7 @@ class _Backend:
         inductor.config[_CACHE_KEYS] = {**keys, __name__: source_digest()}
         compiled: Callable[..., Any] = inductor(module, inputs)
         decisions.publish(found)  # Not sooner: Inductor may make Dynamo trace the frame again.
-        return compiler.serializable(compiled)
+        return pin(compiled)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""
@@ -74,6 +78,7 @@ class _Backend:
 
 
 tuned = _Backend()
+layerwise_casting.register()
 
 
 def _skipped(names: Any) -> frozenset[str]:

@@ -15,6 +15,9 @@ from torch.fx import Node
 from torch_tunedops._compat import pytorch
 from torch_tunedops._compat.pytorch import pytorch_sdpa
 from torch_tunedops.compiler.values import example
+from torch_tunedops.ops.scaled_linear.op import SCALED_LINEAR
+from torch_tunedops.ops.scaled_linear.product import SCALED_PRODUCT
+from torch_tunedops.ops.vector.quantize.op import QUANTIZE
 
 ACTIVATIONS = ("relu", "gelu", "silu")
 VIEWS = ("reshape", "permute", "getitem", "chunk", "split", "unbind")
@@ -41,6 +44,23 @@ _define(
     pytorch_sdpa,
 )
 _define("linear", lambda input, weight, bias=None: None, pytorch.linear)
+_define(
+    "scaled_linear",
+    lambda input, weight, weight_scale, bias=None, activation=None, gate=None, residual=None: None,
+    torch.ops.tuned.scaled_linear,
+    SCALED_LINEAR.public,
+)
+_define("quantize", lambda input, precision, norm, weight, bias, eps, scale, shift: None, QUANTIZE.opaque)
+_define(
+    "scaled_product",
+    lambda input, input_scale, weight, weight_scale, bias, activation, gate, residual, dtype: None,
+    SCALED_PRODUCT.opaque,
+)
+_define(
+    "scaled_mm",
+    lambda input, mat2, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False: None,
+    pytorch.scaled_mm,
+)
 _define("conv2d", lambda input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1: None, torch.conv2d)
 _define(
     "layer_norm",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch.fx import Node, map_arg
 
 from torch_tunedops._compat.compiler import is_erased
-from torch_tunedops._compat.pytorch import FakeTensor, TorchDispatchMode
+from torch_tunedops._compat.pytorch import FakeTensor, TorchDispatchMode, tree_leaves
 from torch_tunedops.compiler import calls, effects, replay
 from torch_tunedops.compiler.graph import Graph
 from torch_tunedops.compiler.values import example, memory_order, same_shape
@@ -64,14 +65,7 @@ class Editor:
 
     def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         """Call a function, or the method that a string names."""
-        graph, fake = self._graph, example(self._anchor)
-        with graph.fx.inserting_after(self.added[-1] if self.added else self._place):
-            node = graph.fx.create_node(
-                "call_method" if isinstance(target, str) else "call_function", target, args, kwargs
-            )
-        self.added.append(node)
-        node.meta.update({key: self._anchor.meta[key] for key in _PROVENANCE if key in self._anchor.meta})
-        graph.state[node], graph.position[node] = graph.state[self._place], graph.position[self._place]
+        graph, fake, node = self._graph, example(self._anchor), self._add(target, args, kwargs)
         for operand in node.all_input_nodes:
             require_ordinary(graph, operand)
 
@@ -83,6 +77,19 @@ class Editor:
             raise Declined(f"the op refuses these arguments: {summarise(error)}") from error
         self.fallback = self.fallback or watcher.reason
         return node
+
+    def attribute(self, wrapper: Node, name: str) -> Node:
+        """Read a tensor that a tensor subclass holds."""
+        node = self._add(getattr, (wrapper, name), {})
+        node.meta["example_value"] = getattr(example(wrapper), name)
+        return node
+
+    def items(self, node: Node) -> list[Node]:
+        return [self.call(operator.getitem, node, index) for index in range(len(example(node)))]
+
+    def cast(self, node: Any, dtype: torch.dtype) -> Any:
+        """Cast an operand, if there is one. Autocast leaves a private op's arguments alone."""
+        return node if node is None or example(node).dtype == dtype else self.call("to", node, dtype)
 
     def repeat(self, node: Node, swaps: Mapping[Node, Node]) -> Node:
         """Make the call that `node` makes, with some arguments swapped."""
@@ -107,6 +114,15 @@ class Editor:
         if list(order) == sorted(order):
             return step(node)
         return self.call("permute", step(self.call("permute", node, *order)), *map(order.index, sorted(order)))
+
+    def _add(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
+        graph, kind = self._graph, "call_method" if isinstance(target, str) else "call_function"
+        with graph.fx.inserting_after(self.added[-1] if self.added else self._place):
+            node = graph.fx.create_node(kind, target, args, kwargs)
+        self.added.append(node)
+        node.meta.update({key: self._anchor.meta[key] for key in _PROVENANCE if key in self._anchor.meta})
+        graph.state[node], graph.position[node] = graph.state[self._place], graph.position[self._place]
+        return node
 
 
 class _FallbackWatcher(TorchDispatchMode):
@@ -140,7 +156,7 @@ def apply(graph: Graph, anchor: Node, proposal: Proposal, force: bool, keep_roun
         chain = _undisturbed_chain(graph, editor.added, [end, *proposal.fills])
         _require_no_other_view(graph, chain, end)
         _require_nothing_more_saved(graph, editor, chain, result, end)
-        if keep_rounding and any(_rounds(graph, node) for node in chain - {graph.origin(end)}):
+        if keep_rounding and any(_rounds(graph, node) for node in chain if not _is_result(graph, node, end)):
             raise Declined("emulate_precision_casts asks for the rounding between its steps")
         if editor.fallback and not force:
             raise Declined(f"the op would pass the call to PyTorch: {editor.fallback}")
@@ -217,7 +233,15 @@ def _rounds(graph: Graph, node: Node) -> bool:
     """Say whether `node` rounds a new value to 16 bits."""
     if calls.name_of(node) in (*calls.VIEWS, "contiguous", "cat") or graph.origin(node) is not node:
         return False
-    return getattr(example(node), "dtype", None) in (torch.float16, torch.bfloat16)
+    return any(getattr(x, "dtype", None) in (torch.float16, torch.bfloat16) for x in tree_leaves(example(node)))
+
+
+def _is_result(graph: Graph, node: Node, end: Node) -> bool:
+    """Say whether `node` is the step whose value `end` is, or is an item or a view of."""
+    last = graph.origin(end)
+    while last is not node and (view := calls.read(last, *calls.VIEWS)):
+        last = view.input
+    return last is node
 
 
 def _clear_away(graph: Graph, chain: set[Node]) -> None:

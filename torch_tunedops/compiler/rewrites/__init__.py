@@ -13,19 +13,28 @@ from torch_tunedops.compiler.rewrites import (
     group_norm,
     layer_norm,
     linear,
+    quantize,
     rejoin,
     rms_norm,
     rope,
+    scaled_linear,
+    scaled_mm,
     split_linear,
+    torchao_linear,
 )
 
 Propose = Callable[[Graph, Node], Iterator[Offer]]
 
 REWRITES: dict[str, Propose] = {
     "rejoin": rejoin.propose,
+    "torchao": torchao_linear.propose,
     "split_linear": split_linear.propose,
     "attention": attention.propose,
     "rope": rope.propose,
+    "scaled_mm": scaled_mm.propose,
+    "scaled_linear": scaled_linear.propose,
+    "quantize_in_norm": quantize.propose_in_norm,
+    "quantize_in_linear": quantize.propose_in_linear,
     "rms_norm": rms_norm.propose,
     "layer_norm": layer_norm.propose,
     "group_norm": group_norm.propose,

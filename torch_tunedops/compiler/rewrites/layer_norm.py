@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch.fx import Node
@@ -24,7 +24,7 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
     def proposal(last: Node, scale: list[Node], shift: Node | None) -> Proposal:
         def build(editor: Editor) -> Node:
             operands = editor.with_rows(graph.origin(call.input)), graph.origin(call.weight), graph.origin(call.bias)
-            modulation = dict(scale=_without_the_one(editor, *scale) if scale else None, shift=graph.origin(shift))
+            modulation = dict(scale=without_the_one(editor, scale), shift=graph.origin(shift))
             return editor.call(torch.ops.tuned.layer_norm.default, *operands, call.eps, **modulation)
 
         end = chains.settled(graph, last)
@@ -33,14 +33,14 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
         return Proposal(covers, end, build, objection)
 
     last, scale, found = node, [], [proposal(node, [], None)]
-    if (product := chains.combined(graph, node, "mul")) and (scale := _scale(graph, product[1])):
+    if (product := chains.combined(graph, node, "mul")) and (scale := scale_in(graph, product[1])):
         found.append(proposal(last := product[0], scale, None))
     if total := chains.combined(graph, last, "add"):
         found.append(proposal(total[0], scale, total[1]))
     yield from reversed(found)
 
 
-def _scale(graph: Graph, factor: Node) -> list[Node]:
+def scale_in(graph: Graph, factor: Node) -> list[Node]:
     """If `factor` is `1 + scale` or a view of that, return the scale, the sum, and then the views in order."""
     path = [graph.origin(factor)]
     while (view := calls.read(path[0], "reshape", "getitem")) and is_float(view.input):
@@ -51,7 +51,11 @@ def _scale(graph: Graph, factor: Node) -> list[Node]:
     return []
 
 
-def _without_the_one(editor: Editor, scale: Node, total: Node, *views: Node) -> Node:
+def without_the_one(editor: Editor, found: Sequence[Node]) -> Node | None:
+    """Take the same views of the scale that `scale_in` found."""
+    if not found:
+        return None
+    scale, total, *views = found
     for view in views:
         scale, total = editor.repeat(view, {total: scale}), view
     return scale

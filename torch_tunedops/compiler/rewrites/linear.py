@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_tunedops.compiler import calls, chains, pairs, payoff
+from torch_tunedops.compiler import calls, chains, pairs, payoff, torchao
 from torch_tunedops.compiler.editing import Editor, Offer, Proposal
 from torch_tunedops.compiler.graph import Graph
-from torch_tunedops.compiler.values import example, is_float, same_shape
+from torch_tunedops.compiler.values import example, is_float, same, same_shape
 
 _GATED = {"gelu": "geglu", "silu": "swiglu"}
 
@@ -48,6 +48,20 @@ class Epilogue:
         """Return what the op takes after the bias, if one call will do."""
         activation = self.activation if self.activated_half is None else _GATED[str(self.activation)]
         return dict(activation=activation, gate=self.gate, residual=editor.with_rows(self.residual))
+
+    def build(self, editor: Editor, multiply: Callable[..., Node], parameters: Sequence[Node | None]) -> Node:
+        """`multiply` takes the parameters, each a scalar or by output channel, and then `arguments`."""
+        if not self.takes_two_calls:
+            return multiply(*parameters, **self.arguments(editor))
+
+        def half(x: Node | None, index: int) -> Node | None:
+            if x is None or same(example(x).numel(), 1):
+                return x
+            return editor.call(operator.getitem, editor.call("chunk", x, 2), index)
+
+        index = 1 if self.activated_half else 0
+        value = multiply(*(half(x, 1 - index) for x in parameters))
+        return multiply(*(half(x, index) for x in parameters), activation=self.activation, gate=value)
 
 
 def propose(graph: Graph, node: Node) -> Iterator[Offer]:
@@ -127,15 +141,6 @@ def _multiplied_and_added(graph: Graph, node: Node) -> tuple[Node, Node, Node] |
 
 
 def _build(call: SimpleNamespace, epilogue: Epilogue, editor: Editor) -> Node:
-    op, activation = torch.ops.tuned.linear.default, epilogue.activation
-    if not epilogue.takes_two_calls:
-        return editor.call(op, call.input, call.weight, call.bias, **epilogue.arguments(editor))
-
-    def half(index: int) -> list[Node | None]:
-        return [
-            x and editor.call(operator.getitem, editor.call("chunk", x, 2), index) for x in (call.weight, call.bias)
-        ]
-
-    index = 1 if epilogue.activated_half else 0
-    value = editor.call(op, call.input, *half(1 - index))
-    return editor.call(op, call.input, *half(index), activation=activation, gate=value)
+    weight = torchao.dequantized(editor, call.weight) if torchao.is_weight_only(call.weight) else call.weight
+    multiply = functools.partial(editor.call, torch.ops.tuned.linear.default, call.input)
+    return epilogue.build(editor, multiply, (weight, call.bias))

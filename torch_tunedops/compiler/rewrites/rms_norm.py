@@ -58,17 +58,22 @@ def match(graph: Graph, node: Any) -> Norm | None:
 
 def ending_at(graph: Graph, end: Node) -> Norm | None:
     """Find the norm whose result `end` is, exactly or in a wider dtype."""
+    norm = with_last_step(graph, _uncast(graph, end))
+    return norm if norm and graph.origin(norm.end) is graph.origin(end) else None
 
-    def uncast(node: Any) -> Any:
-        while source := graph.copied(node):
-            node = source
-        return node
 
-    last = uncast(end)
-    for node in (last, *(uncast(x) for x, _ in calls.either_way(last, "mul"))):
-        if (norm := match(graph, node)) and graph.origin(norm.end) is graph.origin(end):
+def with_last_step(graph: Graph, last: Node) -> Norm | None:
+    """Find the norm that ends in `last`, but for casts."""
+    for node in (last, *(_uncast(graph, x) for x, _ in calls.either_way(last, "mul"))):
+        if (norm := match(graph, node)) and _uncast(graph, norm.end) is last:
             return norm
     return None
+
+
+def _uncast(graph: Graph, node: Any) -> Any:
+    while source := graph.copied(node):
+        node = source
+    return node
 
 
 def _written_out(graph: Graph, node: Node) -> tuple[Node, Any] | None:

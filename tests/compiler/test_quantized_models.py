@@ -1,0 +1,135 @@
+"""The backend on linears that another library has quantised."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from diffusers.hooks import apply_layerwise_casting
+from torchao.float8.inference import Float8MMConfig
+from torchao.quantization import Float8Tensor, Int8Tensor, MappingType, PerGroup, PerRow, PerTensor
+from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs, QuantizeTensorToInt8Kwargs
+
+import torch_tunedops as tt
+from tests.compiler.harness import applied, assert_close, declined, rewritten, tensors
+from tests.ops.scaled_linear.oracle import error
+
+BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
+
+
+def fp8(weight, grain=None, dtype=E4M3, fast=True, dynamic=True, **rounding):
+    """As torchao's configs make it. They refuse a machine with no GPU."""
+    grain = grain or PerRow()
+    config = QuantizeTensorToFloat8Kwargs(dtype, grain, **rounding) if dynamic else None
+    return Float8Tensor.from_hp(weight, dtype, grain, Float8MMConfig(use_fast_accum=fast), act_quant_kwargs=config)
+
+
+def int8(weight, mapping=MappingType.SYMMETRIC, grain=None, dynamic=True, **others):
+    config = QuantizeTensorToInt8Kwargs(PerRow(), mapping) if dynamic else None
+    return Int8Tensor.from_hp(weight, grain or PerRow(), act_quant_kwargs=config, **others)
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    torch.compiler.reset()
+    with torch.no_grad(), tt.settings(tune="off"):
+        yield
+
+
+@pytest.fixture
+def args(device):
+    return tensors(device, (2, 16, 64), (64, 64), (64,), dtype=BF16)
+
+
+def layer(x, weight, bias):
+    return x + F.gelu(F.linear(x, weight, bias))
+
+
+def through_inductor(function, *args):
+    """Return the result, the applied rewrites, and the ops that ran on our kernels."""
+    compiled = torch.compile(function, backend="tuned", fullgraph=True, options={"force_rewrites": True})
+    with tt.rewrites() as decisions, tt.settings(native="never"), tt.trace() as calls:
+        return compiled(*args), applied(decisions), [call.op for call in calls]
+
+
+@pytest.mark.parametrize("form", [fp8, lambda w: fp8(w, PerTensor()), int8], ids=["rowwise", "per tensor", "int8"])
+def test_a_dynamic_torchao_linear_is_taken_over_and_reads_the_weight_it_is_given(args, form):
+    x, weight, bias = args
+    for small in form(weight), form(-3 * weight):
+        got, _, ran = through_inductor(layer, x, small, bias)
+        rounded = type(small).from_hp(x, granularity=small.act_quant_kwargs.granularity).dequantize()
+        exact, theirs = (layer(y.double(), small.qdata.double() * small.scale, bias.double()) for y in (x, rounded))
+        assert ran == ["quantize", "scaled_linear"]
+        assert error(got, exact) <= 1.1 * error(theirs.to(BF16), exact)
+
+
+def test_a_row_of_zeros_stays_finite(args):
+    x, weight, bias = args
+    x[0, 3] = 0
+    assert_close(rewritten(layer)[0](x, fp8(weight), bias)[0, 3], F.gelu(bias), 2**-8)
+
+
+@pytest.mark.parametrize("form", [fp8, int8])
+def test_a_weight_only_linear_keeps_its_numerics_and_gets_the_epilogue(args, form):
+    x, weight, bias = args
+    compiled, decisions = rewritten(layer)
+    with tt.settings(native="never"), tt.trace() as calls:
+        got = compiled(x, form(weight, dynamic=False), bias)
+    assert (applied(decisions), [call.op for call in calls]) == (["linear + gelu + residual"], ["linear"])
+    assert error(got, layer(x, form(weight, dynamic=False), bias).double()) < 2**-7
+
+
+@pytest.mark.parametrize(
+    ("form", "why"),
+    [
+        (lambda w: fp8(w, PerTensor(), hp_value_ub=0.5), "upper bound"),
+        (lambda w: fp8(w, PerTensor(), fast=False), "fast accumulation"),
+        (lambda w: fp8(w, dtype=torch.float8_e5m2, dynamic=False), "float8_e5m2"),
+        (lambda w: int8(w, MappingType.ASYMMETRIC), "symmetrically"),
+        (lambda w: int8(w, grain=PerGroup(32), dynamic=False), "each block"),
+        (lambda w: int8(w, act_pre_scale=w[0]), "calibrated"),
+    ],
+)
+def test_an_unknown_form_stays_untouched(args, form, why):
+    x, weight, bias = args
+    compiled, decisions = rewritten(layer)
+    assert torch.equal(compiled(x, form(weight), bias), layer(x, form(weight), bias))
+    assert not applied(decisions) and why in declined(decisions)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_scaled_mm_keeps_the_models_rounding_and_gets_the_epilogue(args, dynamic):
+    x, weight, bias = args
+
+    def static(x, weight, bias, input_scale, weight_scale):
+        rows = (x * (1 / input_scale).to(x.dtype)).reshape(-1, x.shape[2]).to(E4M3).contiguous()
+        y = torch._scaled_mm(rows, weight.t(), out_dtype=x.dtype, bias=bias, scale_a=input_scale, scale_b=weight_scale)
+        return x + F.gelu(y.reshape((-1, x.shape[1], weight.shape[0])))
+
+    operands = x, weight.to(E4M3), bias, *(x.new_tensor(scale, dtype=torch.float32) for scale in (0.3, 0.7))
+    compiled, decisions = rewritten(static, dynamic=dynamic)
+    with tt.settings(native="never"), tt.trace() as calls:
+        got = compiled(*operands)
+    assert (applied(decisions), [x.op for x in calls]) == (["8-bit linear + gelu + residual"], ["scaled_linear"])
+    assert error(got, static(*operands).double()) < 2**-7
+
+
+class FeedForward(torch.nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(64, 32, device=device), torch.nn.Linear(32, 64, False, device)
+        apply_layerwise_casting(self, E4M3, BF16)
+
+    def forward(self, x):
+        return x + self.down(F.gelu(self.up(x)))
+
+
+def test_layerwise_casting_keeps_its_numerics_and_its_weights_and_gets_the_epilogues(device, args):
+    model, x = FeedForward(device), args[0]
+    before, wanted = list(model.parameters()), model(x)
+    got, covers, ran = through_inductor(model, x)
+    assert (covers, ran) == (["linear + gelu", "linear + residual"], ["linear", "linear"])
+    assert error(got, wanted.double()) < 2**-7
+    assert all(a is b and a.dtype == E4M3 for a, b in zip(before, model.parameters(), strict=True))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(through_inductor(model, x)[0], got)
+    assert torch.equal(model(x), wanted)
+    assert torch.equal(torch.compile(model, backend="eager")(x), wanted)

@@ -1,0 +1,36 @@
+"""Linears that read the same input, as those of q, k and v do, share one rounding of it. Inductor would not see that."""
+
+from __future__ import annotations
+
+from torch.fx import Node, map_arg
+
+from torch_tunedops.compiler import calls
+from torch_tunedops.compiler.graph import Graph
+
+
+def share_roundings(graph: Graph) -> None:
+    earlier: dict[str, Node] = {}
+    for node in list(graph.fx.nodes):
+        if calls.name_of(node) != "quantize" or node in graph.retired or not _is_private(graph, node):
+            continue
+        read: list[Node] = []
+        key = f"{graph.state[node].region} {_spelled(node, read)}"
+        if key in earlier and not any(graph.is_written(x, until=node) for x in read):
+            node.replace_all_uses_with(earlier[key])
+            graph.fx.erase_node(node)
+        else:
+            earlier[key] = node
+
+
+def _is_private(graph: Graph, node: Node) -> bool:
+    return all(calls.name_of(reader) == "scaled_product" for reader in graph.consumers(node))
+
+
+def _spelled(node: Node, read: list[Node]) -> str:
+    """Write a call out, with any views among its arguments, and note each node that it rests on."""
+
+    def argument(x: Node) -> str:
+        read.append(x)
+        return _spelled(x, read) if calls.name_of(x) in (*calls.VIEWS, "contiguous") else x.name
+
+    return f"{node.target}{map_arg((node.args, node.kwargs), argument)}"
