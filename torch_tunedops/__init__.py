@@ -11,6 +11,7 @@ from torch_tunedops.integrations.sdpa import patch_sdpa
 from torch_tunedops.library import registry as _registry
 from torch_tunedops.ops.attention.flash_attn_api import flash_attn_func, flash_attn_varlen_func
 from torch_tunedops.ops.attention.functional import scaled_dot_product_attention
+from torch_tunedops.quantization.model import quantize
 
 _dtensor.register()
 _registry.register_flop_formulas()
@@ -22,6 +23,7 @@ __all__ = [
     "flash_attn_varlen_func",
     "max_autotune",
     "patch_sdpa",
+    "quantize",
     "rewrites",
     "scaled_dot_product_attention",
     "settings",
