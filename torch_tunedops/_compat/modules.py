@@ -1,4 +1,4 @@
-"""The private methods of `nn.Module` that a layer must override to have a say in how it is moved and loaded."""
+"""The private names that a layer needs to have a say in how its tensors are moved, loaded and used."""
 
 from __future__ import annotations
 
@@ -6,12 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils import _python_dispatch
 
 Conversion = Callable[[torch.Tensor], torch.Tensor]
 
+in_dispatch_mode = _python_dispatch.is_in_torch_dispatch_mode
+"""It is true also in the mode's own handler, where the mode is off the stack."""
+
 
 class Managed(torch.nn.Module):
-    """Gives those methods names of our own. Unlike hooks, they cost an instance nothing and need no pickling."""
+    """Gives two private methods names of our own. Unlike hooks, they cost an instance nothing and need no pickling."""
 
     def convert(self, conversion: Conversion, apply: Callable[[Conversion], object]) -> None:
         """Serve `to`, `half`, `to_empty` and their like. `apply` runs a conversion on each of the module's tensors."""

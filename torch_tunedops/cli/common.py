@@ -1,9 +1,11 @@
-"""What the commands that use the cache share: their errors, `--cache-dir`, and how they word a result."""
+"""What the commands share: their errors, `--cache-dir`, and how they word a result."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import logging
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -36,6 +38,19 @@ def configured(args: argparse.Namespace) -> Iterator[None]:
         except ValueError as error:
             raise CommandError(error) from None
         yield
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """diffusers imports every library that it can work with, and some warn of things that the command does not use."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
 
 
 def cache_root() -> Path:

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import importlib.util
-import logging
 import os
 import subprocess
 import sys
-import warnings
-from collections.abc import Iterator
 
 import torch
 from torch.torch_version import TorchVersion
 
 from torch_tunedops.cli.arguments import positive_int
+from torch_tunedops.cli.common import quietly
 
 MODELS = ("wan", "flux", "sd35", "sdxl")
 
@@ -39,26 +36,13 @@ def run(args: argparse.Namespace) -> int:
         command = [sys.executable, "-m", "torch_tunedops", "demo", "--model", args.model, "--steps", str(args.steps)]
         return subprocess.call(command, env={**os.environ, "TRITON_INTERPRET": "1"})
 
-    with _quietly():
+    with quietly():
         from torch_tunedops.cli import walkthrough  # Imports diffusers, which is optional and slow to load.
 
         importlib.import_module("diffusers.models.modeling_utils")  # diffusers would load it only with a model.
 
     walkthrough.show(args.model, args.steps, on_gpu)
     return 0
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """diffusers imports every library that it can work with, and some warn of things that the demo does not use."""
-    level = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(level)
 
 
 def _obstacle(on_gpu: bool) -> str | None:

@@ -19,6 +19,7 @@ class Site:
         self._linear, self._groups = linear, [group for group in groups if linear.weight in _held_by(group)]
         hooks = getattr(linear, "_hf_hook", None)
         offloading = [hook for hook in getattr(hooks, "hooks", [hooks]) if getattr(hook, "offload", False)]
+        self._store: Any
         self._store, self._key = _entry(offloading[0].weights_map, "weight") if offloading else (None, "")
         self._hook = offloading[0] if offloading else None
         advice = "call tt.quantize() first, or put the layer in skip"

@@ -44,14 +44,15 @@ def select(model: nn.Module, skip: Iterable[str]) -> dict[str, nn.Linear]:
 def _is_large_linear(module: nn.Module) -> bool:
     """A subclass has behaviour of its own, and pruning or a weight norm computes the weight anew for each call."""
     return (
-        type(module) in (nn.Linear, QuantizedLinear)
+        isinstance(module, nn.Linear)
+        and type(module) in (nn.Linear, QuantizedLinear)
         and "weight" in dict(module.named_parameters(recurse=False))
-        and min(module.in_features, module.out_features) >= NARROWEST  # type: ignore[type-var, operator]
+        and min(module.in_features, module.out_features) >= NARROWEST
     )
 
 
 def _is_stack(module: nn.Module) -> bool:
-    """Say whether this is a list of blocks. What lies outside all such lists embeds the input or projects the output."""
+    """Say whether this is a list of blocks. What is outside all of them embeds the input or projects the output."""
     if not isinstance(module, nn.ModuleList | nn.Sequential):
         return False
     entries = [getattr(entry, "base_layer", entry) for entry in module.children()]  # A LoRA does not make a block.

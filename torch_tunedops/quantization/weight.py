@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from torch_tunedops._compat.modules import in_dispatch_mode
+
 Tensor = torch.Tensor
 
 
@@ -38,7 +40,8 @@ class QuantizedWeight(torch.nn.Parameter):
 
     @property
     def data(self) -> Tensor:
-        return self.detach().as_subclass(_Unscaled)
+        # torch 2.11 reads this in a dispatch mode on a compiled graph's first call, and refuses a subclass there.
+        return self.detach() if in_dispatch_mode() else self.detach().as_subclass(_Unscaled)
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -48,21 +51,21 @@ class QuantizedWeight(torch.nn.Parameter):
 
 
 class _Unscaled(Tensor):
-    """`weight.data`, through which libraries both move weights and merge them. Only the first is right without scales."""
+    """`weight.data`, through which libraries move weights and merge them. Only moving is right without the scales."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name.strip("_").removeprefix("i") in _ARITHMETIC:
+        writes = name in ("copy_", "__setitem__") and isinstance(args[0], cls)
+        if writes or name.strip("_").removeprefix("i") in _ARITHMETIC:
             raise _refusal(f"run {name} on it")
         result = Tensor.__torch_function__(func, (), args, kwargs)
         if not isinstance(result, Tensor):
             return result
-        if name != "clone":  # A safe merge works on a clone.
-            result = _plain(result)
+        result = _plain(result)
         if result.dtype.is_floating_point and result.dtype.itemsize > 1:
             raise _refusal(f"turn it into {result.dtype}")
-        return result if name != "clone" else result.as_subclass(cls)
+        return result.as_subclass(cls) if name == "clone" else result  # A safe merge works on a clone.
 
 
 _ARITHMETIC = frozenset(("add", "sub", "mul", "div", "truediv", "matmul", "mm", "addmm", "cat", "concat", "stack"))
