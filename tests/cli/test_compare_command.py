@@ -49,12 +49,14 @@ def test_psnr():
 
 @pytest.mark.parametrize("precision", ["fp8", "int8"])
 def test_it_writes_both_pictures_and_prints_their_psnr(tunedops, ddpm, precision):
+    options = "--skip", "*.to_k", "--dtype", "float16"
     with tt.trace() as calls:
-        out = tunedops("compare", ddpm, "--steps", 2, "--precision", precision, "--skip", "*.to_k").out
+        out = tunedops("compare", ddpm, "--steps", 2, "--precision", precision, *options).out
     assert sum(call.op == "scaled_linear" for call in calls) == 3 * 2 * 2
     exact, rounded = frames("comparison/exact.png"), frames(f"comparison/{precision}.png")
     assert exact.shape == (1, 8, 8, 3) and compare.psnr(exact, rounded) > 30
     assert f"PSNR: {compare.psnr(exact, rounded):.1f} dB\n" in out and "In 8 bits: 3 linears" in out
+    assert out.startswith("DDPMPipeline in float16 on ")
     assert re.search(rf"exact +[\d.]+ s  comparison/exact.png\n{precision} +[\d.]+ s  \S+  [\d.]+x\n", out)
 
 

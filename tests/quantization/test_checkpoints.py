@@ -5,6 +5,8 @@ import torch
 from safetensors.torch import load, load_model, save
 
 import torch_tunedops as tt
+from tests.integrations import tiny_models
+from tests.integrations.checks import require
 from tests.quantization import models
 from tests.quantization.layers import DTYPES, mlp, quantized_mlp, rows, run, snapshot
 
@@ -62,6 +64,16 @@ def test_a_checkpoint_of_other_tensors_loads_without_strict():
     model = quantized_mlp("fp8")
     model.load_state_dict({"0.bias": torch.ones(256)}, strict=False)
     assert model[0].bias.eq(1).all()
+
+
+def test_a_denoiser_loads_without_ever_holding_16_bit_weights(any_width):
+    model, inputs = tiny_models.denoiser("wan", "cpu", torch.float32)
+    count = len(tt.quantize(model))
+    with require("accelerate").init_empty_weights():
+        fresh = type(model).from_config(model.config)
+    tt.quantize(fresh)
+    fresh.load_state_dict(saved(model), assign=True)
+    assert torch.equal(run(fresh, **inputs, products=count)[0], run(model, **inputs, products=count)[0])
 
 
 def test_an_unquantised_model_refuses_8_bits(precision):

@@ -142,3 +142,23 @@ def test_a_lora_trains_compiled(precision):
         trained = [x for x in model.parameters() if x.requires_grad]
         gradients.append(torch.cat([x.flatten() for x in torch.autograd.grad(call(rows()).sum(), trained)]))
     assert distance(*gradients) < 0.01
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("first", ["quantize", "offload"])
+@pytest.mark.parametrize("offload", ["enable_model_cpu_offload", "enable_sequential_cpu_offload"])
+def test_an_offloaded_pipeline_takes_a_lora(offload, first, any_width):
+    """diffusers removes the hooks to load it, and then puts them back."""
+    pipe, resident = (tiny_pipelines.pipeline("flux", "cpu", torch.bfloat16) for _ in range(2))
+    lora = lora_file(pipe.transformer, 1)
+    tt.quantize(resident.transformer)
+    resident.to("cuda").load_lora_weights(dict(lora))
+    if first == "quantize":
+        tt.quantize(pipe.transformer)
+    getattr(pipe, offload)()
+    tt.quantize(pipe.transformer)
+    pipe.load_lora_weights(dict(lora))
+    results = [
+        run(tiny_pipelines.generate, "flux", x, products=PRODUCTS * tiny_pipelines.STEPS) for x in (pipe, resident)
+    ]
+    assert distance(*results) < 0.02

@@ -91,6 +91,29 @@ def test_weights_that_are_on_disk_already_are_refused(library, device, any_width
     assert distance(run(model, **inputs, products=0)[0], expected) < 1e-3
 
 
+def test_weights_that_their_owner_preloads_are_refused(device):
+    model = torch.nn.Sequential(mlp())
+    model[0].register_parameter("own", torch.nn.Parameter(torch.zeros(1)))
+    accelerate.cpu_offload(model, device, preload_module_classes=["Sequential"])
+    with pytest.raises(ValueError, match=r"'0\.0' is offloaded with the whole of a module"):
+        tt.quantize(model)
+    run(model, rows(device), products=0)
+
+
+def test_the_copies_that_a_stream_reads_are_replaced(any_width):
+    """A stream needs a GPU, but what diffusers prepares for one does not."""
+    model, _ = flux("cpu")
+    by_group(**BLOCKS, low_cpu_mem_usage=True)(model, "cpu")
+    block = model.transformer_blocks[0]
+    group = block._diffusers_hook.get_hook("group_offloading").group
+    group.stream = object()
+    group.cpu_param_dict = group._init_cpu_param_dict()
+    assert "transformer_blocks.0.attn.to_q" in tt.quantize(model)
+    assert {x: x.data_ptr() for x in (*block.parameters(), *block.buffers())} == {
+        x: copy.data_ptr() for x, copy in group.cpu_param_dict.items()
+    }
+
+
 def test_an_unknown_forward_is_refused():
     model = mlp()
     forward = model[2].forward

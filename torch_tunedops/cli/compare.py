@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     generator = Generator(args)
     args.output.mkdir(parents=True, exist_ok=True)
     where = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU, where 8 bits are no faster"
-    print(f"{type(generator.pipeline).__name__} in {dtype_name(generator.dtype)} on {where}", flush=True)
+    print(f"{type(generator.pipeline).__name__} in {dtype_name(generator.pipeline.dtype)} on {where}", flush=True)
 
     exact = generator.measure("exact")
     _write(exact.frames, paths["exact"], args.overwrite)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.torch_version import TorchVersion
 
 from torch_tunedops._settings import settings
 from torch_tunedops._trace import trace
@@ -48,8 +49,7 @@ class Generator:
             raise CommandError("--offload needs a GPU")
         # Unconditional pipelines hand their result to NumPy as it is, and NumPy has no bfloat16.
         default = "float32" if not on_gpu else "float16" if args.prompt is None else "bfloat16"
-        self.dtype = getattr(torch, args.dtype or default)
-        self.pipeline = _load(args.checkpoint, self.dtype)
+        self.pipeline = _load(args.checkpoint, getattr(torch, args.dtype or default))
         self._arguments, self._denoisers = _arguments(self.pipeline, args), _denoisers(self.pipeline)
         with _reported("cannot quantise the denoiser"):
             linears = [name for denoiser in self._denoisers for name in select(denoiser, args.skip)]
@@ -111,8 +111,9 @@ def _load(checkpoint: str, dtype: torch.dtype) -> Any:
         raise CommandError(f"{checkpoint} is not the folder of a diffusers pipeline, which has a model_index.json")
     with _reported(f"cannot load {checkpoint}"):
         with quietly():
-            from diffusers import DiffusionPipeline
-        pipeline = DiffusionPipeline.from_pretrained(checkpoint, torch_dtype=dtype)
+            from diffusers import DiffusionPipeline, __version__
+        keyword = "dtype" if TorchVersion(__version__) >= "0.43" else "torch_dtype"
+        pipeline = DiffusionPipeline.from_pretrained(checkpoint, **{keyword: dtype})
     pipeline.set_progress_bar_config(disable=None, leave=False)  # None shows it only in a terminal.
     return pipeline
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from torch_tunedops.quantization.layer import QuantizedLinear
-from torch_tunedops.quantization.offloading import Site, offload_groups
+from torch_tunedops.quantization.offloading import Site, offload_groups, preloaded_modules
 from torch_tunedops.quantization.selection import select
 from torch_tunedops.runtime.layout import FLOATS, PRECISIONS
 
@@ -32,11 +32,11 @@ def quantize(model: nn.Module, precision: str = "fp8", *, skip: Iterable[str] = 
         raise TypeError(f"model must be a torch.nn.Module, such as pipe.transformer, but is a {type(model).__name__}")
     if not isinstance(precision, str) or precision not in PRECISIONS:
         raise ValueError(f"precision must be {' or '.join(map(repr, PRECISIONS))}, but is {precision!r}")
-    groups, sites = offload_groups(model), {}
+    groups, preloaded, sites = offload_groups(model), preloaded_modules(model), {}
     for name, linear in select(model, skip).items():
         if not isinstance(linear, QuantizedLinear):
             _check_weight(name, linear.weight)
-            sites[name] = Site(name, linear, groups)
+            sites[name] = Site(name, linear, groups, preloaded)
         elif linear.precision != precision:
             raise ValueError(f"{name!r} is in {linear.precision} already: load the model again for {precision}")
     try:

@@ -15,16 +15,17 @@ from torch_tunedops.quantization.layer import QuantizedLinear, rounded
 class Site:
     """One linear that is about to be converted. Making a site changes nothing, and raises if converting would fail."""
 
-    def __init__(self, name: str, linear: nn.Linear, groups: list[Any]) -> None:
+    def __init__(self, name: str, linear: nn.Linear, groups: list[Any], preloaded: set[nn.Module]) -> None:
         self._linear, self._groups = linear, [group for group in groups if linear.weight in _held_by(group)]
-        hooks = getattr(linear, "_hf_hook", None)
-        offloading = [hook for hook in getattr(hooks, "hooks", [hooks]) if getattr(hook, "offload", False)]
+        offloading = _offloading_hooks(linear)
         self._store: Any
         self._store, self._key = _entry(offloading[0].weights_map, "weight") if offloading else (None, "")
         self._hook = offloading[0] if offloading else None
         advice = "call tt.quantize() first, or put the layer in skip"
         if (offloading and not isinstance(self._store, dict)) or any(x.offload_to_disk_path for x in self._groups):
             raise ValueError(f"{name!r} is offloaded to disk or by a device_map: {advice}")
+        if linear in preloaded:
+            raise ValueError(f"{name!r} is offloaded with the whole of a module that holds it: {advice}")
         if "forward" in vars(linear) and not any(_callers(linear)):
             raise ValueError(f"the forward of {name!r} has been replaced, and would not apply the scales: {advice}")
 
@@ -55,6 +56,17 @@ def offload_groups(model: nn.Module) -> list[Any]:
     registries = [vars(module)["_diffusers_hook"] for module in model.modules() if "_diffusers_hook" in vars(module)]
     hooks = [hook for registry in registries for hook in registry.hooks.values()]
     return list({hook.group for hook in hooks if hasattr(getattr(hook, "group", None), "cpu_param_dict")})
+
+
+def preloaded_modules(model: nn.Module) -> set[nn.Module]:
+    """Return the modules whose weights accelerate loads when their owner is called."""
+    owners = [x for x in model.modules() if any(hook.place_submodules for hook in _offloading_hooks(x))]
+    return {module for owner in owners for module in owner.modules() if module is not owner}
+
+
+def _offloading_hooks(module: nn.Module) -> list[Any]:
+    hooks = vars(module).get("_hf_hook")
+    return [hook for hook in getattr(hooks, "hooks", [hooks]) if getattr(hook, "offload", False)]
 
 
 def _held_by(group: Any) -> Any:
