@@ -13,12 +13,20 @@ from torch_tunedops.runtime.layout import Layout
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 MAIN_MODELS = ("flux", "sd35-large", "wan-1.3b", "wan-14b")
+EIGHT_BIT_MODELS = ("flux", "qwen-image", "wan-1.3b")
 LARGE_M = 4096
+WIDE = 1024
 
 
 def plain() -> list[Case]:
     """The main models' linears with many rows."""
     return [case for model, case in _linears() if model in MAIN_MODELS and case.sizes[0] >= LARGE_M]
+
+
+def eight_bit() -> list[Case]:
+    """The large linears in the blocks of the models that are also measured whole in 8 bits, for one prompt."""
+    large = [case for model, case in _linears() if model in EIGHT_BIT_MODELS and case.sizes[0] >= LARGE_M]
+    return [case for case in large if min(case.sizes) >= WIDE and case.input.shape[0] == 1]
 
 
 def recorded() -> list[Case]:

@@ -132,6 +132,24 @@ def _subtiling(rows: list[Json]) -> str:
     return "\n\n".join([table(header, lines), *empty, _details(rows)])
 
 
+def _scaled(rows: list[Json]) -> str:
+    groups = [[row for row in rows if row["dtype"] == dtype] for dtype in ("fp8", "int8")]
+    names = "_scaled_mm", "_int_mm"
+    tables = [_speedups(group, "eager", name) for group, name in zip(groups, names, strict=True) if group]
+    return "\n\n".join([*tables, _details(rows)])
+
+
+def _scaled_error(rows: list[Json]) -> str:
+    def line(row: Json) -> list[str]:
+        theirs, ours = row["contenders"]["torchao"], row["contenders"]["ours"]
+        errors = [error_cells(theirs, theirs)[0], *error_cells(ours, theirs)[:2]]
+        counts = [str(entry["not_finite"]) for entry in (theirs, ours)]
+        return [row["name"], " x ".join(map(str, row["shape"])), *errors, *counts, _kernels(ours)]
+
+    header = ["Data", "Shape", "torchao", "Ours", "Beside torchao's", "Not finite: torchao", "Ours", "Our kernels"]
+    return table(header, [line(row) for row in rows])
+
+
 _BESIDE_CUBLAS = functools.partial(_speed, baseline="eager", label="F.linear")
 _SECTIONS: dict[str, tuple[str, Callable[[list[Json]], str]]] = {
     "plain": ("Large plain linears", _BESIDE_CUBLAS),
@@ -141,6 +159,8 @@ _SECTIONS: dict[str, tuple[str, Callable[[list[Json]], str]]] = {
     "subtiling": ("Epilogue subtiling", _subtiling),
     "training": ("Forward and backward", functools.partial(_speed, baseline="eager", label=LABELS["eager"])),
     "recorded": ("Other recorded linears", _BESIDE_CUBLAS),
+    "scaled": ("Large 8-bit products", _scaled),
+    "scaled-error": ("The error of 8-bit linears", _scaled_error),
 }
 _DETAILS = ("samples_us", "max_abs", "config", "source", "reason", "floor_bytes")
 REPORT = Report("Fused ops", _SECTIONS, LABELS, _DETAILS)

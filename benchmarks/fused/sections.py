@@ -7,16 +7,16 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from benchmarks.fused import cases, memory, speed, streaming, subtiling, training
+from benchmarks.fused import cases, memory, scaled_error, scaled_product, speed, streaming, subtiling, training
 from benchmarks.fused.case import Case
 from benchmarks.fused.contenders import COMPILE_MODES
 from benchmarks.fused.precompile import Job
 from benchmarks.results import Json
 from benchmarks.runner import Options, Section, measure_row
 from benchmarks.timing import Effort
-from torch_tunedops.runtime.layout import dtype_name
+from torch_tunedops.runtime.layout import PRECISIONS, dtype_name
 
-NAMES = ("plain", "epilogues", "vector", "memory", "subtiling", "training", "recorded")
+NAMES = ("plain", "epilogues", "vector", "memory", "subtiling", "training", "recorded", "scaled", "scaled-error")
 
 
 def start(name: str, options: Options, *, every: int, max_autotune: bool) -> Section:
@@ -50,6 +50,11 @@ def start(name: str, options: Options, *, every: int, max_autotune: bool) -> Sec
         case "training":
             measure = functools.partial(training.measure, effort=short)
             return Section(f"{short}; the error is the input's gradient's", _rows(cases.TRAINING, measure, options))
+        case "scaled":
+            rows = itertools.chain(*(_scaled(precision, options) for precision in PRECISIONS))
+            return Section(f"{effort}; {scaled_product.METHOD}", rows)
+        case "scaled-error":
+            return Section(scaled_error.METHOD, scaled_error.rows(options))
     raise ValueError(f"no section is named {name!r}")
 
 
@@ -71,6 +76,11 @@ def _subtiling(in_training: bool, effort: Effort, options: Options) -> Iterator[
     mode = "training" if in_training else "inference"
     calls = [replace(case, name=f"{case.name}, {mode}") for case in cases.SUBTILING]
     return _rows(calls, functools.partial(subtiling.measure, training=in_training, effort=effort), options)
+
+
+def _scaled(precision: str, options: Options) -> Iterator[Json]:
+    measure = functools.partial(scaled_product.measure, precision=precision, effort=options.effort)
+    return _rows(scaled_product.calls(precision), measure, options)
 
 
 def _rows(calls: Sequence[Case], measure: Callable[[Case, str], Json], options: Options) -> Iterator[Json]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import torch
 
@@ -12,6 +13,11 @@ from benchmarks.fused.accuracy import SampledReference
 from benchmarks.fused.case import Case
 from benchmarks.results import Json
 from benchmarks.timing import Effort, Runnable, race, summary
+from torch_tunedops.cli.accuracy import Error
+
+
+class Reference(Protocol):
+    def error(self, result: torch.Tensor) -> Error: ...
 
 
 def measure(case: Case, device: str, *, names: Sequence[str], baseline: str, effort: Effort) -> Json:
@@ -23,9 +29,7 @@ def measure(case: Case, device: str, *, names: Sequence[str], baseline: str, eff
     return {"contenders": with_speedups(entries, baseline)}
 
 
-def compare(
-    runnables: Mapping[str, Runnable], reference: SampledReference, effort: Effort, device: str
-) -> dict[str, Json]:
+def compare(runnables: Mapping[str, Runnable], reference: Reference, effort: Effort, device: str) -> dict[str, Json]:
     """A contender that runs the same configs as an earlier one shares its times, and names it as `same_as`."""
     entries: dict[str, Json] = {}
     first_with: dict[str, str] = {}

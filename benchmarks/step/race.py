@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import random
 import statistics
 import sys
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
 
+from benchmarks.process import Entrant, Process
 from benchmarks.results import Json
 from benchmarks.runner import Options
 from benchmarks.step.cases import COMPILED, SEARCHING, Case
-from benchmarks.step.process import Process
 from benchmarks.timing import summary
 from torch_tunedops.tuning.benchmarker import usable_cpus
 
 _NOISY = 0.1
 """Rounds that spread by more show the host's noise, and not the patch."""
 _PAIRS_FOR_EACH_ROUND = 24
+_PTXAS = Path(torch.__file__).parent / "bin" / "ptxas"
 
 
 @dataclass(frozen=True)
@@ -36,32 +38,25 @@ class Plan:
     profile: bool
 
 
-@dataclass
-class _Entrant:
+@dataclass(eq=False)
+class _Entrant(Entrant):
     case: Case
-    name: str
-    folder: Path
-    figures: Json = field(default_factory=dict)
-    process: Process = field(init=False)
 
-    @property
-    def failed(self) -> bool:
-        return "failure" in self.figures
-
-    @contextlib.contextmanager
-    def guarded(self) -> Iterator[None]:
-        """One contender's failure must not cost the others' figures."""
-        try:
-            yield
-        except RuntimeError as error:
-            self.figures["failure"] = str(error)
+    def launch(self, options: Options, threads: int) -> None:
+        """The folder is empty for a cold start, and used again for a warm one."""
+        request = {"case": asdict(self.case), "name": self.name, "device": options.device, "smoke": options.smoke}
+        variables = {}
+        if self.name == "max-autotune" and _PTXAS.exists():
+            # Inductor's compile workers use this one. With another, the parent would compile every template again.
+            variables["TRITON_PTXAS_PATH"] = os.environ.get("TRITON_PTXAS_PATH", str(_PTXAS))
+        self.process = Process("benchmarks.step.worker", request, self.folder, threads, variables)
 
 
 def rows(cases: Sequence[Case], options: Options, plan: Plan) -> Iterator[Json]:
     for batch in [cases] if plan.together else [[case] for case in cases]:
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
             entrants = [
-                _Entrant(case, name, Path(folder, f"{index}-{name}"))
+                _Entrant(name, Path(folder, f"{index}-{name}"), case)
                 for index, case in enumerate(batch)
                 for name in case.contenders
                 if name in plan.contenders
@@ -78,8 +73,7 @@ def rows(cases: Sequence[Case], options: Options, plan: Plan) -> Iterator[Json]:
 
 def _start(entrants: list[_Entrant], kind: str, options: Options, plan: Plan, stack: contextlib.ExitStack) -> None:
     def start(entrant: _Entrant) -> None:
-        threads = min(usable_cpus(), 12 if plan.together else 32)
-        entrant.process = Process(entrant.case, entrant.name, options, entrant.folder, threads)
+        entrant.launch(options, threads=min(usable_cpus(), 12 if plan.together else 32))
         stack.callback(entrant.process.close)
         with entrant.guarded():
             found = entrant.process.ask("start", timeout=plan.timeout)

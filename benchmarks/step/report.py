@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 
 from benchmarks.report import Report
 from benchmarks.results import Json
@@ -42,22 +42,32 @@ def _start(entry: Json) -> str:
     return " / ".join(f"{entry[key]:.1f}" for key in ("cold_start_s", "warm_start_s") if key in entry)
 
 
-def _calls(rows: list[Json]) -> str:
-    def listed(counts: dict[str, int]) -> str:
-        return ", ".join(f"{count} {name}" for name, count in sorted(counts.items())) or "none"
+def listed(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in sorted(counts.items())) or "none"
 
+
+def calls_table(rows: list[Json], labels: Mapping[str, str]) -> str:
     def attention(entry: Json) -> str:
         return listed(entry["attention_kernels"]) if "attention_kernels" in entry else "n/a"
 
     lines = [
-        [row["name"], LABELS[name], listed(entry["our_calls"]), listed(entry["native_calls"]), attention(entry)]
+        [row["name"], labels[name], listed(entry["our_calls"]), listed(entry["native_calls"]), attention(entry)]
         for row in rows
         for name, entry in row["contenders"].items()
-        if name in SEARCHING and "our_calls" in entry
+        if name in labels and "our_calls" in entry
     ]
     return table(
         ["Calls in a step", "Contender", "On our kernels", "Passed to PyTorch's", "Attention's kernels"], lines
     )
+
+
+def kernel_tables(rows: list[Json], labels: Mapping[str, str], shown: int) -> Iterator[str]:
+    for row in rows:
+        for name, entry in row["contenders"].items():
+            if kernels := entry.get("kernels"):
+                lines = [[kernel[:80], str(count), f"{micros:.0f}"] for kernel, count, micros in kernels[:shown]]
+                lines.append(["All", str(sum(x[1] for x in kernels)), f"{sum(x[2] for x in kernels):.0f}"])
+                yield table([f"{row['name']}, {labels[name]}", "Launches", "µs"], lines)
 
 
 def _steps(rows: list[Json]) -> str:
@@ -68,13 +78,9 @@ def _steps(rows: list[Json]) -> str:
         _by_contender(rows, "Error against float32", "error", _error),
         _by_contender(rows, "Peak memory, MiB", "peak_bytes", _memory),
         _by_contender(rows, "First call, s: cold / warm", "cold_start_s", _start),
-        _calls(rows),
+        calls_table(rows, {name: LABELS[name] for name in SEARCHING}),
+        *kernel_tables(rows, LABELS, _KERNELS_SHOWN),
     ]
-    for row in rows:
-        for name, entry in row["contenders"].items():
-            if kernels := entry.get("kernels", [])[:_KERNELS_SHOWN]:
-                lines = [[kernel[:80], str(count), f"{micros:.0f}"] for kernel, count, micros in kernels]
-                parts.append(table([f"{row['name']}, {LABELS[name]}", "Launches", "µs"], lines))
     return "\n\n".join(parts)
 
 

@@ -18,7 +18,7 @@ from benchmarks.timing import Effort, Runnable
 def smoke(tmp_path_factory):
     """Every section, on a call of each kind that the benchmark treats differently."""
     output = tmp_path_factory.mktemp("benchmark") / "results.json"
-    only = ["flux 4096x3072x3072", "sdxl 8192x640x640, transposed", "640 wide", "and modulate"]
+    only = ["flux 4096x3072x3072", "sdxl 8192x640x640, transposed", "640 wide", "and modulate", "All-zero rows"]
     assert main(["--smoke", "--only", *only, "--output", str(output)]) == 0
     return output
 
@@ -35,6 +35,21 @@ def test_every_contender_is_timed_and_checked(smoke):
         for row in rows(smoke, section).values():
             assert all(0 < entry["error"]["relative_l2"] < 0.02 for entry in row["contenders"].values()), row
             assert not contenders.is_pytorchs(row["contenders"]["ours"]["kernels"][0])
+
+
+def test_8_bit_products_run_on_our_kernel_and_are_checked(smoke):
+    products = rows(smoke, "scaled")
+    assert [row["dtype"] for row in products.values()] == ["fp8", "int8"]
+    for row in products.values():
+        assert all(entry["error"]["relative_l2"] < 0.01 for entry in row["contenders"].values()), row
+        assert not contenders.is_pytorchs(row["contenders"]["ours"]["kernels"][0])
+    assert len(cases.eight_bit()) == 12
+
+
+def test_8_bit_errors_leave_out_and_count_what_is_not_finite(smoke):
+    for row in rows(smoke, "scaled-error").values():
+        assert all(0.002 < entry["error"]["relative_l2"] < 0.06 for entry in row["contenders"].values()), row
+        assert row["contenders"]["ours"]["not_finite"] == 0
 
 
 def test_subtiling_forces_each_count_or_says_why_not(smoke):

@@ -43,11 +43,16 @@ class Denoiser:
         return latents
 
 
-def build(name: str, device: str, *, tiny: bool = False, dtype: torch.dtype | None = None) -> Denoiser:
-    """Build a model in `dtype`, by default the one it is served in. Every dtype rounds the same seeded values."""
+def build(
+    name: str, device: str, *, tiny: bool = False, dtype: torch.dtype | None = None, blocks: int | None = None
+) -> Denoiser:
+    """Build a model in `dtype`, by default the one it is served in. Every dtype rounds the same seeded values.
+
+    `blocks` replaces the number of transformer blocks of each kind.
+    """
     builder, usual_dtype = _BUILDERS[name]
     torch.manual_seed(0)
-    return builder(device, dtype or usual_dtype, tiny)
+    return builder(device, dtype or usual_dtype, tiny, blocks)
 
 
 def _model(cls: Any, device: str, dtype: torch.dtype, **config: Any) -> torch.nn.Module:
@@ -65,13 +70,14 @@ def _random(device: str, dtype: torch.dtype, *shape: int) -> torch.Tensor:
     return torch.randn(shape, device=device).to(dtype)
 
 
-def _wan(device: str, dtype: torch.dtype, tiny: bool) -> Denoiser:
+def _wan(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None) -> Denoiser:
     if tiny:
         title, latent_shape, text = "a tiny Wan", (3, 10, 10), (12, 32)
-        size = dict(num_attention_heads=2, attention_head_dim=32, ffn_dim=64, num_layers=2)
+        size = dict(num_attention_heads=2, attention_head_dim=32, ffn_dim=64, num_layers=blocks or 2)
     else:
-        title, latent_shape, text = "Wan 1.3B, 6 of 30 blocks, 81 frames of 832 x 480", (21, 60, 104), (512, 4096)
-        size = dict(num_attention_heads=12, attention_head_dim=128, ffn_dim=8960, num_layers=6)
+        title = f"Wan 1.3B, {blocks or 6} of 30 blocks, 81 frames of 832 x 480"
+        latent_shape, text = (21, 60, 104), (512, 4096)
+        size = dict(num_attention_heads=12, attention_head_dim=128, ffn_dim=8960, num_layers=blocks or 6)
     return Denoiser(
         title,
         _model(diffusers.WanTransformer3DModel, device, dtype, text_dim=text[1], **size),
@@ -82,15 +88,15 @@ def _wan(device: str, dtype: torch.dtype, tiny: bool) -> Denoiser:
     )
 
 
-def _flux(device: str, dtype: torch.dtype, tiny: bool) -> Denoiser:
+def _flux(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None) -> Denoiser:
     size: dict[str, Any]
     if tiny:
         title, side, text = "a tiny FLUX", 8, (13, 32)
         size = dict(num_attention_heads=2, attention_head_dim=32, axes_dims_rope=(8, 12, 12))
-        size |= dict(num_layers=1, num_single_layers=2)
+        size |= dict(num_layers=blocks or 1, num_single_layers=blocks or 2)
     else:
-        title, side, text = "FLUX.1, 6 of 57 blocks, 1024 x 1024", 64, (512, 4096)
-        size = dict(num_layers=2, num_single_layers=4)
+        size = dict(num_layers=blocks or 2, num_single_layers=blocks or 4)
+        title, side, text = f"FLUX.1, {sum(size.values())} of 57 blocks, 1024 x 1024", 64, (512, 4096)
     positions = torch.cartesian_prod(torch.arange(1), torch.arange(side), torch.arange(side))
     return Denoiser(
         title,
@@ -108,11 +114,31 @@ def _flux(device: str, dtype: torch.dtype, tiny: bool) -> Denoiser:
     )
 
 
-def _sd35(device: str, dtype: torch.dtype, tiny: bool) -> Denoiser:
+def _qwen(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None) -> Denoiser:
+    size: dict[str, Any]
     if tiny:
-        title, side, text, layers, heads = "a tiny SD3.5", 12, (9, 32), 2, 1
+        title, side, text = "a tiny Qwen-Image", 7, (5, 32)
+        size = dict(num_attention_heads=2, attention_head_dim=32, axes_dims_rope=(8, 12, 12), num_layers=blocks or 2)
     else:
-        title, side, text, layers, heads = "SD3.5 large, 6 of 38 blocks, 1024 x 1024", 128, (333, 4096), 6, 38
+        title, side, text = f"Qwen-Image, {blocks or 6} of 60 blocks, 1328 x 1328", 83, (57, 3584)
+        size = dict(num_layers=blocks or 6)
+    return Denoiser(
+        title,
+        _model(diffusers.QwenImageTransformer2DModel, device, dtype, joint_attention_dim=text[1], **size),
+        dtype,
+        diffusers.FlowMatchEulerDiscreteScheduler(),
+        noise=torch.randn(1, side * side, 64, device=device),
+        conditioning=dict(encoder_hidden_states=_random(device, dtype, 1, *text), img_shapes=[[(1, side, side)]]),
+        timestep_scale=1e-3,
+    )
+
+
+def _sd35(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None) -> Denoiser:
+    layers = blocks or (2 if tiny else 6)
+    if tiny:
+        title, side, text, heads = "a tiny SD3.5", 12, (9, 32), 1
+    else:
+        title, side, text, heads = f"SD3.5 large, {layers} of 38 blocks, 1024 x 1024", 128, (333, 4096), 38
     size = dict(num_layers=layers, num_attention_heads=heads, caption_projection_dim=64 * heads)
     size |= dict(joint_attention_dim=text[1], pos_embed_max_size=side * 3 // 2)
     batch = 2  # The pipeline runs the prompt and the negative prompt together.
@@ -129,16 +155,18 @@ def _sd35(device: str, dtype: torch.dtype, tiny: bool) -> Denoiser:
     )
 
 
-def _sdxl(device: str, dtype: torch.dtype, tiny: bool) -> Denoiser:
+def _sdxl(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None) -> Denoiser:
     # This class calls the number of heads `attention_head_dim`.
     size: dict[str, Any]
     if tiny:
         title, side, text = "a tiny SDXL", 20, (11, 32)
         size = dict(block_out_channels=(32, 32, 64), attention_head_dim=(1, 1, 2), layers_per_block=1)
+        size |= dict(transformer_layers_per_block=blocks or 1)
     else:
-        title, side, text = "SDXL, 17 of 70 transformer blocks, 1024 x 1024", 128, (77, 2048)
+        count = 11 * blocks if blocks else 17
+        title, side, text = f"SDXL, {count} of 70 transformer blocks, 1024 x 1024", 128, (77, 2048)
         size = dict(block_out_channels=(320, 640, 1280), attention_head_dim=(5, 10, 20))
-        size |= dict(transformer_layers_per_block=(1, 1, 2))
+        size |= dict(transformer_layers_per_block=blocks or (1, 1, 2))
     model = _model(
         diffusers.UNet2DConditionModel,
         device,
@@ -164,9 +192,10 @@ def _sdxl(device: str, dtype: torch.dtype, tiny: bool) -> Denoiser:
     )
 
 
-_BUILDERS: dict[str, tuple[Callable[[str, torch.dtype, bool], Denoiser], torch.dtype]] = {
+_BUILDERS: dict[str, tuple[Callable[[str, torch.dtype, bool, int | None], Denoiser], torch.dtype]] = {
     "wan": (_wan, torch.bfloat16),
     "flux": (_flux, torch.bfloat16),
+    "qwen": (_qwen, torch.bfloat16),
     "sd35": (_sd35, torch.bfloat16),
     "sdxl": (_sdxl, torch.float16),
 }

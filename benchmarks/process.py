@@ -3,45 +3,37 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import os
 import select
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from benchmarks.results import ROOT
-from benchmarks.runner import Options
-from benchmarks.step.cases import Case
-
-_PTXAS = Path(torch.__file__).parent / "bin" / "ptxas"
+from benchmarks.results import ROOT, Json
 
 
 class Process:
-    """Runs one contender, with every cache in `folder`: empty for a cold start, and used again for a warm one."""
+    """Runs the worker in `module`, with its log in `folder`, and every cache too unless `variables` says otherwise."""
 
-    def __init__(self, case: Case, name: str, options: Options, folder: Path, threads: int) -> None:
+    def __init__(self, module: str, request: Json, folder: Path, threads: int, variables: Mapping[str, str]) -> None:
         self.folder = folder
-        folder.mkdir(exist_ok=True)
-        request = {"case": dataclasses.asdict(case), "name": name, "device": options.device, "smoke": options.smoke}
-        request["lock"] = str(folder.parent / "lock")
+        folder.mkdir(parents=True, exist_ok=True)
+        request = request | {"lock": str(folder.parent / "lock")}
         env = os.environ | {
             "TUNEDOPS_CACHE_DIR": str(folder / "tunedops"),
             "TRITON_CACHE_DIR": str(folder / "triton"),
             "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
             "TORCHINDUCTOR_COMPILE_THREADS": str(threads),
+            **variables,
         }
-        if name == "max-autotune" and _PTXAS.exists():
-            # Inductor's compile workers use this one. With another, the parent would compile every template again.
-            env.setdefault("TRITON_PTXAS_PATH", str(_PTXAS))
         with (folder / "log").open("w") as log:
             self._child = subprocess.Popen(
-                [sys.executable, "-m", "benchmarks.step.worker", json.dumps(request)],
+                [sys.executable, "-m", module, json.dumps(request)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -52,7 +44,7 @@ class Process:
             )
 
     def ask(self, method: str, *args: Any, timeout: float = 120) -> Any:
-        """Call a method of the worker's `Contender`. If that fails, the process is ended."""
+        """Call a method of the `Worker`. If that fails, the process is ended."""
         child = self._child
         assert child.stdin and child.stdout
         with contextlib.suppress(BrokenPipeError):
@@ -62,10 +54,33 @@ class Process:
             return json.loads(line)
         self.close()
         what = "failed" if ready else f"took over {timeout:g} s"
-        raise RuntimeError(f"{method} {what}: {(self.folder / 'log').read_text()[-3000:]}")
+        raise RuntimeError(f"{method} {what}: {(self.folder / 'log').read_text()[-6000:]}")
 
     def close(self) -> None:
         if self._child.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._child.pid, signal.SIGKILL)
             self._child.communicate()
+
+
+@dataclass(eq=False)
+class Entrant:
+    """A contender's process, and what has been measured of it."""
+
+    name: str
+    folder: Path
+    figures: Json = field(default_factory=dict, init=False)
+    process: Process = field(init=False)
+
+    @property
+    def failed(self) -> bool:
+        return "failure" in self.figures
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """One contender's failure must not cost the others' figures."""
+        try:
+            yield
+        except RuntimeError as error:
+            self.figures["failure"] = str(error)
+            print(f"  {self.folder.name}: {error}", file=sys.stderr, flush=True)

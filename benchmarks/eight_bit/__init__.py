@@ -1,0 +1,1 @@
+"""A denoising step at full depth with 8-bit linears, beside torchao and bf16."""
