@@ -54,7 +54,8 @@ class Process:
             return json.loads(line)
         self.close()
         what = "failed" if ready else f"took over {timeout:g} s"
-        raise RuntimeError(f"{method} {what}: {(self.folder / 'log').read_text()[-6000:]}")
+        lines = (self.folder / "log").read_text().splitlines()[-50:]  # Some of PyTorch's messages fill pages.
+        raise RuntimeError("\n".join([f"{method} {what}:", *(line[:300] for line in lines)]))
 
     def close(self) -> None:
         if self._child.returncode is None:

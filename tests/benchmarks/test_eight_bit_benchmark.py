@@ -6,6 +6,7 @@ import pytest
 import torch
 from torchao.quantization import Float8Tensor, PerRow
 
+import torch_tunedops as tt
 from benchmarks import torchao_linears
 from benchmarks.eight_bit import cases, race, worker
 from benchmarks.eight_bit.command import main
@@ -54,6 +55,15 @@ def test_at_the_real_depth_blocks_differ_and_the_result_is_sane_and_repeats(case
     assert torch.equal(contender.step(), shallow)
     contender.grow()
     assert torch.equal(contender.step(), deep)
+
+
+@pytest.mark.parametrize("name", ["fp8", "int8", "torchao-same"])
+def test_every_block_has_the_linears_converted_that_a_whole_model_would(name, contender_for):
+    whole, grown = contender_for("qwen", "bf16"), contender_for("qwen", name)
+    whole.grow()
+    grown.grow()
+    linears = {name: x for name, x in grown._model.named_modules() if isinstance(x, torch.nn.Linear)}
+    assert [name for name, x in linears.items() if type(x) is not torch.nn.Linear] == tt.quantize(whole._model) != []
 
 
 def query_of(block):
