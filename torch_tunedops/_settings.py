@@ -114,7 +114,7 @@ def _leave_outer_settings() -> None:
 
 
 def pinning(**values: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Return a decorator that runs each call as in a `with` block. Its one block is quicker than a new one each time."""
+    """Return a decorator that runs each call as in a `with` block. It reuses its block, which is quicker."""
     block = _Block({name: _parse(name, value, label=name) for name, value in values.items()}, backward_pass=-1)
 
     def pinned(function: Callable[..., Any], *args: Any) -> Any:

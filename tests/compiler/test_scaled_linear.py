@@ -13,7 +13,7 @@ from torch_tunedops.ops.vector.quantize.op import quantized
 from torch_tunedops.runtime.layout import PRECISIONS
 
 K = 64
-PLAIN = "quantize + linear"
+PLAIN, MODULATED = "quantize + linear", "layer_norm + scale + shift + quantize"
 
 
 class Linear:
@@ -85,15 +85,15 @@ def test_a_call_keeps_its_own_epilogue(layers, args):
 @pytest.mark.parametrize(
     ("prepare", "covers"),
     [
-        (modulated, "layer_norm + scale + shift + quantize"),
+        (modulated, MODULATED),
         (lambda x, g: F.layer_norm(x, (K,), g[0, 0], g[1, 0]), "layer_norm + quantize"),
-        (lambda x, g: (g.float() + (g.float() + 1) * F.layer_norm(x.float(), (K,))).type_as(x), "layer_norm + scale + shift + quantize"),
+        (lambda x, g: (g + (g.float() + 1) * F.layer_norm(x.float(), (K,))).type_as(x), MODULATED),
         (lambda x, g: rms(x) * g[0, 0] * (1.0 + g[:, 0])[:, None], "rms_norm + scale + quantize"),
         (lambda x, g: x * (1 + g) + g, "scale + shift + quantize"),
         (lambda x, g: x.transpose(1, 2).contiguous().transpose(1, 2), None),
     ],
     ids=["modulated", "affine", "in float32", "rms", "no norm", "transposed"],
-)  # fmt: skip
+)
 def test_three_projections_share_one_rounding_by_the_norm(layers, args, prepare, covers):
     def project(x, g):
         h = prepare(x, g)

@@ -1,4 +1,4 @@
-"""Linears that read the same input, as those of q, k and v do, share one rounding of it. Inductor would not see that."""
+"""Linears that read the same input, as those of q, k and v do, share one rounding of it."""
 
 from __future__ import annotations
 

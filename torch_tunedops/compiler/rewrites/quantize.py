@@ -118,7 +118,7 @@ def _norm_ending_at(graph: Graph, node: Node) -> tuple[Any, ...] | None:
     if (call := calls.read(node, "layer_norm")) and calls.has_one_dim(call.normalized_shape):
         return graph.origin(call.input), "layer_norm", graph.origin(call.weight), graph.origin(call.bias), call.eps
     norm = rms_norm.with_last_step(graph, node)
-    return norm and (norm.input, "rms_norm", norm.weight, None, norm.eps)
+    return None if norm is None else (norm.input, "rms_norm", norm.weight, None, norm.eps)
 
 
 def _normed_rows(

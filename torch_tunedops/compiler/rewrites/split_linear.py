@@ -73,7 +73,7 @@ def _build(call: SimpleNamespace, parts: list[Node], dtype: torch.dtype, epilogu
 def _in_two_products(
     graph: Graph, node: Node, call: SimpleNamespace, parts: list[Node], found: list[Epilogue]
 ) -> Iterator[Offer]:
-    widths = [example(part).shape[-1] for part in parts]
+    first, rest = (estimate(example(part).shape[-1]) for part in parts)
     if has_epilogue(call) or found[-1].activation:
         yield "an activation needs the whole sum"
     elif not rounds_input(example(call.input), example(call.weight).dtype):
@@ -82,7 +82,7 @@ def _in_two_products(
         yield "a partial sum could overflow float16"
     else:
         for epilogue in reversed(found):
-            objection = objection_to(graph, node, epilogue) or _objection(*map(estimate, widths), unit=16)
+            objection = objection_to(graph, node, epilogue) or _objection(first, rest, unit=16)
             build = functools.partial(_build_two, call, parts, epilogue)
             yield Proposal(f"cat + {epilogue}", chains.settled(graph, epilogue.last), build, objection)
 
@@ -90,8 +90,10 @@ def _in_two_products(
 def _build_two(call: SimpleNamespace, parts: list[Node], epilogue: Epilogue, editor: Editor) -> Node:
     seam = example(parts[0]).shape[-1]
     seam = seam if isinstance(seam, int) else editor.call("size", parts[0], -1)
-    op, total = torch.ops.tuned.scaled_linear.default, editor.with_rows(epilogue.residual)
-    for part, columns, bias in zip(parts, (slice(seam), slice(seam, None)), (call.bias, None), strict=True):
-        weight = editor.call(operator.getitem, call.weight, (..., columns))
-        total = editor.call(op, part, weight, call.weight_scale, bias, gate=epilogue.gate, residual=total)
-    return total
+
+    def added(total: Node | None, part: Node, columns: slice, bias: Node | None) -> Node:
+        operands = part, editor.call(operator.getitem, call.weight, (..., columns)), call.weight_scale, bias
+        return editor.call(torch.ops.tuned.scaled_linear.default, *operands, gate=epilogue.gate, residual=total)
+
+    partial = added(editor.with_rows(epilogue.residual), parts[0], slice(seam), call.bias)
+    return added(partial, parts[1], slice(seam, None), None)

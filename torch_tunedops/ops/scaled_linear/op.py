@@ -126,7 +126,8 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         needs_input, _, _, needs_bias = ctx.needs_input_grad
-        weight = native.dequantized(*ctx.saved_tensors, grad.dtype) if needs_input else None
+        small, scale = ctx.saved_tensors
+        weight = native.dequantized(small, scale, grad.dtype) if needs_input else None
         to_input = None if weight is None else torch.ops.tuned.matmul(grad.contiguous(), weight)
         return to_input, None, None, grad if needs_bias else None
 

@@ -113,7 +113,7 @@ class ScaledProduct(OpaqueOp):
 
         large, found = {"m": {"min": 2048}, "n": {"min": 1024}}, []
         for dtype in (x for x in LARGEST if multiplies(arch, x)):
-            entries = [
+            entries: list[tuple[dict[str, Any], list[Any]]] = [
                 (large | {"fused": False}, [task(dtype, 4608, 3072, 3072), task(dtype, 32760, 1536, 1536)]),
                 (large, [task(dtype, 4096, 12288, 3072, "gelu_tanh"), task(dtype, 4096, 3072, 12288, added=True)]),
                 ({"m": {"min": 64}}, [task(dtype, 512, 3072, 3072), task(dtype, 512, 3072, 12288, added=True)]),

@@ -71,12 +71,12 @@ def request_subtile(
     if len(terms[6]):
         of_a, of_b, steps, bias, of_out = terms[6]
         rows = gl.arange(0, ROWS, gl.SliceLayout(1, accumulator_layout(WIDTH)))
-        for_rows = (row_scales(of_a, steps[0], at, sizes, rows),)
+        for_rows: gl.tuple = (row_scales(of_a, steps[0], at, sizes, rows),)
         if len(of_out):
             for_rows = for_rows + (row_scales(of_out[0], 1, at, sizes, rows),)
         scales = (for_rows,)
         for half in gl.static_range(HALVES):
-            for_columns = (gl.load(of_b + (half * sizes[2] + columns) * steps[1], inside),)
+            for_columns: gl.tuple = (gl.load(of_b + (half * sizes[2] + columns) * steps[1], inside),)
             if len(bias):
                 for_columns = for_columns + (gl.load(addresses(bias, 0, 1, 0, half * sizes[2] + columns), inside),)
             scales = scales + (for_columns,)
