@@ -148,6 +148,8 @@ def _last_wave(p: Problem, arch: Arch, o: Options) -> tuple[int, int, int]:
 
 def _quick(problem: Problem, arch: Arch) -> list[Options]:
     found = [_usual(problem, *tile) for tile in _tiles(problem)[:2]]
+    if problem.scaling:  # The scales take registers, of which narrower subtiles leave more.
+        found += [usual | {"subtiles": 8} for usual in found if usual["columns"] == 256]
     split = [options for usual in found[:1] if _last_wave(problem, arch, options := usual | {"last_wave": "split"})[1]]
     return [*found, *split, *(options | walk for options in split or found[:1] for walk in _walks(problem)[:2])]
 
