@@ -9,12 +9,14 @@ from torch_tunedops.integrations import dtensor as _dtensor
 from torch_tunedops.integrations import transformers as _transformers
 from torch_tunedops.integrations.sdpa import patch_sdpa
 from torch_tunedops.library import registry as _registry
+from torch_tunedops.library import sites as _sites
 from torch_tunedops.ops.attention.flash_attn_api import flash_attn_func, flash_attn_varlen_func
 from torch_tunedops.ops.attention.functional import scaled_dot_product_attention
 from torch_tunedops.quantization.model import quantize
 
 _dtensor.register()
 _registry.register_flop_formulas()
+_sites.register()
 _transformers.register()
 
 __all__ = [

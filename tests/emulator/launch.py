@@ -120,11 +120,11 @@ class _Hopper(Arch):
 @contextlib.contextmanager
 def hopper_on_the_cpu():
     """Give the interpreter's architecture the Hopper kernels."""
-    interpret = launches.Launch._interpret
+    interpret = launches.Launch.interpret
 
     def either(launch, operands):
         (run if isinstance(launch.kernel, gluon._runtime.GluonJITFunction) else interpret)(launch, operands)
 
     arch = _Hopper(**vars(detection._INTERPRETER))
-    with mock.patch.object(launches.Launch, "_interpret", either), mock.patch.object(detection, "_INTERPRETER", arch):
+    with mock.patch.object(launches.Launch, "interpret", either), mock.patch.object(detection, "_INTERPRETER", arch):
         yield

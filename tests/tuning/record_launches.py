@@ -14,6 +14,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from tests.ops.attention.cross_compile import ARCHES, task_for
 from torch_tunedops.runtime.launch import Descriptor, Pointer, Scalar
+from torch_tunedops.runtime.program import Program
 
 STREAM = 77
 NAMES = ("query", "key", "value", "mask", "out")
@@ -45,10 +46,17 @@ def parameter_sizes(compiled):
     return [int(bits) // 8 * int(count or 1) for bits, count in declared]
 
 
-def main(library):
+def install(library):
     sys.setdlopenflags(os.RTLD_LAZY)  # The fake lacks the functions that are never called.
     fake = ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
-    launches, sizes = [], []
+    triton.runtime.driver.set_active(Driver())
+    torch.cuda.device = lambda device: contextlib.nullcontext()
+    torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream = lambda: 0, lambda device: STREAM
+    return fake
+
+
+def main(library):
+    fake, launches, sizes = install(library), [], []
 
     @ctypes.CFUNCTYPE(None, *[ctypes.c_uint] * 3, ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
     def on_launch(grid, threads, shared, stream, parameters):
@@ -56,9 +64,6 @@ def main(library):
         launches.append({"grid": grid, "threads": threads, "shared": shared, "stream": stream, "parameters": values})
 
     ctypes.c_void_p.in_dll(fake, "on_launch").value = ctypes.cast(on_launch, ctypes.c_void_p).value
-    triton.runtime.driver.set_active(Driver())
-    torch.cuda.device = lambda device: contextlib.nullcontext()
-    torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream = lambda: 0, lambda device: STREAM
 
     found = {}
     task = task_for(SM90, dim=72, dtype=torch.float16, mask="key-additive")
@@ -67,7 +72,7 @@ def main(library):
         (launch,) = task.program(config).launches
         compiled = launch.compile(SM90.target)
         sizes[:] = parameter_sizes(compiled)
-        ours = launch.bind(SM90.target, torch.device("cuda", 0), NAMES)
+        ours = Program(NAMES, {}, [launch], results=list).bind(SM90.target, torch.device("cuda", 0))
         first, second = ({name: torch.empty(64, dtype=torch.float16) for name in NAMES} for _ in range(2))
         for tensors in (first, second, first):
             ours(*tensors.values())

@@ -14,7 +14,7 @@ INCLUDE = Path(triton.__file__).parent / "backends" / "nvidia" / "include"
 
 
 @pytest.fixture(scope="module")
-def launches(tmp_path_factory):
+def on_fake_driver(tmp_path_factory):
     if not shutil.which("cc") or not INCLUDE.is_dir():
         pytest.skip("needs a C compiler and Triton's NVIDIA backend")
     folder = tmp_path_factory.mktemp("driver")
@@ -22,7 +22,20 @@ def launches(tmp_path_factory):
     subprocess.run(
         ["cc", "-shared", "-fPIC", f"-I{INCLUDE}", "-Wl,-soname,libcuda.so.1", source, "-o", library], check=True
     )
-    return json.loads(run_compiling("tests.tuning.record_launches", library, env={"TRITON_LIBCUDA_PATH": str(folder)}))
+    env = {"TRITON_LIBCUDA_PATH": str(folder)}
+    return lambda module, **more: json.loads(run_compiling(module, library, env=env | more))
+
+
+@pytest.fixture(scope="module")
+def launches(on_fake_driver):
+    return on_fake_driver("tests.tuning.record_launches")
+
+
+def test_a_graphs_kernels_are_compiled_ahead_in_other_processes(on_fake_driver, tmp_path):
+    found = on_fake_driver("tests.tuning.prefetch_kernels", TRITON_CACHE_DIR=str(tmp_path))
+    assert found["compiled here"] == [] and found["workers"] >= 1
+    assert found["prefetched"] == found["needed"] >= 2
+    assert found["compiled here with a broken worker"] == ["tuned_norm"]
 
 
 @pytest.mark.parametrize("implementation", ["hopper", "portable"])

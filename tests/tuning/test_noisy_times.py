@@ -153,3 +153,40 @@ def test_the_first_configs_gain_nothing_from_a_rested_gpu(op, monkeypatch):
     configs = [Config.of("kernel", block=block) for block in range(1, 17)]
     op.microseconds = dict.fromkeys(configs, 100) | {configs[-1]: 88, NATIVE: 150}
     assert op.choice() == (configs[-1], "search")
+
+
+@pytest.mark.parametrize(
+    ("times", "tune", "retimed"),
+    [
+        ({B: 99.5, C: 102, NATIVE: 120}, "quick", []),
+        ({B: 99.5, C: 102, NATIVE: 110}, "quick", [A, NATIVE]),
+        ({B: 97, NATIVE: 120}, "quick", [A, B, NATIVE]),
+        ({Config.of("other"): 110, NATIVE: 120}, "quick", [A, Config.of("other"), NATIVE]),
+        ({B: 102, NATIVE: 120}, "max", [A, B, NATIVE]),
+    ],
+)
+def test_a_sweep_that_confirms_the_table_ends_a_quick_search(op, retimings, times, tune, retimed):
+    op.microseconds = {A: 100} | times
+    with settings(tune=tune):
+        op()
+    assert retimings == [retimed] * bool(retimed)
+
+
+def test_a_neighbours_winner_needs_only_to_be_confirmed(op, retimings):
+    op.microseconds = {A: 100, B: 90, C: 95, NATIVE: 120}
+    assert [op.choice(length) for length in (8, 32)] == [(B, "search")] * 2 and len(retimings) == 1
+    assert op.choice(1000) == (B, "search") and len(retimings) == 2
+    op.microseconds[C] = 80
+    assert op.choice(16) == (C, "search")
+
+
+@pytest.fixture
+def retimings(monkeypatch):
+    found, retime = [], benchmarker.Benchmarker.retime
+
+    def noted(self, configs, *args):
+        found.append(list(configs))
+        return retime(self, configs, *args)
+
+    monkeypatch.setattr(benchmarker.Benchmarker, "retime", noted)
+    return found

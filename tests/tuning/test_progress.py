@@ -1,9 +1,11 @@
 import io
 import logging
+import re
 import sys
 import threading
 
 import pytest
+import torch
 
 from tests.tuning.fake_op import B
 from torch_tunedops.tuning import progress
@@ -48,9 +50,19 @@ def test_a_terminal_gets_a_bar_instead_and_no_thread_is_left(op, stderr):
     stream = stderr(Terminal())
     threads = set(threading.enumerate())
     op()
-    assert "Tuning fake" in stream.getvalue()
+    assert "Tuning kernels" in stream.getvalue()
     assert "searched" not in stream.getvalue()
     assert set(threading.enumerate()) <= threads
+
+
+def test_one_bar_counts_the_searches_of_a_warm_up(op, stderr, monkeypatch):
+    monkeypatch.setattr(progress, "_warm_up", progress._WarmUp())
+    stream, inputs = stderr(Terminal()), [torch.zeros(size) for size in (4, 400, 40000)]
+    for x in inputs[:2]:
+        op.dispatcher.upcoming(op.dispatcher.describe(x))
+    for x in inputs:
+        op.dispatcher(x.shape, x)
+    assert list(dict.fromkeys(re.findall(r"Tuning kernels:.*? (\d/\d)", stream.getvalue()))) == ["0/2", "1/2", "2/3"]
 
 
 @pytest.mark.parametrize("kind", [io.StringIO, Terminal])

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -78,3 +79,47 @@ is_tracing_for._dynamo_marked_constant = True  # type: ignore[attr-defined]  # `
 def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
     """Return the module's own table, in which Dynamo can follow a change."""
     return module._parameters
+
+
+class Operand(NamedTuple):
+    """An argument of a call that Inductor generates. A tensor has a `kind`: its dtype and device."""
+
+    kind: object
+    description: object
+    is_fixed: bool
+
+
+def rename_calls(op: OpOverload, rename: Callable[[list[Operand]], str | None]) -> None:
+    """Let Inductor's Python wrapper call the expression that `rename` gives, if any, in place of `op`."""
+    from torch._inductor import ir
+    from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
+    from torch._inductor.codegen.wrapper import ExternKernelAllocLine
+    from torch._inductor.virtualized import V
+
+    def operand(x: Any) -> Operand:
+        if not (isinstance(x, ir.IRNode) and x.has_tensor_output()):
+            return Operand(None, x, isinstance(x, bool | int | float | str | None))
+        kind, layout = (x.get_dtype(), x.get_device()), (*x.get_size(), *x.get_stride())
+        return Operand(kind, (kind, layout), not any(getattr(size, "free_symbols", ()) for size in layout))
+
+    def generate(node: Any, writeline: Callable[[Any], None]) -> None:
+        args, kwargs = node.unflatten_args(node.inputs, node.constant_args)
+        if not (kwargs or V.graph.cpp_wrapper or V.graph.fx_wrapper or any(isinstance(x, list | tuple) for x in args)):
+            node.python_kernel_name = rename([operand(x) for x in args]) or node.python_kernel_name
+        writeline(ExternKernelAllocLine(V.graph.wrapper_code, node))
+
+    CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = CustomCodegen(python=generate)
+
+
+def settle_triton_cache(device: torch.device) -> None:
+    """Inductor moves Triton's cache when it compiles its first kernel. What was compiled before would be lost."""
+    from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+
+    os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(device.index or 0))
+
+
+def compile_processes() -> int:
+    """Say how many processes the user lets Inductor compile in."""
+    from torch._inductor.async_compile import get_compile_threads
+
+    return get_compile_threads()

@@ -130,6 +130,17 @@ no_torch_function = _C._disabled_torch_function_impl
 tensor_without_storage = torch.Tensor._make_wrapper_subclass
 
 
+def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+    """Return Inductor's `empty_strided(shape, strides, dtype)`, which skips the dispatcher and uses the current GPU."""
+    return getattr(_C._dynamo.guards, f"_empty_strided_{device.type}")
+
+
+def recogniser(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """Return a quick test for tensors with the type, dtype, device, sizes, strides and `requires_grad` of these."""
+    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
 # CUDA. A build without it lacks these.
 def cuda_getters() -> tuple[Callable[[], int], Callable[[int], int]]:
     """Return the quickest ways to the current device's index, and to a device's current stream."""

@@ -16,7 +16,9 @@ import triton.language as tl
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
-COPIES_REGISTER_OPERANDS = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
+_RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
+
+COPIES_REGISTER_OPERANDS = _RELEASE >= (3, 9)
 """Whether each `wgmma` copies its register operand first, which doubles the room that a kept one takes."""
 
 
@@ -132,11 +134,14 @@ def descriptor_encoder(shape: tuple[int, ...], strides: tuple[int, ...], metadat
     return encode
 
 
-def encoded_launcher(compiled: Any, ranks: list[int]) -> Callable[..., None]:
-    """Return a twin of `compiled.run` that takes descriptors as `descriptor_encoder` writes them.
+def encoded_twin(compiled: Any, ranks: tuple[int, ...]) -> Any:
+    """Return an unloaded copy of `compiled`, whose launcher takes descriptors as `descriptor_encoder` writes them.
 
     Triton's own launcher encodes every descriptor on every call, which costs more than the launch.
     """
+    twin = type(compiled)(compiled.src, compiled.metadata_group, compiled.hash)
+    if not ranks:
+        return twin
     types: list[Any] = []
     remaining = iter(ranks)
     for kind in compiled.src.signature.values():
@@ -145,8 +150,34 @@ def encoded_launcher(compiled: Any, ranks: list[int]) -> Callable[..., None]:
             types += ["nvTmaDesc", *["i32"] * rank, *["i64"] * rank]
         else:
             types.append(kind)
-    source = SimpleNamespace(constants={}, signature=dict(enumerate(types)))
-    return triton.runtime.driver.active.launcher_cls(source, compiled.metadata._replace(tensordesc_meta=None))
+    twin.src = SimpleNamespace(constants={}, signature=dict(enumerate(types)))
+    twin.metadata = compiled.metadata._replace(tensordesc_meta=None)
+    return twin
+
+
+def launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """Load a kernel. Return what launches it, and the arguments that go between the stream and the kernel's own."""
+    run, hooks = compiled.run, (None, None, None)
+    known = _RELEASE == (3, 6) and type(run).__name__ == "CudaLauncher"
+    if known and not (run.global_scratch_size or run.profile_scratch_size):  # Its Python only allocates these.
+        flags = run.launch_cooperative_grid, run.launch_pdl
+        return run.launch, (compiled.function, *flags, None, None, compiled.packed_metadata, *hooks)
+    return run, (compiled.function, compiled.packed_metadata, *hooks)
+
+
+def from_disk(source: Any, target: Any, options: dict[str, Any]) -> Any:
+    """Return the compiled kernel if Triton's cache has it, or else None. `source` is spent."""
+
+    class Missing(Exception):
+        pass
+
+    def make_ir(*args: Any, **kwargs: Any) -> None:
+        raise Missing
+
+    source.make_ir = make_ir
+    with contextlib.suppress(Missing):
+        return triton.compile(source, target=target, options=options)
+    return None
 
 
 def interpreted_int64(value: Any) -> Any:

@@ -12,7 +12,7 @@ import torch
 
 from torch_tunedops import _settings
 from torch_tunedops._compat import compiler
-from torch_tunedops.compiler import decisions, layerwise_casting
+from torch_tunedops.compiler import codegen, decisions, layerwise_casting, prefetch
 from torch_tunedops.compiler.driver import rewrite
 from torch_tunedops.compiler.rewrites import REWRITES
 
@@ -40,7 +40,7 @@ class _Backend:
         if not isinstance(force, bool | None):
             raise TypeError(f"force_rewrites must be True or False, but is {force!r}")
         precision = rest.pop("attention_precision", None)
-        pin = compiler.serializable if precision is None else _settings.pinning(attention_precision=precision)
+        pinned = _settings.pinning(**{} if precision is None else {"attention_precision": precision})
         if precision is not None and compiler.is_ahead_of_time():
             raise ValueError("a saved graph cannot keep the option attention_precision: use tt.settings when it runs")
         # `torch.compile` refuses `mode` beside `options`, so the mode can be an option too.
@@ -63,12 +63,14 @@ class _Backend:
             with inductor_config.patch(inductor.config):  # Another option may imply this one.
                 keep_rounding = inductor_config.emulate_precision_casts
             found = rewrite(module, force=force, skip=skip, keep_rounding=keep_rounding)
+            pinned(prefetch.start)(module)
         # The rewritten graph is in those keys already. What our ops expand to, forward and backward, is not.
         keys = inductor.config.get(_CACHE_KEYS, getattr(inductor_config, _CACHE_KEYS))
         inductor.config[_CACHE_KEYS] = {**keys, __name__: source_digest()}
+        codegen.register(_is_compiling)
         compiled: Callable[..., Any] = inductor(module, inputs)
         decisions.publish(found)  # Not sooner: Inductor may make Dynamo trace the frame again.
-        return pin(compiled)
+        return compiler.serializable(compiled) if precision is None else pinned(compiled)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""
@@ -90,6 +92,11 @@ def _skipped(names: Any) -> frozenset[str]:
         if not isinstance(name, str) or name not in REWRITES:
             raise ValueError(f"skip_rewrites has {name!r}, but the rewrites are {', '.join(REWRITES)}")
     return frozenset(names)
+
+
+def _is_compiling() -> bool:
+    """Say whether Inductor is at work for this backend, also on a backward graph."""
+    return __name__ in getattr(compiler.inductor_config(), _CACHE_KEYS)
 
 
 def is_off() -> bool:

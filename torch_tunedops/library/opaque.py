@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -91,6 +92,15 @@ class OpaqueOp(ABC):
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """The op's kernel."""
         return self.dispatcher(signature(args), *args)
+
+    @functools.cached_property
+    def rerun(self) -> Callable[..., Any]:
+        """`run`, for a caller that knows the call. It first takes a key, which stands for the call's `signature`."""
+        return self.dispatcher.__call__ if type(self).run is OpaqueOp.run else lambda key, *args: self.run(*args)
+
+    def delegate(self, *args: Any) -> tuple[OpaqueOp, Sequence[Any]]:
+        """Return the op whose dispatcher serves a call, and its arguments there."""
+        return self, args
 
     @property
     def opaque_schema(self) -> str:

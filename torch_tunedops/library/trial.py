@@ -6,6 +6,7 @@ full of zeros or NaN cannot let a wrong kernel through, and a huge call is searc
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -76,12 +77,15 @@ class SampleTrial:
     def compile(self, config: Config) -> Resources | None:
         if (target := self.arch.target) is None:
             return None
-        timed, *_ = (sample.program(config).compile(target) for sample in self.samples)
+        programs = [sample.program(config) for sample in self.samples]
+        timed, *_ = (program.compile(target) for program in programs)
+        for program in programs if self.device.type == "cuda" else ():
+            program.prepare(target)
         return timed
 
     def check(self, config: Config) -> None:
         for sample in self.samples:
-            run = sample.program(config).bind(self.arch.target, self.device, _poisoned)
+            run = sample.program(config).bind(self.arch.target, self.device, functools.partial(_poisoned, self.device))
             _compare(run(*sample.args), sample, self.tolerances[config.implementation])
 
     def runner(self, config: Config) -> Callable[[], object]:
@@ -98,9 +102,9 @@ class SampleTrial:
         return lambda: run(*timed.args)
 
 
-def _poisoned(*args: Any, **kwargs: Any) -> torch.Tensor:
+def _poisoned(device: torch.device, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """The allocator would hand one candidate the right answer that another left behind."""
-    buffer = torch.empty_strided(*args, **kwargs)
+    buffer = torch.empty_strided(shape, strides, dtype=dtype, device=device)
     return buffer.fill_(math.nan if buffer.is_floating_point() else -128)
 
 

@@ -8,29 +8,51 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import triton
 from triton.backends.compiler import GPUTarget
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from torch_tunedops._compat.pytorch import cuda_getters
 from torch_tunedops._compat.triton import (
+    build_launcher,
     descriptor_encoder,
-    encoded_launcher,
+    encoded_twin,
     hash_callees_first,
     interpreted_int64,
     interpreter_lock,
-    source_class,
+    launcher,
 )
+from torch_tunedops.runtime import workers
 
 _TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 _TYPES |= {torch.bool: "u8", torch.int32: "i32", torch.int64: "i64"}
 _TYPES |= {torch.int8: "i8", torch.float8_e4m3fn: "fp8e4nv"}
-_KEPT_DESCRIPTORS = 256
+_KEPT_DESCRIPTORS = 1024
+"""For each operand. The weights of all of a model's layers of one shape must fit."""
+
+_twins: list[Any] = []
+"""A kernel may be unloaded when nothing refers to it."""
+
+Keep = Callable[[object], str]
+"""Gives a value a name by which generated code can read it."""
+
+
+def _once(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `functools.cache`, but a thread waits for a call that another has begun."""
+    cached, locks = functools.cache(function), dict[object, threading.Lock]()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=locks.clear)
+
+    def call(*args: Any) -> Any:
+        with locks.setdefault(args, threading.Lock()):
+            return cached(*args)
+
+    return call
 
 
 @dataclass(frozen=True)
@@ -104,37 +126,38 @@ class Launch:
         parts = (signature, constants, divisors, self.options)
         return _compile(self.kernel, target, self.verify, *(tuple(part.items()) for part in parts))
 
-    def bind(self, target: GPUTarget | None, device: torch.device, names: Sequence[str]) -> Callable[..., None]:
-        """Return a function that launches on the current stream of `device`, given a tensor for each of `names`.
+    def prepare(self, target: GPUTarget) -> None:
+        """Do all of `statement`'s compiling, Triton's launcher included, but load nothing onto a GPU."""
+        _launchable(self.compile(target), self._ranks())
 
-        With no target, the function runs Triton's interpreter.
-        """
-        if target is None:
-            return lambda *tensors: self._interpret(dict(zip(names, tensors, strict=False)))
+    def statement(self, target: GPUTarget, device: torch.device, names: Sequence[str], keep: Keep) -> str:
+        """Load the kernel, and write its launch as Python. That reads `stream`, and tensor `i` of `names` as `t<i>`."""
         arguments = [self.arguments[name] for name in self.kernel.arg_names]
         operands = list(itertools.takewhile(lambda a: isinstance(a, Pointer | Descriptor | None), arguments))
         rest = tuple(a.value if isinstance(a, Scalar) else a for a in arguments[len(operands) :])
         compiled = self.compile(target)
-        ranks = [len(operand.shape) for operand in operands if isinstance(operand, Descriptor)]
         with torch.cuda.device(device):
-            run, function = _load(compiled, device.index, tuple(ranks))
+            run, leading = _loaded(compiled, self._ranks(), device.index)
         metadata = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ())
-        fillers = [_filler(operand, metadata, names) for operand in operands]
-        programs, packed, index = self.programs, compiled.packed_metadata, device.index
-        current_device, current_stream = cuda_getters()
 
-        def launch(*tensors: Any) -> None:
-            if current_device() != index:
-                with torch.cuda.device(index):
-                    return launch(*tensors)
-            filled: list[Any] = []
-            for tensor, fill in fillers:
-                filled += fill if tensor is None else fill(tensors[tensor].data_ptr())
-            return run(programs, 1, 1, current_stream(index), function, packed, None, None, None, *filled, *rest)
+        def spelled(operand: Pointer | Descriptor | None) -> str:
+            if operand is None:
+                return "None"
+            address = f"t{names.index(operand.tensor)}.data_ptr()"
+            if isinstance(operand, Pointer):
+                return address
+            # A model's tensors come back to the same addresses, and a descriptor holds nothing else that varies.
+            encode = descriptor_encoder(operand.shape, operand.strides, next(metadata))
+            return f"*{keep(functools.lru_cache(_KEPT_DESCRIPTORS)(encode))}({address})"
 
-        return launch
+        parts = f"{self.programs}, 1, 1, stream", f"*{keep(leading)}", *map(spelled, operands), f"*{keep(rest)}"
+        return f"{keep(run)}({', '.join(parts)})"
 
-    def _interpret(self, tensors: Mapping[str, Any]) -> None:
+    def _ranks(self) -> tuple[int, ...]:
+        arguments = (self.arguments[name] for name in self.kernel.arg_names)
+        return tuple(len(x.shape) for x in arguments if isinstance(x, Descriptor))
+
+    def interpret(self, tensors: Mapping[str, Any]) -> None:
         def value(argument: Any) -> Any:
             if isinstance(argument, Pointer):
                 tensor = tensors[argument.tensor]
@@ -150,37 +173,27 @@ class Launch:
             self.kernel[self.programs,](*(value(self.arguments[name]) for name in self.kernel.arg_names))
 
 
-@functools.cache
+@_once
 def _compile(
     kernel: Any, target: GPUTarget, verify: Any, signature: Any, constants: Any, divisors: Any, options: Any
 ) -> Any:
     attributes = {path: [["tt.divisibility", divisor]] for path, divisor in divisors if divisor > 1}
-    source = source_class(kernel)(kernel, dict(signature), dict(constants), attributes)
-    compiled = triton.compile(source, target=target, options={"enable_fp_fusion": True, **dict(options)})
+    options = {"enable_fp_fusion": True, **dict(options)}
+    compiled = workers.compile(workers.Job(kernel, dict(signature), dict(constants), attributes, target, options))
     if verify is not None:
         verify(compiled)
     return compiled
 
 
-_loaded: dict[tuple[Any, int], tuple[Any, Callable[..., None]]] = {}
+@_once
+def _launchable(compiled: Any, ranks: tuple[int, ...]) -> None:
+    """Triton 3.6 compiles a launcher in C for each signature, which it keeps on disk."""
+    build_launcher(encoded_twin(compiled, ranks))
 
 
-def _load(compiled: Any, device: int, ranks: tuple[int, ...]) -> tuple[Callable[..., None], int]:
+@_once
+def _loaded(compiled: Any, ranks: tuple[int, ...], device: int) -> tuple[Callable[..., None], tuple[Any, ...]]:
     """Load a kernel onto the current device. A `CompiledKernel` holds one device's handles, so each gets a copy."""
-    if (compiled, device) not in _loaded:
-        twin = type(compiled)(compiled.src, compiled.metadata_group, compiled.hash)
-        run = twin.run
-        _loaded.setdefault((compiled, device), (twin, encoded_launcher(twin, list(ranks)) if ranks else run))
-    twin, run = _loaded[compiled, device]
-    return run, twin.function
-
-
-def _filler(operand: Pointer | Descriptor | None, metadata: Any, names: Sequence[str]) -> tuple[int | None, Any]:
-    """Say which tensor an operand comes from, and how its address becomes launcher arguments."""
-    if operand is None:
-        return None, (None,)
-    if isinstance(operand, Pointer):
-        return names.index(operand.tensor), lambda address: (address,)
-    # A model's activations come back to the same few addresses, and a descriptor holds nothing else that varies.
-    encode = descriptor_encoder(operand.shape, operand.strides, next(metadata))
-    return names.index(operand.tensor), functools.lru_cache(_KEPT_DESCRIPTORS)(encode)
+    _launchable(compiled, ranks)
+    _twins.append(twin := encoded_twin(compiled, ranks))
+    return launcher(twin)

@@ -10,12 +10,16 @@ from typing import Any
 import torch
 from triton.backends.compiler import GPUTarget
 
+from torch_tunedops._compat import pytorch
 from torch_tunedops.runtime.launch import Launch
 from torch_tunedops.runtime.layout import Layout
 from torch_tunedops.runtime.resources import Resources, resources
 
 Tensors = Mapping[str, Any]
 """A call's arguments and buffers by name."""
+
+Empty = Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]
+"""Allocates a buffer on the current device, given its shape, strides and dtype."""
 
 
 @dataclass(frozen=True)
@@ -40,20 +44,41 @@ class Program:
         needs = [resources(launch.compile(target)) for launch in self.launches]
         return Resources(max(need.shared for need in needs), max(need.spilled for need in needs))
 
-    def bind(
-        self, target: GPUTarget | None, device: torch.device, empty: Callable[..., torch.Tensor] = torch.empty_strided
-    ) -> Callable[..., Any]:
-        """Return a function of the call's arguments. With no target, it runs Triton's interpreter."""
-        names, results, initialise = (*self.buffers, *self.inputs), self.results, self.initialise
-        layouts = [(x.shape, x.strides, x.dtype) for x in self.buffers.values()]
-        launches = [launch.bind(target, device, names) for launch in self.launches]
+    def prepare(self, target: GPUTarget) -> None:
+        """Leave nothing for `bind` to compile. It needs Triton's driver, and may be called from several threads."""
+        for launch in self.launches:
+            launch.prepare(target)
 
-        def run(*args: Any) -> Any:
-            buffers = [empty(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in layouts]
-            if initialise is not None:
-                initialise(dict(zip(names, (*buffers, *args), strict=False)))
-            for launch in launches:
-                launch(*buffers, *args)
-            return results(buffers)
+    def bind(self, target: GPUTarget | None, device: torch.device, empty: Empty | None = None) -> Callable[..., Any]:
+        """Return a function of the call's arguments. With no target, it runs Triton's interpreter.
 
-        return run
+        Its source is generated, since a loop over the operands would take longer than the launch.
+        """
+        names, scope = (*self.buffers, *self.inputs), dict[str, Any]()
+
+        def keep(value: object) -> str:
+            scope[name := f"kept{len(scope)}"] = value
+            return name
+
+        tensors = [f"t{index}" for index in range(len(names))]
+        buffers, inputs = tensors[: len(self.buffers)], tensors[len(self.buffers) :]
+        by_name = "{" + ", ".join(f"{name!r}: {x}" for name, x in zip(names, tensors, strict=True)) + "}"
+        allocate, body = keep(empty or pytorch.allocator(device)), []
+        if target is not None:
+            current_device, current_stream = map(keep, pytorch.cuda_getters())
+            body += [
+                f"if {current_device}() != {device.index}:",
+                f"    with {keep(torch.cuda.device)}({device.index}): return run({', '.join(inputs)})",
+                f"stream = {current_stream}({device.index})",
+            ]
+        for name, x in zip(buffers, self.buffers.values(), strict=True):
+            body.append(f"{name} = {allocate}({keep(x.shape)}, {keep(x.strides)}, {keep(x.dtype)})")
+        if self.initialise is not None:
+            body.append(f"{keep(self.initialise)}({by_name})")
+        for launch in self.launches:
+            interpreted = f"{keep(launch.interpret)}({by_name})"
+            body.append(interpreted if target is None else launch.statement(target, device, names, keep))
+        body.append(f"return {keep(self.results)}([{', '.join(buffers)}])")
+        # A call may have more arguments than there are inputs, or fewer.
+        exec("\n    ".join([f"def run({''.join(f'{x}=None, ' for x in inputs)}*_):", *body]), scope)
+        return scope["run"]

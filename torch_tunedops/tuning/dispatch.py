@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from torch_tunedops.tuning import conditions, misses, timing
 from torch_tunedops.tuning.cache import Entry, Identity
 from torch_tunedops.tuning.conditions import Condition
 from torch_tunedops.tuning.contract import NATIVE, Approximate, Config, Empty, Remarking, Runner, Task, Unsupported
-from torch_tunedops.tuning.progress import forget_warnings, logger, summarise, warn_once
+from torch_tunedops.tuning.progress import expect, forget_warnings, logger, summarise, warn_once
 from torch_tunedops.tuning.selector import KeyState, Selector, inside_search, make_room
 
 MAX_PLANS = 4096
@@ -60,6 +61,7 @@ class Dispatcher:
 
     Attributes:
         tunable_offline: whether another process can find this op by its name. Only then are its misses recorded.
+        native_like: takes a call's arguments, and returns a quicker `native` for the calls with its signature.
     """
 
     def __init__(
@@ -74,6 +76,7 @@ class Dispatcher:
         self.op = op
         self.describe = describe
         self.tunable_offline = False
+        self.native_like: Callable[..., Runner] | None = None
         self._native, self._empty = native, empty or native
         self._forced: Config | None = None
         self.conditions, self._switches = conditions, switches
@@ -93,6 +96,8 @@ class Dispatcher:
             result, plan = self._first_call(settings, args)
             # Or it may have been described under other settings or switches.
             if plan is not None and current() is settings and self._switches() == switches:
+                if plan.run is self._native and self.native_like is not None:
+                    plan = replace(plan, run=self.native_like(*args))
                 make_room(plans, MAX_PLANS)
                 plans[signature] = plan
             return result
@@ -112,6 +117,18 @@ class Dispatcher:
         state = self._selector.recall(task, settings)
         searched = self._selector.tune(state, task, settings)
         return Tuned(state.identity, state.entry, searched, dict(state.broken))
+
+    def upcoming(self, task: Task) -> list[Config]:
+        """List our configs that a first call would compile under the current settings."""
+        settings = current()
+        state = self._selector.recall(task, settings)
+        choices = (config for config, _ in self._selector.choices(state, task, settings))
+        if state.wants_search(settings.tune):
+            expect(self.op, task.key())
+            found = [*itertools.islice(choices, 2), *task.candidates(settings.tune == "max")]
+        else:
+            found = [*itertools.islice(choices, 1)]
+        return [config for config in dict.fromkeys(found) if not config.is_native]
 
     @contextmanager
     def force(self, config: Config) -> Iterator[None]:

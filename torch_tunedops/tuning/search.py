@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import inf
 from statistics import median_low
@@ -15,7 +15,7 @@ from torch_tunedops.tuning.benchmarker import Benchmarker, dismiss
 from torch_tunedops.tuning.cache import Entry
 from torch_tunedops.tuning.contract import NATIVE, Approximate, Cautious, Config, Inconclusive, Task
 from torch_tunedops.tuning.exclusion import exclusive
-from torch_tunedops.tuning.progress import Progress, logger
+from torch_tunedops.tuning.progress import Progress, logger, spelled
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ EFFORTS = {
 }
 _HOPELESS = 2.0  # What the sweep finds this many times slower than our fastest is not retimed.
 _SMALLEST_GAIN = 1.01  # For less, the untuned config stays.
+_CLEAR_LEAD = 1.15  # A sweep runs at a higher clock, which flatters one kernel against another by up to a tenth.
 _REFINED = 2  # The leaders whose neighbours are tried.
 # Kernels of lower precision gain mostly by drawing less power, which shows only once the clocks have followed.
 _SETTLING_TURN = 0.4  # Seconds.
@@ -53,18 +54,21 @@ class Outcome:
     inconclusive: bool = False
 
 
-def search(op: str, task: Task, untuned: Config | None, tune: str) -> Outcome:
-    """Find the fastest config for `task`. A search that cannot finish has no entry; it does not raise."""
+def search(op: str, task: Task, untuned: Config | None, tune: str, proven: Collection[Config] = ()) -> Outcome:
+    """Find the fastest config for `task`. A search that cannot finish has no entry; it does not raise.
+
+    `proven` holds the winners for similar calls.
+    """
     rejected: dict[Config, str] = {}
     entry = failure = None
-    with Progress(op, ", ".join(f"{name}={value}" for name, value in task.key().items())) as progress:
+    with Progress(op, spelled(task.key())) as progress:
         try:
             candidates = task.candidates(tune == "max")
             configs = _usable(task, [*([] if untuned is None else [untuned]), *candidates])
             variants = [config for config in candidates if config.is_native]
             if configs:
                 with timing.on_device(task.device):
-                    entry = _Search(task, tune, progress, rejected).run(configs, variants)
+                    entry = _Search(task, tune, progress, rejected).run(configs, variants, proven)
             progress.outcome = "no candidate works" if entry is None else str(entry)
         except Inconclusive as error:
             progress.outcome = f"left to a later call ({dismiss(error)})"
@@ -94,7 +98,7 @@ class _Search:
         self._approximate = isinstance(task, Approximate)
         self._benchmarker = Benchmarker(task, progress, rejected)
 
-    def run(self, configs: list[Config], variants: list[Config]) -> Entry | None:
+    def run(self, configs: list[Config], variants: list[Config], proven: Collection[Config]) -> Entry | None:
         """Search `configs`, beside `NATIVE` and its `variants`. The first config is the one that runs untuned."""
         if detect(self._task.device).is_interpreter:
             # The interpreter's speed says nothing of a GPU's, so this only goes through the motions.
@@ -114,7 +118,7 @@ class _Search:
                 break
             self._explore(list(wave or pool))
             pool = [config for config in pool if wave and config not in wave]
-        return self._decide(configs[0], variants) if self._swept else None
+        return self._decide(configs[0], variants, proven) if self._swept else None
 
     def _out_of_time(self) -> bool:
         return bool(self._swept) and time.monotonic() >= self._stop_exploring
@@ -140,12 +144,15 @@ class _Search:
                 self._swept |= self._benchmarker.sweep(right, self._effort.sweep, self._grace())
             configs = [] if self._swept else [config for config in configs if config not in self._rejected]
 
-    def _decide(self, untuned: Config, variants: list[Config]) -> Entry | None:
+    def _decide(self, untuned: Config, variants: list[Config], proven: Collection[Config]) -> Entry | None:
         effort, configs = self._effort, self._leaders(untuned)
         with self._alone():
             theirs = self._benchmarker.sweep([NATIVE, *variants], effort.sweep)
             native = min(theirs, key=theirs.__getitem__, default=NATIVE)
-            if theirs.get(native, inf) <= _HOPELESS * min(self._swept.values()):
+            clear = self._clear_winner([untuned, *proven]) if self._tune == "quick" else None
+            if clear is not None:
+                configs = [clear]
+            if theirs.get(native, inf) <= (_HOPELESS if clear is None else _CLEAR_LEAD) * min(self._swept.values()):
                 configs.append(native)
                 del theirs[native]  # Unless it is retimed, it has failed.
             times = {config: self._swept[config] for config in configs[:1]}
@@ -156,6 +163,15 @@ class _Search:
                 # Another process on the GPU can only lengthen a round, so the slower half of them is left out.
                 times = {config: median_low(seconds) for config, seconds in rounds.items()}
         return self._entry(times | ({native: theirs[native]} if native in theirs else {}), untuned, native)
+
+    def _clear_winner(self, expected: list[Config]) -> Config | None:
+        """Return an expected config that is level with its own kernel's best, and far ahead of every other kernel."""
+        lead = _SETTLING_GAIN if self._approximate else _CLEAR_LEAD
+        for config in (config for config in expected if config in self._swept):
+            needed = {x: 1 / _SMALLEST_GAIN if x.implementation == config.implementation else lead for x in self._swept}
+            if all(self._swept[x] >= ratio * self._swept[config] for x, ratio in needed.items()):
+                return config
+        return None
 
     def _leaders(self, untuned: Config) -> list[Config]:
         ranked = sorted(self._swept, key=self._swept.__getitem__)

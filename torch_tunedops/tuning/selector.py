@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from torch_tunedops.tuning.progress import summarise, warn_once
 from torch_tunedops.tuning.search import EFFORTS, search
 
 MAX_KEYS = 4096
+_NEAR = 4
 
 
 class _Turn:
@@ -167,7 +168,7 @@ class Selector:
                 return False
             ranked = self._ranked(None, task, settings)
             untuned = (config for config, _ in ranked if not config.is_native and task.accepts(config))
-            outcome = search(self._op, task, next(untuned, None), tune)
+            outcome = search(self._op, task, next(untuned, None), tune, self._neighbours(state.identity))
             state.broken.update(outcome.rejected)
             state.postponed += outcome.inconclusive
             if outcome.failure is not None:
@@ -186,10 +187,23 @@ class Selector:
                 )
             return True
 
+    def _neighbours(self, identity: Identity) -> list[Config]:
+        """List the winners that this process knows for keys that differ only in their sizes, and not by much."""
+        states = list(self._states.values())
+        return [x.entry.config for x in states if x.entry is not None and _is_near(x.identity, identity)]
+
     def _may_save(self, state: KeyState, task: Task) -> bool:
         """PyTorch's switches hold for the whole process, so another thread may have flipped one under the search."""
         in_doubt = isinstance(task, Doubting) and task.in_doubt()
         return not in_doubt and Identity.of(self._op, task, self._conditions) == state.identity
+
+
+def _is_near(one: Identity, other: Identity) -> bool:
+    def near(a: object, b: object) -> bool:
+        return a == b or (type(a) is int and type(b) is int and max(a, b) <= _NEAR * min(a, b))
+
+    ours, theirs = dict(one.key), dict(other.key)
+    return replace(one, key=other.key) == other and all(near(x, theirs.get(name)) for name, x in ours.items())
 
 
 def _read(root: Path | None, identity: Identity, task: Task) -> Entry | None:

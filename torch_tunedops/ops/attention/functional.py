@@ -11,8 +11,9 @@ import torch.nn.functional as F
 
 from torch_tunedops._compat import pytorch
 from torch_tunedops._compat.pytorch import FakeTensor, pytorch_sdpa
+from torch_tunedops.ops.attention.familiar import attend_directly
 from torch_tunedops.ops.attention.native import enabled_backends
-from torch_tunedops.ops.attention.op import attend, dispatcher, flash_attn
+from torch_tunedops.ops.attention.op import dispatcher, flash_attn
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter, FakeTensor)
 _DISTRIBUTED = ("DTensor", "AsyncCollectiveTensor")  # By name, since their modules are slow to import.
@@ -46,11 +47,21 @@ class _Function:
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> torch.Tensor:
-        tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
         compiling = torch.compiler.is_dynamo_compiling()
-        if not compiling and _skips_dispatcher(tensors, dropout_p, is_causal, scale, enable_gqa):
-            return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        # Here the dispatcher would only hand the call back, and a trip through it costs as much as a launch.
+        if (
+            not compiling
+            and type(is_causal) is type(enable_gqa) is bool
+            and type(dropout_p) in _NUMBERS
+            and (scale is None or type(scale) is float)
+            and _is_flash_enabled()
+            and pytorch.unwatched()
+        ):
+            out = attend_directly(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+            if out is not None:
+                return out
 
+        tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
         args: tuple[Any, ...] = (query, key, value, attn_mask, dropout_p, is_causal)
         kwargs: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
         if not all(_suits_the_op(tensor) for tensor in tensors):
@@ -74,25 +85,6 @@ class _Function:
 
 
 scaled_dot_product_attention = _Function()
-
-
-def _skips_dispatcher(tensors: tuple[Any, ...], dropout_p: Any, is_causal: Any, scale: Any, enable_gqa: Any) -> bool:
-    """Say whether the dispatcher would only hand the call back. A trip through it costs as much as a launch."""
-    for tensor in tensors:
-        if (
-            type(tensor) is not torch.Tensor
-            or not (tensor.is_cuda or tensor.is_cpu)
-            or tensor.is_nested
-            or tensor.is_neg()
-        ):
-            return False
-    return (
-        type(is_causal) is type(enable_gqa) is bool
-        and type(dropout_p) in _NUMBERS
-        and (scale is None or type(scale) is float)
-        and _is_flash_enabled()
-        and pytorch.unwatched()
-    )
 
 
 def _suits_the_op(tensor: Any) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.nn.attention import SDPBackend
@@ -117,6 +117,20 @@ def infer(
     enable_gqa: bool,
 ) -> torch.Tensor:
     """`attention` with our kernels' arguments, for real tensors without gradients."""
+    args = query, key, value, attn_mask, is_causal, scale, enable_gqa
+    return inference_like(*args)(*args)
+
+
+def inference_like(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Callable[..., torch.Tensor]:
+    """Return the quickest form of `infer` for calls with these layouts and numbers."""
     if (
         is_causal
         or attn_mask is not None
@@ -124,8 +138,10 @@ def infer(
         or (query.data_ptr() | key.data_ptr() | value.data_ptr()) & 15
         or math.gcd(*query.stride()[:-1], *key.stride()[:-1], *value.stride()[:-1]) & 7
     ):
-        return attention(query, key, value, attn_mask, 0.0, is_causal, scale, enable_gqa)
-    return pytorch_sdpa(query, key, value, scale=scale, enable_gqa=enable_gqa)
+        return lambda query, key, value, mask, *numbers: attention(query, key, value, mask, 0.0, *numbers)
+    if scale is None and not enable_gqa:
+        return lambda query, key, value, *_: pytorch_sdpa(query, key, value)
+    return lambda query, key, value, *_: pytorch_sdpa(query, key, value, scale=scale, enable_gqa=enable_gqa)
 
 
 def can_ask(arch: Arch, device: torch.device) -> bool:

@@ -72,6 +72,9 @@ class FlashAttention(Op):
     def run(self, query: Tensor, *others: Any) -> Tensor:
         return shapes.in_output_layout(_dispatch(query, *others), query)
 
+    def rerun(self, key: Any, query: Tensor, *others: Any) -> Tensor:  # type: ignore[override]
+        return shapes.in_output_layout(dispatcher((key, autograd.is_training()), query, *others), query)
+
     def route(
         self,
         keys: Any,
@@ -131,6 +134,7 @@ class FlashAttention(Op):
 
 FLASH_ATTN = registry.register(FlashAttention())
 dispatcher, flash_attn = FLASH_ATTN.dispatcher, FLASH_ATTN.public
+dispatcher.native_like = native.inference_like
 
 
 def _dispatch(

@@ -150,6 +150,12 @@ class _FormOfLinear(OpaqueOp):
     def run(self, *args: Any) -> Any:
         return LINEAR.run(*self.as_linear(*args))
 
+    def rerun(self, key: Any, *args: Any) -> Any:  # type: ignore[override]
+        return LINEAR.dispatcher(key, *self.as_linear(*args))
+
+    def delegate(self, *args: Any) -> tuple[OpaqueOp, Sequence[Any]]:
+        return LINEAR, self.as_linear(*args)
+
     def flops(self, input: Shape, *others: Any, out_shape: Any) -> int:
         return LINEAR.flops(input, others[self.parameters.index("weight") - 1], out_shape=out_shape)
 

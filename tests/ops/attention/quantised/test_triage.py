@@ -9,6 +9,7 @@ import torch_tunedops as tt
 from tests.ops.attention.oracle import assert_right, formula, holes, noise, random_call, same_bits
 from torch_tunedops.ops.attention.op import FLASH_ATTN, dispatcher
 from torch_tunedops.ops.attention.quantised import operands
+from torch_tunedops.runtime.program import Program
 
 pytestmark = pytest.mark.filterwarnings("ignore:All-NaN slice")  # The interpreter's maximum of such a row.
 
@@ -99,7 +100,8 @@ def test_many_matrices_with_many_reports_each(device):
     reports[3, 19, 0] = reports[139, 0, 1] = reports[140 + 32, 17, 0] = reports[140 + 33, 1, 1] = 10
     reports[210 + 50, 16, 0] = 1
     rounded, exact = torch.full((2, 144), -1, dtype=torch.int32, device=device)
-    triage.bind(task.arch.target, task.device, ["reports", "rounded", "exact"])(reports, rounded, exact)
+    program = Program(["reports", "rounded", "exact"], {}, [triage], results=list)
+    program.bind(task.arch.target, task.device)(reports, rounded, exact)
     expected = [3, 64, 65, 66, 67, 100, 101, 139]
     assert exact.tolist() == [8, *expected, *[-1] * 135]
     assert rounded.tolist() == [132, *(i for i in range(140) if i not in expected), *[-1] * 11]

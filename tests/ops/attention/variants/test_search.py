@@ -34,7 +34,8 @@ def test_a_kernel_that_writes_nothing_fails_on_the_memory_of_one_that_was_right(
             trial.check(config)
 
     check()
-    monkeypatch.setattr(Launch, "bind", lambda *args: lambda *tensors: None)
+    monkeypatch.setattr(Launch, "statement", lambda *args: "pass")
+    monkeypatch.setattr(Launch, "interpret", lambda *args: None)
     with pytest.raises(WrongAnswer):
         check()
 
