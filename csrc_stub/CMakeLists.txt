@@ -19,7 +19,7 @@ target_link_libraries(tunedops_torch INTERFACE "${torch_cpu_library}" "${c10_lib
 
 add_library(tunedops_stub SHARED
   activations.cpp attention.cpp attention_variants.cpp autocast.cpp checks.cpp layout.cpp matmul.cpp registration.cpp
-  vector.cpp)
+  scaled.cpp vector.cpp)
 target_link_libraries(tunedops_stub PRIVATE tunedops_torch)
 # When it optimises, GCC raises a false alarm inside c10::SmallVector.
 target_compile_options(tunedops_stub PRIVATE -Wall -Wextra $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)

@@ -63,6 +63,12 @@ void gated_activation(c10::IValue* arguments) { promote(arguments[0], {arguments
 void rms_norm(c10::IValue* arguments) { as_input_of("aten::rms_norm", arguments[0]); }
 void group_norm(c10::IValue* arguments) { as_input_of("aten::group_norm", arguments[0]); }
 
+// The weight and its scale stay as they are.
+void scaled_linear(c10::IValue* arguments) {
+  lower(arguments, 1);
+  lower(arguments + 3, 1);
+}
+
 void layer_norm(c10::IValue* arguments) {
   as_input_of("aten::layer_norm", arguments[0]);
   promote(arguments[0], {arguments[4], arguments[5]});

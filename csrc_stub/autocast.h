@@ -12,6 +12,7 @@ void none(c10::IValue* arguments);
 void flash_attn(c10::IValue* arguments);
 void matmul(c10::IValue* arguments);
 void linear(c10::IValue* arguments);
+void scaled_linear(c10::IValue* arguments);
 void gated_residual(c10::IValue* arguments);
 void gated_activation(c10::IValue* arguments);
 void rms_norm(c10::IValue* arguments);

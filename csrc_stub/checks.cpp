@@ -41,6 +41,16 @@ void check_expands(at::IntArrayRef shape, Arguments arguments) {
   }
 }
 
+void check_norm(const Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias, const Tensor& scale,
+                const Tensor& shift) {
+  const Arguments all = {{"input", input}, {"weight", weight}, {"bias", bias}, {"scale", scale}, {"shift", shift}};
+  check_floating(all);
+  check_devices(all);
+  check_rank(input, 1);
+  check_vectors(input.size(-1), {{"weight", weight}, {"bias", bias}});
+  check_expands(input.sizes(), {{"scale", scale}, {"shift", shift}});
+}
+
 std::optional<at::DimVector> broadcast(at::IntArrayRef a, at::IntArrayRef b) {
   if (a.size() < b.size()) std::swap(a, b);
   at::DimVector shape(a);

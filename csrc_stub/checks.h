@@ -22,6 +22,8 @@ void check_floating(Arguments arguments);
 void check_rank(const Tensor& input, int64_t least);
 void check_vectors(int64_t length, Arguments arguments);
 void check_expands(at::IntArrayRef shape, Arguments arguments);
+void check_norm(const Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias, const Tensor& scale,
+                const Tensor& shift);
 
 // The shape that both broadcast to, if there is one.
 std::optional<at::DimVector> broadcast(at::IntArrayRef a, at::IntArrayRef b);

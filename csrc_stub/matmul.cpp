@@ -1,5 +1,7 @@
 // matmul and linear.
 
+#include "matmul.h"
+
 #include <ATen/ops/linear.h>
 
 #include "activations.h"
@@ -16,18 +18,33 @@ void check_factors(const Named& a, const Named& b) {
               a.tensor.scalar_type(), ", but is ", b.tensor.scalar_type());
 }
 
-bool is_gated(OptionalName activation) { return activation == "geglu" || activation == "swiglu"; }
-
 void check_linear(const Tensor& input, const Tensor& weight, const Tensor& bias, OptionalName activation,
                   const Tensor& gate, const Tensor& residual) {
-  if (!is_gated(activation)) check_activation(activation, "None, 'geglu', 'swiglu', ");
   check_factors({"input", input}, {"weight", weight});
+  TORCH_CHECK(!bias.defined() || bias.scalar_type() == input.scalar_type(), "bias must have the dtype of input, ",
+              input.scalar_type(), ", but is ", bias.scalar_type());
+  if (activation || gate.defined() || residual.defined()) check_floating({{"input", input}});
+  check_affine(input, weight, bias, activation, gate, residual);
+}
+
+// Return the result and the pre-activation, in any layout. They may be one tensor.
+std::tuple<Tensor, Tensor> linear_parts(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
+                                        OptionalName activation, const Tensor& gate, const Tensor& residual) {
+  check_linear(input, weight, or_undefined(bias), activation, gate, residual);
+  const Tensor product = at::linear(input, weight, bias);
+  return {epilogue(product, activation, gate, residual), product};
+}
+
+}  // namespace
+
+void check_affine(const Tensor& input, const Tensor& weight, const Tensor& bias, OptionalName activation,
+                  const Tensor& gate, const Tensor& residual) {
+  if (!is_gated(activation)) check_activation(activation, "None, 'geglu', 'swiglu', ");
+  check_rank(input, 1);
   check_devices({{"input", input}, {"bias", bias}, {"gate", gate}, {"residual", residual}});
   TORCH_CHECK(weight.dim() <= 2, "weight must have 1 or 2 dims, but has shape ", weight.sizes());
   TORCH_CHECK(input.size(-1) == weight.size(-1), "input of shape ", input.sizes(), " and weight of shape ",
               weight.sizes(), " must agree in their last dim");
-  TORCH_CHECK(!bias.defined() || bias.scalar_type() == input.scalar_type(), "bias must have the dtype of input, ",
-              input.scalar_type(), ", but is ", bias.scalar_type());
   auto shape = followed_by(leading(input.sizes(), 1), leading(weight.sizes(), 1));
   check_expands(shape, {{"bias", bias}});
   if (is_gated(activation)) {
@@ -35,9 +52,7 @@ void check_linear(const Tensor& input, const Tensor& weight, const Tensor& bias,
                 " needs a weight with an even number of rows, not ", weight.sizes());
     shape.back() /= 2;
   }
-  if (activation || gate.defined() || residual.defined()) {
-    check_floating({{"input", input}, {"gate", gate}, {"residual", residual}});
-  }
+  check_floating({{"gate", gate}, {"residual", residual}});
   check_expands(shape, {{"gate", gate}, {"residual", residual}});
 }
 
@@ -63,16 +78,6 @@ Tensor epilogue(Tensor x, OptionalName activation, Tensor gate, const Tensor& re
   const Tensor stream = residual.to(x.device());
   return (gate.defined() ? stream.addcmul(x, gate.to(x.device())) : stream.add(x)).to(residual.scalar_type());
 }
-
-// Return the result and the pre-activation, in any layout. They may be one tensor.
-std::tuple<Tensor, Tensor> linear_parts(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
-                                        OptionalName activation, const Tensor& gate, const Tensor& residual) {
-  check_linear(input, weight, or_undefined(bias), activation, gate, residual);
-  const Tensor product = at::linear(input, weight, bias);
-  return {epilogue(product, activation, gate, residual), product};
-}
-
-}  // namespace
 
 Tensor matmul(const Tensor& a, const Tensor& b) {
   check_factors({"a", a}, {"b", b});

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string_view>
 #include <tuple>
+#include <vector>
 
 namespace tunedops {
 
@@ -33,6 +34,17 @@ Tensor linear(const Tensor& input, const Tensor& weight, const OptionalTensor& b
 std::tuple<Tensor, Tensor> linear_train(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
                                         OptionalName activation, const OptionalTensor& gate,
                                         const OptionalTensor& residual);
+
+Tensor scaled_linear(const Tensor& input, const Tensor& weight, const Tensor& weight_scale, const OptionalTensor& bias,
+                     OptionalName activation, const OptionalTensor& gate, const OptionalTensor& residual);
+// Returns the rows in 8 bits, and their scales.
+std::tuple<Tensor, Tensor> quantize(const Tensor& input, std::string_view precision, OptionalName norm,
+                                    const OptionalTensor& weight, const OptionalTensor& bias, double eps,
+                                    const OptionalTensor& scale, const OptionalTensor& shift);
+// A result in e4m3 is followed by the scales of its rows.
+std::vector<Tensor> scaled_product(const Tensor& input, const Tensor& input_scale, const Tensor& weight,
+                                   const Tensor& weight_scale, const OptionalTensor& bias, OptionalName activation,
+                                   const OptionalTensor& gate, const OptionalTensor& residual, std::string_view dtype);
 
 Tensor add(const Tensor& input, const Tensor& other, const at::Scalar& alpha);
 Tensor gated_residual(const Tensor& residual, const Tensor& input, const Tensor& gate);

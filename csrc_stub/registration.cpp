@@ -83,6 +83,19 @@ Registry define_all() {
       "_linear_train(Tensor input, Tensor weight, Tensor? bias, str? activation, Tensor? gate, Tensor? residual)"
       " -> (Tensor, Tensor)");
 
+  ops.define<scaled_linear, autocast::scaled_linear>(
+      "scaled_linear(Tensor input, Tensor weight, Tensor weight_scale, Tensor? bias=None, *, str? activation=None,"
+      " Tensor? gate=None, Tensor? residual=None) -> Tensor");
+  ops.define<scaled_linear>(
+      "_scaled_linear_infer(Tensor input, Tensor weight, Tensor weight_scale, Tensor? bias, str? activation,"
+      " Tensor? gate, Tensor? residual) -> Tensor");
+  ops.define<quantize>(
+      "_quantize(Tensor input, str precision, str? norm, Tensor? weight, Tensor? bias, float eps, Tensor? scale,"
+      " Tensor? shift) -> (Tensor, Tensor)");
+  ops.define<scaled_product>(
+      "_scaled_product(Tensor input, Tensor input_scale, Tensor weight, Tensor weight_scale, Tensor? bias,"
+      " str? activation, Tensor? gate, Tensor? residual, str dtype) -> Tensor[]");
+
   ops.define<add>("add(Tensor input, Tensor other, *, Scalar alpha=1) -> Tensor");
   ops.define<add>("_add_infer(Tensor input, Tensor other, Scalar alpha) -> Tensor");
 

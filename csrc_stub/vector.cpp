@@ -50,16 +50,6 @@ struct Alike {
   OptionalTensor weight, bias;
 };
 
-void check_norm(const Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias, const Tensor& scale,
-                const Tensor& shift) {
-  const Arguments all = {{"input", input}, {"weight", weight}, {"bias", bias}, {"scale", scale}, {"shift", shift}};
-  check_floating(all);
-  check_devices(all);
-  check_rank(input, 1);
-  check_vectors(input.size(-1), {{"weight", weight}, {"bias", bias}});
-  check_expands(input.sizes(), {{"scale", scale}, {"shift", shift}});
-}
-
 Tensor rms_normed(const Tensor& input, const OptionalTensor& weight, double eps) {
   const Alike alike(input, weight, std::nullopt);
   return at::rms_norm(alike.x, {input.size(-1)}, alike.weight, eps).to(input.scalar_type());

@@ -7,13 +7,15 @@ import torch
 
 HALF, BFLOAT, FLOAT, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
 FLOATS = (HALF, BFLOAT, FLOAT, DOUBLE)
+E4M3, INT8 = torch.float8_e4m3fn, torch.int8
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 DRAWS = 60
 VARIANT = "_flash_attn_with_lse"
+EIGHT_BIT = ("_quantize", "_scaled_product")
 
 
 class Case(NamedTuple):
-    """`args` are all of the op's, by position. It is a public one, or `VARIANT`."""
+    """`args` are all of the op's, by position. It is a public one, `VARIANT`, or one of `EIGHT_BIT`."""
 
     op: str
     args: tuple[Any, ...]
@@ -106,6 +108,25 @@ class Draw(random.Random):
         gate, residual = (self.maybe(self.broadcasting([*rows, n], self.choice([dtype, FLOAT]))) for _ in range(2))
         return x, weight, self.maybe(bias), activation, gate, residual
 
+    def scaled_linear(self):
+        x, weight, *rest = self.linear()
+        scale = self.tensor(self.choice([[], [1], [len(weight)], [len(weight), 1]]))
+        return x, self.tensor(weight.shape, self.choice([E4M3, INT8])), scale, *rest
+
+    def _quantize(self):
+        x, weight, bias, eps, scale, shift = self.layer_norm()
+        norm = self.choice([None, "layer_norm", "rms_norm"])
+        rest = (weight, bias, eps, scale, shift) if norm else (None, None, 0.0, None, None)
+        return x, self.choice(["fp8", "int8"]), norm, *rest
+
+    def _scaled_product(self):
+        x, weight, weight_scale, bias, activation, gate, residual = self.scaled_linear()
+        scale, dtype = self.tensor(self.choice([[], [*x.shape[:-1], 1]]), FLOAT), self.choice(FLOATS[:3])
+        if len(weight) and activation in (None, *ACTIVATIONS) and self.random() < 0.3:
+            dtype, gate, residual = E4M3, None, None
+        factors = self.tensor(x.shape, weight.dtype), scale, weight, weight_scale.float()
+        return *factors, bias, activation, gate, residual, str(dtype).removeprefix("torch.")
+
     def elementwise(self, count):
         shape = self.shape(0, 1, 2, 3, 4, 4, 5)
         return [self.broadcasting(shape) for _ in range(count)]
@@ -162,6 +183,13 @@ def good(ops, device):
     ]
 
 
+def eight_bit(device):
+    draw = Draw(device)
+    drawn = [Case(op, getattr(draw, op)(), number % 4 == 0) for op in EIGHT_BIT for number in range(2 * DRAWS)]
+    rows = torch.tensor([[0, 0, 0], [470, -6e4, 1]], dtype=HALF, device=device)
+    return drawn + [Case("_quantize", (rows, name, None, None, None, 0.0, None, None)) for name in ("fp8", "int8")]
+
+
 def variants(device):
     draw = Draw(device)
     drawn = [Case(VARIANT, draw.variant(), number % 4 == 0) for number in range(5 * DRAWS)]
@@ -211,6 +239,8 @@ def mistakes(device):
         t(8, dtype=FLOAT)[::2],
         elsewhere(4).float(),
     ]
+    bytes_, one = t(4, 4, dtype=E4M3), t(dtype=FLOAT)
+    wrong_weights, wrong_scales = [t(4, 4), bytes_[0], bytes_[:, :3]], [t(3), t(1, 4), ints[0], bytes_[0], elsewhere(4)]
     wrong = {
         ("flash_attn", heads, heads, heads, None, 0.0, False, None, True): {
             0: wrong_heads[:2],
@@ -244,6 +274,33 @@ def mistakes(device):
             5: term,
         },
         ("linear", x, t(4, 4), None, "geglu", None, None): {1: [t(3, 4), row], 4: [x]},
+        ("scaled_linear", x, bytes_, one, None, None, None, None): {
+            0: [t(), ints, bytes_],
+            1: wrong_weights,
+            2: wrong_scales,
+            3: [t(3), row.float(), elsewhere(4)],
+            4: ["tanh"],
+            5: term,
+            6: term,
+        },
+        ("_quantize", x, "fp8", "layer_norm", None, None, 0.25, None, None): {
+            0: [t(), ints],
+            1: ["fp4"],
+            2: ["group_norm"],
+            3: vector,
+            7: term,
+        },
+        ("_scaled_product", bytes_[:2], one, bytes_, one, None, None, None, None, "float8_e4m3fn"): {
+            0: [bytes_[0, 0], x],
+            1: [t(3)],
+            2: wrong_weights,
+            3: wrong_scales,
+            4: [t(3)],
+            5: ["tanh", "geglu"],
+            6: [x, *term],
+            7: [x],
+            8: ["int8"],
+        },
         ("add", x, x, 1): {1: [t(3), elsewhere(4)], 2: [True]},
         ("gated_residual", x, x, x): {0: [ints], 1: [t(3), ints], 2: [t(3), ints, elsewhere(4)]},
         ("gated_activation", x, x, "silu"): {0: [ints], 1: [t(3), ints], 2: ["geglu"]},
@@ -264,8 +321,8 @@ def calls(case):
     """Yield the name and the arguments of each op that can take a case: the public one, and its private ones."""
     public = getattr(torch.ops.tuned, case.op).default._schema.arguments
     named = {parameter.name: value for parameter, value in zip(public, case.args, strict=True)}
-    private = {VARIANT: [], "linear": ["_linear_infer", "_linear_train"]}.get(case.op, [f"_{case.op}_infer"])
-    for name in [case.op, *private]:
+    private = {"linear": ["_linear_infer", "_linear_train"]}.get(case.op, [f"_{case.op}_infer"])
+    for name in [case.op] if case.op.startswith("_") else [case.op, *private]:
         if name == case.op or named.get("dropout_p", 0) == 0:
             parameters = getattr(torch.ops.tuned, name).default._schema.arguments
             yield name, {parameter.name: named[parameter.name] for parameter in parameters}
@@ -278,4 +335,4 @@ def outcome(name, arguments, autocast, device):
             result = getattr(torch.ops.tuned, name)(**arguments)
     except (RuntimeError, IndexError) as error:
         return error.with_traceback(None)
-    return result if isinstance(result, tuple) else (result,)
+    return (result,) if isinstance(result, torch.Tensor) else tuple(result)

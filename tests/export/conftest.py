@@ -30,8 +30,8 @@ def program(model, device):
 
 
 @pytest.fixture(scope="session")
-def package(program, device, tmp_path_factory):
-    """The path of the model's AOTInductor package."""
+def packaged(device, tmp_path_factory):
+    """A function that makes a program's AOTInductor package, and returns its path."""
     need(COMPILER)
     if device == "cuda":
         from torch.utils.cpp_extension import CUDA_HOME, ROCM_HOME
@@ -39,8 +39,17 @@ def package(program, device, tmp_path_factory):
         if not (CUDA_HOME or ROCM_HOME):
             pytest.skip("AOTInductor needs the GPU's toolkit")
     quickly = {"aot_inductor.precompile_headers": False, "aot_inductor.compile_wrapper_opt_level": "O0"}
-    path = str(tmp_path_factory.mktemp("package") / "model.pt2")
-    return torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=quickly)
+
+    def make(program):
+        path = str(tmp_path_factory.mktemp("package") / "model.pt2")
+        return torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=dict(quickly))
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def package(program, packaged):
+    return packaged(program)
 
 
 @pytest.fixture(scope="session")

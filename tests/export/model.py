@@ -1,7 +1,5 @@
 """A model that calls every op, with each optional argument both given and left out."""
 
-import copy
-
 import torch
 import torch.nn.functional as F
 from torch.export import Dim
@@ -35,6 +33,9 @@ class EveryOp(torch.nn.Module):
         self.weight = torch.nn.Parameter((torch.randn(WIDTH, WIDTH, generator=generator) / WIDTH**0.5).half())
         self.gain = torch.nn.Parameter(torch.randn(WIDTH, generator=generator).half())
         self.bias = torch.nn.Parameter(torch.randn(WIDTH, generator=generator).half())
+        for name, dtype in [("e4m3", torch.float8_e4m3fn), ("int8", torch.int8)]:
+            self.register_buffer(name, (20 * torch.randn(WIDTH, WIDTH, generator=generator)).to(dtype))
+        self.register_buffer("scales", torch.rand(WIDTH, generator=generator) / 100)
 
     def forward(self, x, modulation, angles, keep):
         heads = x.unflatten(-1, (HEADS, HEAD_DIM)).transpose(1, 2)
@@ -60,6 +61,10 @@ class EveryOp(torch.nn.Module):
             tuned.linear(x, self.weight),
             tuned.linear(x, self.weight, self.bias, activation="geglu"),
             tuned.linear(x, self.weight, self.bias, activation="silu", gate=modulation, residual=x.float()),
+            -tuned.scaled_linear(x, self.e4m3, self.scales),
+            tuned.scaled_linear(
+                x, self.int8, self.scales[0], self.bias, activation="gelu", gate=modulation, residual=x
+            ),
             -tuned.add(x.mT, modulation.mT),
             tuned.add(x, modulation, alpha=-0.5),
             tuned.add(x, modulation, alpha=3),
@@ -92,8 +97,9 @@ def ops_in(program):
 
 def assert_close_to_float64(outputs, model, args):
     wide = [x.double() if x.is_floating_point() else x for x in args]
+    weights = {name: x.double() for name, x in model.named_parameters()}  # `double()` would widen e4m3 buffers too.
     with torch.no_grad(), tt.settings(native="always"):
-        native, exact = model(*args), copy.deepcopy(model).double()(*wide)
+        native, exact = model(*args), torch.func.functional_call(model, weights, tuple(wide))
     assert_as_accurate(outputs, native, exact)
 
 

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import torch
 
+from tests import interpreter
 from tests.export.model import traced
 
 if __name__ == "__main__":
+    interpreter.round_e4m3_as_a_gpu_does()
     folder = Path(sys.argv[1])
     results = {}
     for path in folder.glob("*.pt2"):

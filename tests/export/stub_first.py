@@ -21,6 +21,7 @@ def main(library, folder, device):
     found = {"schemas": registered(), "outcomes": {}}
     ops = sorted(name.removeprefix("tuned::") for name in found["schemas"] if "::_" not in name)
     kinds = {"good": cases.good(ops, device), "variants": cases.variants(device), "mistakes": cases.mistakes(device)}
+    kinds["8-bit"] = cases.eight_bit(device)
     for kind, chosen in kinds.items():
         for number, case in enumerate(chosen):
             for name, arguments in cases.calls(case):
@@ -33,8 +34,10 @@ def main(library, folder, device):
         found["program"] = program(*args)
     assert "torch_tunedops" not in sys.modules
 
+    from tests import interpreter
     from tests.export.model import traced  # Imports the package.
 
+    interpreter.round_e4m3_as_a_gpu_does()
     found["afterwards"] = registered(), kernel_sources(), traced(program, *args)
     torch.save(found, folder / "found.pt")
 

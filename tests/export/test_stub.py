@@ -1,5 +1,6 @@
 """The C++ stub: the same ops as the package's, and harmless beside it."""
 
+import math
 import re
 import shutil
 import sys
@@ -15,6 +16,7 @@ from tests.export.model import assert_as_accurate, assert_close_to_float64, inpu
 from tests.export.schemas import kernel_sources, registered
 from tests.subprocesses import run
 from torch_tunedops.library import stub as handover
+from torch_tunedops.ops.scaled_linear import op as scaled_linear
 
 PYTHON_ONLY = {
     "tuned::_flash_attn_backward",
@@ -71,7 +73,8 @@ def test_it_has_every_op_but_the_listed_ones_with_the_same_schemas_and_tags(alon
 
 
 @pytest.mark.parametrize("op", PUBLIC)
-def test_values_are_pythons_and_layouts_the_fake_kernels(alone, good, device, op):
+def test_values_are_pythons_and_layouts_the_fake_kernels(alone, good, device, op, monkeypatch):
+    monkeypatch.setattr(scaled_linear, "rounds_input", lambda *_: False)  # As without 8-bit matrix units.
     checked = 0
     for number, case in enumerate(good):
         for name, arguments in cases.calls(case) if case.op == op else ():
@@ -106,6 +109,20 @@ def test_attentions_variants_are_as_accurate_as_pythons_in_the_fake_kernels_layo
             assert_as_accurate(found, expected, exact, described)
 
 
+def test_the_8_bit_ops_round_as_pythons_do_in_the_fake_kernels_layouts(alone, device):
+    for number, case in enumerate(cases.eight_bit(device)):
+        [(name, arguments)] = cases.calls(case)
+        found, described = alone["outcomes"]["8-bit", number, name], describe(name, arguments)
+        with tt.settings(native="always"):
+            expected = cases.outcome(name, arguments, case.autocast, device)
+        assert isinstance(found, tuple) and isinstance(expected, tuple), (described, found, expected)
+        assert layouts(found) == layouts(promised(name, arguments, case.autocast, device)), described
+        ours, theirs = (math.prod(x.double() for x in results) for results in (found, expected))
+        # Python's product rounds its sums to bf16, and the stub's does not. In e4m3 that may tip an entry by a step.
+        allowed = 1e-5 if name == "_quantize" else 0.125 if len(found) == 2 else 0.03
+        assert (ours - theirs).norm() <= allowed * (theirs.norm() + 1), described
+
+
 def test_dropout_is_refused(alone):
     error = alone["probes"]["dropout"]
     assert isinstance(error, NotImplementedError) and "dropout_p must be 0 in the C++ stub" in str(error)
@@ -127,7 +144,7 @@ def test_long_sequences_never_hold_all_their_scores(alone):
 def test_mistakes_get_pythons_exception_type_and_its_words(alone, device):
     def opening(error):
         """The words before the first shape, dtype, device or list, which the languages print differently."""
-        return re.match(r"[A-Za-z_ ]*?(?= ?(?:[^A-Za-z_ ]|$))", str(error))[0]
+        return re.match(r"[A-Za-z_ ]*?(?= ?(?:[^A-Za-z_ ]|torch\.|Half|Float8|$))", str(error))[0]
 
     for number, case in enumerate(cases.mistakes(device)):
         for name, arguments in cases.calls(case):
