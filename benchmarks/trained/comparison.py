@@ -5,8 +5,6 @@ from __future__ import annotations
 import copy
 import math
 
-import torch
-
 import torch_tunedops as tt
 from benchmarks import torchao_linears
 from benchmarks.results import Json

@@ -118,7 +118,7 @@ def _qwen(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None) -> De
     size: dict[str, Any]
     if tiny:
         title, side, text = "a tiny Qwen-Image", 7, (5, 32)
-        size = dict(num_attention_heads=4, attention_head_dim=32, axes_dims_rope=(8, 12, 12), num_layers=blocks or 2)
+        size = dict(num_attention_heads=2, attention_head_dim=64, axes_dims_rope=(16, 24, 24), num_layers=blocks or 2)
     else:
         title, side, text = f"Qwen-Image, {blocks or 6} of 60 blocks, 1328 x 1328", 83, (57, 3584)
         size = dict(num_layers=blocks or 6)
