@@ -1,9 +1,12 @@
 """The backend on linears that another library has quantised."""
 
+import importlib.util
+
+import accelerate
 import pytest
 import torch
 import torch.nn.functional as F
-from diffusers.hooks import apply_layerwise_casting
+from diffusers.hooks import apply_group_offloading, apply_layerwise_casting
 from torchao.float8.inference import Float8MMConfig
 from torchao.quantization import Float8Tensor, Int8Tensor, MappingType, PerGroup, PerRow, PerTensor
 from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs, QuantizeTensorToInt8Kwargs
@@ -11,6 +14,7 @@ from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwarg
 import torch_tunedops as tt
 from tests.compiler.harness import applied, assert_close, declined, rewritten, tensors
 from tests.ops.scaled_linear.oracle import error
+from torch_tunedops.compiler import backend, layerwise_casting
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 
@@ -113,10 +117,10 @@ def test_scaled_mm_keeps_the_models_rounding_and_gets_the_epilogue(args, dynamic
 
 
 class FeedForward(torch.nn.Module):
-    def __init__(self, device):
+    def __init__(self, device, hook=apply_layerwise_casting):
         super().__init__()
         self.up, self.down = torch.nn.Linear(64, 32, device=device), torch.nn.Linear(32, 64, False, device)
-        apply_layerwise_casting(self, E4M3, BF16)
+        hook(self, E4M3, BF16)
 
     def forward(self, x):
         return x + self.down(F.gelu(self.up(x)))
@@ -133,3 +137,41 @@ def test_layerwise_casting_keeps_its_numerics_and_its_weights_and_gets_the_epilo
         assert torch.equal(through_inductor(model, x)[0], got)
     assert torch.equal(model(x), wanted)
     assert torch.equal(torch.compile(model, backend="eager")(x), wanted)
+
+
+def traced_for_us(model, **options):
+    def as_traced(module, inputs):
+        return module.forward
+
+    as_traced.__name__ = backend.tuned.__name__
+    return torch.compile(model, backend=as_traced, **options)
+
+
+def test_layerwise_casting_that_precedes_the_backend_is_one_graph(device, args):
+    spec = importlib.util.find_spec("diffusers.hooks.layerwise_casting")
+    spec.loader.exec_module(fresh := importlib.util.module_from_spec(spec))
+    model = torch.nn.Sequential(FeedForward(device, fresh.apply_layerwise_casting), torch.nn.Conv1d(16, 4, 3))
+    fresh.apply_layerwise_casting(model[1].to(device), E4M3, BF16)
+    layerwise_casting._adapt(fresh.LayerwiseCastingHook)
+    assert torch.equal(traced_for_us(model, fullgraph=True)(args[0]), model(args[0]))
+
+
+@pytest.mark.parametrize("first", [True, False], ids=["offloaded first", "cast first"])
+@pytest.mark.parametrize("offload", [apply_group_offloading, accelerate.cpu_offload])
+def test_layerwise_casting_works_with_offloading_and_after_an_exception(device, args, offload, first):
+    def hook(model, *dtypes):
+        options = dict(offload_type="leaf_level") if offload is apply_group_offloading else {}
+        steps = [
+            lambda: offload(model, torch.device(device), **options),
+            lambda: apply_layerwise_casting(model, *dtypes),
+        ]
+        for step in steps if first else reversed(steps):
+            step()
+
+    model, x = FeedForward(device, hook), args[0]
+    compiled, wanted = traced_for_us(model), model(x)
+    assert torch.equal(compiled(x), wanted)
+    with pytest.raises(RuntimeError):
+        compiled(x[..., :8])
+    assert all(type(parameter) is torch.nn.Parameter for parameter in model.parameters())
+    assert torch.equal(model(x), wanted) and torch.equal(compiled(x), wanted)

@@ -73,8 +73,3 @@ def is_tracing_for(backend: str) -> bool:
 
 
 is_tracing_for._dynamo_marked_constant = True  # type: ignore[attr-defined]  # `assume_constant_result` imports Dynamo.
-
-
-def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
-    """Return the module's own table, in which Dynamo can follow a change."""
-    return module._parameters
