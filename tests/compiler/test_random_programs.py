@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 import torch_tunedops as tt
 from tests.compiler.harness import rewritten
+from torch_tunedops.ops.vector.quantize.op import quantized
 
 PROGRAMS = int(os.environ.get("RANDOM_PROGRAMS", "40"))
 SHAPE = (2, 4, 16)
@@ -38,6 +39,15 @@ def attended(x):
     return F.scaled_dot_product_attention(*[F.normalize(x.float(), dim=-1).to(x.dtype)[:, None]] * 2, x[:, None])[:, 0]
 
 
+def fp8(x, weight, bias=None):
+    """In float64 it does not round `x`."""
+    return torch.ops.tuned.scaled_linear(x, *quantized(weight.detach().float(), torch.float8_e4m3fn), bias)
+
+
+def projections(x, p):
+    return fp8(x, p.weight) + fp8(x.mul_(-1) if p.gate.dim() == 1 else x, p.tall[:16])
+
+
 # Each takes two values, the parameters, and a cast to float32 or one that does nothing.
 CHAINS = [
     lambda a, b, p, up: F.gelu(up(F.linear(a, p.weight, p.bias))) * up(p.gate),
@@ -57,6 +67,17 @@ CHAINS = [
     lambda a, b, p, up: F.silu(F.group_norm(up(a), 2, up(p.norm[:4]), up(p.bias[:4]))),
     lambda a, b, p, up: torch.cat([a[:, :1], a[:, 1:]], 1),
     lambda a, b, p, up: attended(a),
+]
+EIGHT_BIT_CHAINS = [
+    lambda a, b, p, up: up(b) + up(p.gate) * up(fp8(a, p.weight, p.bias)),
+    lambda a, b, p, up: gated(F.gelu, up(fp8(a, p.tall))) * up(p.gate),
+    lambda a, b, p, up: gated(F.relu, up(fp8(a, p.tall))),
+    lambda a, b, p, up: up(fp8(torch.cat([a, b], -1), p.tall.t(), p.bias)) * up(p.gate) + up(b),
+    lambda a, b, p, up: fp8(F.gelu(fp8(a, p.tall)), p.tall.t()),
+    lambda a, b, p, up: fp8((F.layer_norm(up(a), (16,)) * (1 + up(p.gate)) + up(b)).to(a.dtype), p.weight),
+    lambda a, b, p, up: fp8(F.rms_norm(a, (16,), p.norm, 1e-6), p.weight),
+    lambda a, b, p, up: projections(F.layer_norm(a, (16,)), p),
+    lambda a, b, p, up: fp8(a, p.weight),
 ]
 OTHERS = [
     lambda a, b, p, up: a + b,
@@ -90,7 +111,7 @@ class Outcome(NamedTuple):
 
 
 class Program:
-    def __init__(self, seed, device):
+    def __init__(self, seed, device, chains):
         draw, generator = random.Random(seed), torch.Generator().manual_seed(seed)
         self.dtype = draw.choice([torch.float16] * 4 + [torch.bfloat16, torch.float32])
         self.native = draw.choice(["always", "never"])
@@ -99,7 +120,7 @@ class Program:
             return (size * torch.randn(shape, generator=generator)).to(device, self.dtype)
 
         def step(index):
-            function = CHAINS[(seed + index) % len(CHAINS)] if draw.random() < 0.7 else draw.choice(OTHERS)
+            function = chains[(seed + index) % len(chains)] if draw.random() < 0.7 else draw.choice(OTHERS)
             return function, -draw.choice([1, 1, 2, 3]), -draw.randint(1, STREAMS), draw.random() < 0.7
 
         self.steps = [step(draw.randrange(99) if index else 0) for index in range(draw.randint(1, 4))]
@@ -157,8 +178,9 @@ def assert_as_accurate(ours, eager, exact):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's overflows.
 @pytest.mark.parametrize("seed", range(PROGRAMS))
-def test_a_random_program_behaves_as_in_eager_mode(seed, device):
-    program = Program(seed, device)
+@pytest.mark.parametrize("chains", [CHAINS, EIGHT_BIT_CHAINS], ids=["exact", "8-bit"])
+def test_a_random_program_behaves_as_in_eager_mode(seed, device, chains):
+    program = Program(seed, device, chains)
     eager, exact = (program.outcome(program, dtype) for dtype in (program.dtype, torch.float64))
     with tt.settings(tune="off", native=program.native):
         ours = program.outcome(rewritten(program)[0], program.dtype)
