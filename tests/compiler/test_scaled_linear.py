@@ -149,6 +149,16 @@ def test_a_result_that_has_no_bound_or_is_needed_takes_a_pass(device, args, prec
     assert why in declined(decisions) and ran["quantize"] == 2
 
 
+def test_a_linear_is_not_repeated_for_the_two_products_after_it(device, layers, args):
+    tall = Linear(device, K, 2 * K)
+
+    def unit(x, g):
+        gate, value = tall(F.relu(layers[0](x))).chunk(2, -1)
+        return F.silu(gate) * value
+
+    assert run(unit, args)[1]["scaled_linear"] == 3
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_concatenation_is_not_written_unless_a_part_could_overflow(device, args, dtype, dynamic):

@@ -53,6 +53,7 @@ def propose_in_linear(graph: Graph, node: Node) -> Iterator[Offer]:
     if not (rounding and maker and call):
         return
     *args, _ = maker.args
+    reader = graph.sole_reader(rounding.input)
 
     def rows(editor: Editor) -> list[Node]:
         return editor.items(editor.call(maker.target, *args, dtype_name(torch.float8_e4m3fn)))
@@ -61,8 +62,10 @@ def propose_in_linear(graph: Graph, node: Node) -> Iterator[Offer]:
         yield "int8 needs each row's true maximum, which a tile of the linear before does not know"
     elif call.activation in GATED or call.gate is not None or call.residual is not None:
         yield "the linear before has a gate or a residual, which leaves its result without a bound"
-    elif graph.sole_reader(rounding.input) is None or graph.is_written(rounding.input):
+    elif reader is None or graph.is_written(rounding.input):
         yield "the result of the linear before is used elsewhere too"
+    elif len(set(graph.consumers(reader))) > 1:
+        yield "several products read the rounding, and each would repeat the linear before"
     else:
         covers = " + ".join(step for step in ("linear", call.activation, "quantize") if step)
         yield Proposal(covers, node, functools.partial(_build, node, rows), _objection(call, rounding.input))
