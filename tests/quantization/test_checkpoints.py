@@ -35,6 +35,18 @@ def test_a_round_trip(precision, way):
 
 
 @pytest.mark.parametrize("assign", [False, True])
+def test_a_weight_stays_frozen_when_loading_swaps_tensors(assign):
+    model, fresh = quantized_mlp("fp8"), quantized_mlp("fp8", seed=1)
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        fresh.load_state_dict(saved(model), assign=assign)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    assert torch.equal(run(fresh, rows()), run(model, rows()))
+    assert not fresh.requires_grad_(True)[0].weight.requires_grad
+
+
+@pytest.mark.parametrize("assign", [False, True])
 @pytest.mark.parametrize("shape", [(), (128, 1)])
 def test_other_libraries_scales_load(shape, assign):
     model = quantized_mlp("fp8")

@@ -23,6 +23,10 @@ class QuantizedWeight(torch.nn.Parameter):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return type(self), (self.detach(),)
 
+    def module_load(self, other: Tensor, assign: bool = False) -> Tensor:
+        """Under `set_swap_module_params_on_conversion`, `load_state_dict` gives the weight the class of this result."""
+        return QuantizedWeight(super().module_load(other, assign))
+
     def is_floating_point(self) -> bool:
         """diffusers and transformers take `model.dtype` from the first parameter that says yes."""
         return False
