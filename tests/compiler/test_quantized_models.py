@@ -14,7 +14,7 @@ from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwarg
 import torch_tunedops as tt
 from tests.compiler.harness import applied, assert_close, declined, rewritten, tensors
 from tests.ops.scaled_linear.oracle import error
-from torch_tunedops.compiler import backend, layerwise_casting
+from torch_tunedops.compiler import backend, layerwise_casting, torchao
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 
@@ -99,6 +99,14 @@ def test_an_unknown_form_stays_untouched(args, form, why):
     assert not applied(decisions) and why in declined(decisions)
 
 
+def test_a_release_of_torchao_with_other_attributes_stays_untouched(args, monkeypatch):
+    monkeypatch.setattr(torchao, "unknown_form", lambda weight: weight.renamed)
+    x, weight, bias = args
+    compiled, decisions = rewritten(layer)
+    assert torch.equal(compiled(x, int8(weight), bias), layer(x, int8(weight), bias))
+    assert not applied(decisions) and "renamed" in declined(decisions)
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_scaled_mm_keeps_the_models_rounding_and_gets_the_epilogue(args, dynamic):
     x, weight, bias = args
@@ -139,10 +147,11 @@ def test_layerwise_casting_keeps_its_numerics_and_its_weights_and_gets_the_epilo
     assert torch.equal(torch.compile(model, backend="eager")(x), wanted)
 
 
-def traced_for_us(model, **options):
-    def as_traced(module, inputs):
-        return module.forward
+def as_traced(module, inputs):
+    return module.forward
 
+
+def traced_for_us(model, **options):
     as_traced.__name__ = backend.tuned.__name__
     return torch.compile(model, backend=as_traced, **options)
 
@@ -175,3 +184,13 @@ def test_layerwise_casting_works_with_offloading_and_after_an_exception(device, 
         compiled(x[..., :8])
     assert all(type(parameter) is torch.nn.Parameter for parameter in model.parameters())
     assert torch.equal(model(x), wanted) and torch.equal(compiled(x), wanted)
+
+
+@pytest.mark.skipif(
+    torch.__version__ < "2.16", reason="Dynamo in torch 2.11 guards on the identity of a hooked forward"
+)
+def test_blocks_with_layerwise_casting_share_one_graph(device, args):
+    first, second = (traced_for_us(FeedForward(device), fullgraph=True) for _ in range(2))
+    first(args[0])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        second(args[0])

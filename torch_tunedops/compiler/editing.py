@@ -162,10 +162,12 @@ def apply(graph: Graph, anchor: Node, proposal: Proposal, force: bool, keep_roun
             raise Declined(f"the op would pass the call to PyTorch: {editor.fallback}")
         if result is not built and not (proposal.may_copy or force):
             raise Declined("the op's result would have to be copied to another dtype or layout")
-    except Declined:
+    except Exception as error:  # A graph that Inductor can compile must never fail for the sake of a rewrite.
         for node in reversed(editor.added):
             graph.fx.erase_node(node)
-        raise
+        if isinstance(error, Declined):
+            raise
+        raise Declined(f"the replacement could not be built: {summarise(error)}") from error
     for fill in proposal.fills:
         graph.fx.erase_node(fill)
     end.replace_all_uses_with(result)

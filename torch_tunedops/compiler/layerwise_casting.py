@@ -76,7 +76,7 @@ def _can_carry(hook: Any, module: Any) -> bool:
         return False
     innermost = module._diffusers_hook._fn_refs[0]
     return (
-        innermost.pre_forward.__self__ is hook
+        type(innermost.pre_forward.__self__) is type(hook)  # An identity would tie the graph to one block.
         and isinstance(innermost.forward, MethodType)
         and innermost.forward.__func__ is type(module).forward
         and not (torch.is_grad_enabled() and any(x.requires_grad for x in module.parameters()))
