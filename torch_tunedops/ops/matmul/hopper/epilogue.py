@@ -56,7 +56,10 @@ def hold(x: gl.tensor, factor: gl.constexpr, WIDTH: gl.constexpr, HALVES: gl.con
 def request_subtile(
     terms: gl.tuple, at: gl.tuple, sizes: gl.tuple, GROUP: gl.constexpr, HALVES: gl.constexpr, when: gl.tensor
 ) -> gl.tuple:
-    """Start to load a subtile's residual and vectors. Returns the place, then the gate's vector, then the scales."""
+    """Start to load a subtile's residual and vectors. Returns the place, then the gate's vector, then the scales.
+
+    After a tile's first subtile, `at` ends with the scales of the rows, which take fewer registers than their pointers.
+    """
     if len(terms[2]):
         descriptor, buffers, full, batched = terms[2]
         mbarrier.expect(full.index(GROUP), descriptor.block_type.nbytes, when)
@@ -70,10 +73,13 @@ def request_subtile(
     scales: gl.tuple = ()
     if len(terms[6]):
         of_a, of_b, steps, bias, of_out = terms[6]
-        rows = gl.arange(0, ROWS, gl.SliceLayout(1, accumulator_layout(WIDTH)))
-        for_rows: gl.tuple = (row_scales(of_a, steps[0], at, sizes, rows),)
-        if len(of_out):
-            for_rows = for_rows + (row_scales(of_out[0], 1, at, sizes, rows),)
+        if len(at) == 4:
+            for_rows = at[3]
+        else:
+            rows = gl.arange(0, ROWS, gl.SliceLayout(1, accumulator_layout(WIDTH)))
+            for_rows = (row_scales(of_a, steps[0], at, sizes, rows),)
+            if len(of_out):
+                for_rows = for_rows + (row_scales(of_out[0], 1, at, sizes, rows),)
         scales = (for_rows,)
         for half in gl.static_range(HALVES):
             for_columns: gl.tuple = (gl.load(of_b + (half * sizes[2] + columns) * steps[1], inside),)
@@ -138,7 +144,10 @@ def write_subtile(
         y *= (1 / at[4][0][1])[:, None]
     _store(out, [at[0], 0, at[1], at[2]], y.to(out[0].dtype), GROUP)
     # Every thread has passed the store's barrier, and so has read the residual's buffer.
-    following = request_subtile(terms, (at[0], at[1], at[2] + WIDTH), sizes, GROUP, HALVES, more)
+    place: gl.tuple = (at[0], at[1], at[2] + WIDTH)
+    if len(scaling):
+        place = place + (at[4][0],)
+    following = request_subtile(terms, place, sizes, GROUP, HALVES, more)
 
     rest: gl.tuple = ()
     for i in gl.static_range(len(held)):
