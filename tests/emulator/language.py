@@ -116,6 +116,7 @@ _ASSEMBLY = {
     "cvt.rn.f16x2.f32 $0, $2, $1;": lambda *parts: _pack(torch.float16, parts),
     "cvt.rn.bf16x2.f32 $0, $2, $1;": lambda *parts: _pack(torch.bfloat16, parts),
     "cvt.pack.sat.u8.s32.b32 $0, b, a, high;": lambda *parts: _pack(torch.uint8, parts),
+    "rcp.approx.ftz.f32": lambda x: 1 / x,
     "griddepcontrol": lambda: None,
 }
 

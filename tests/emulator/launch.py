@@ -44,8 +44,12 @@ _STAND_INS = {
 }
 
 
-class _Negations(ast.NodeTransformer):
-    """In a kernel, `not` of a tensor is a tensor."""
+class _Dialect(ast.NodeTransformer):
+    """In a kernel, `not` of a tensor is a tensor, and a constant has a `value`."""
+
+    def visit_Attribute(self, node):
+        self.generic_visit(node)
+        return node.value if node.attr == "value" else node
 
     def visit_UnaryOp(self, node):
         self.generic_visit(node)
@@ -73,7 +77,7 @@ def translated(name):
 @functools.cache
 def _function(source):
     lines, first = inspect.getsourcelines(source)
-    tree = ast.increment_lineno(_Negations().visit(ast.parse("".join(lines))), first - 1)
+    tree = ast.increment_lineno(_Dialect().visit(ast.parse("".join(lines))), first - 1)
     tree.body[0].decorator_list = []
     code = compile(
         ast.fix_missing_locations(tree), inspect.getfile(source), "exec", __future__.annotations.compiler_flag

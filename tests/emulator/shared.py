@@ -105,12 +105,19 @@ def _retire(queue, left):
         buffer.stamps[_READ + own.number] = _IN_FLIGHT
 
 
+def _is_dense_along(x, dim):
+    return not isinstance(x, Buffer) or x.data.strides[dim] == x.data.itemsize
+
+
 def warpgroup_mma(a, b, acc, *, use_acc=True, is_async):
     assert is_async and a.dtype == b.dtype
     acc = acc.result if isinstance(acc, Pending) else acc
     left, right = (x.read(_IN_FLIGHT) if isinstance(x, Buffer) else x.data for x in (a, b))
     product = left.astype(np.float32, copy=False) @ right.astype(np.float32, copy=False)
-    assert list(product.shape) == acc.shape
+    assert list(product.shape) == acc.shape and acc.dtype == (tl.float32 if a.dtype.is_floating() else tl.int32)
+    if a.dtype.primitive_bitwidth == 8 and not (_is_dense_along(a, 1) and _is_dense_along(b, 0)):
+        raise Fault("wgmma reads 8-bit factors only along K")
+    product = acc.like(product).data  # One step's integer sums are exact in float32, but a tile's are not.
     pending = Pending(
         [x for x in (a, b) if isinstance(x, Buffer)], acc.like(product + acc.data if use_acc else product)
     )
@@ -129,8 +136,11 @@ class Descriptor:
 
     def __init__(self, tensor, described):
         self._base, self._described, self.dtype = Pointer.at(tensor), described, DTYPES[described.dtype]
-        size = math.prod(described.block) * described.dtype.itemsize
-        self.block_type = SimpleNamespace(shape=list(described.block), nbytes=size)
+        size, (*strides, step), block = described.dtype.itemsize, described.strides, described.block
+        spans = (tensor.data_ptr(), block[-1] * size, *(stride * size for stride in strides))
+        if tensor.dtype != described.dtype or step != 1 or max(block) > 256 or any(span % 16 for span in spans):
+            raise Fault(f"TMA cannot take {described}")
+        self.block_type = SimpleNamespace(shape=list(block), nbytes=math.prod(block) * size)
 
     def block(self, corner):
         """Return its addresses, and which lie inside the tensor."""

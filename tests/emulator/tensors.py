@@ -65,7 +65,8 @@ class Tensor:
     def to(self, dtype, bitcast=False):
         if not bitcast:
             narrows = dtype in _FLOATS and dtype != tl.float32
-            return Tensor(torch.tensor(self.data).to(_FLOATS[dtype]).float() if narrows else self.data, dtype)
+            data = np.clip(self.data, -448, 448) if dtype == tl.float8e4nv else self.data  # That cast saturates.
+            return Tensor(torch.tensor(data).to(_FLOATS[dtype]).float() if narrows else data, dtype)
         assert dtype.primitive_bitwidth == self.dtype.primitive_bitwidth
         if self.dtype in _FLOATS:
             return Tensor(torch.tensor(self.data).to(_FLOATS[self.dtype]).view(_BITS[dtype.primitive_bitwidth]), dtype)

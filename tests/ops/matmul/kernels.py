@@ -1,5 +1,6 @@
 """Run a call on one config of our kernels, and prove that it did."""
 
+import itertools
 from dataclasses import dataclass
 
 import pytest
@@ -62,3 +63,26 @@ def available(name, device):
     if not needs.get(name, arch.has_matrix_units):
         pytest.skip(f"{arch.name} cannot run the {name} kernel")
     return KERNELS[name]
+
+
+SAMPLES = 3
+
+
+def several_waves(kernel, device, narrow=False):
+    """Return a ragged height and width at which `SAMPLES` matrices fill some waves of tiles, and a little of another.
+
+    A `narrow` result has half as many bytes for each sum, so a split needs twice as many tiles to find room.
+    """
+    processors, across = detect(torch.device(device)).processors, 3
+    fewest = processors * (4 if narrow and kernel.options["last_wave"] == "split" else 2)
+    counts = itertools.count(0, SAMPLES * across)
+    tiles = next(count for count in counts if count > fewest and 0 < count % processors <= max(processors // 8, 1))
+    return tiles // (SAMPLES * across) * kernel.options["rows"] - 3, across * kernel.options["columns"] - 16
+
+
+def last_wave_of(task, kernel):
+    """Say what becomes of the last wave. A config that asks to cut its tiles leaves them whole if that gains nothing."""
+    (launch,) = [launch for launch in task.program(kernel.config).launches if "GROUPS" in launch.arguments]
+    whole, pieces = launch.arguments["work"].value[:2]
+    assert whole >= 2 * launch.programs
+    return kernel.options["last_wave"] if pieces else "whole"

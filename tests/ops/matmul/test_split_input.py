@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import torch_tunedops as tt
 from tests.ops.attention import layouts
 from tests.ops.attention.oracle import same_bits
-from tests.ops.matmul.kernels import KERNELS, available
+from tests.ops.matmul.kernels import KERNELS
 from tests.ops.matmul.oracle import assert_right, linear
 from torch_tunedops.library.registry import dispatcher_for
 from torch_tunedops.ops.matmul import native
@@ -18,17 +18,6 @@ from torch_tunedops.tuning.contract import NATIVE, WrongAnswer
 
 split_linear = torch.ops.tuned._split_linear.default
 FUSED = dict(gate=(2, 1), residual=(2, 70))
-
-
-@pytest.fixture
-def hopper(device, cold):
-    if device != "cpu":
-        yield available("hopper", device)
-        return
-    from tests.emulator.launch import hopper_on_the_cpu
-
-    with hopper_on_the_cpu():
-        yield KERNELS["hopper"]
 
 
 def parts(call, seam):
@@ -113,7 +102,7 @@ def test_other_kernels_and_other_parts_are_concatenated_first(seam, change):
 
 
 @pytest.mark.hopper
-def test_a_search_has_its_own_key_and_checks_the_seam(hopper, monkeypatch):
+def test_a_search_has_its_own_key_and_checks_the_seam(hopper, cold, monkeypatch):
     call = linear(40, 24, 328, residual=(40,))
     task, sound = describe(call, 192), Hopper.program
     assert task.key() != dispatcher_for("linear").describe(*call).key()

@@ -37,7 +37,10 @@ class Call(NamedTuple):
 
 
 def make(device, precision, rows, n, k, activation=None, terms="b", dtype=torch.bfloat16):
-    """`terms` has b for a bias, g for a gate, r for a residual, and s for one scale for the whole weight."""
+    """`terms` has b for a bias, g for a gate, r for a residual, and s for one scale for the whole weight.
+
+    G is a float32 gate for each token, and R a float32 residual.
+    """
     generator = torch.Generator().manual_seed(0)
     rows = (rows,) if isinstance(rows, int) else rows
     channels = 2 * n if activation in ("geglu", "swiglu") else n
@@ -53,8 +56,8 @@ def make(device, precision, rows, n, k, activation=None, terms="b", dtype=torch.
         scale.squeeze(),
         draw(channels).to(dtype) if "b" in terms else None,
         activation,
-        draw(*rows[:-1], 1, n).to(dtype) if "g" in terms else None,
-        draw(*rows, n).to(dtype) if "r" in terms else None,
+        draw(*rows[:-1], 1, n).to(dtype) if "g" in terms else draw(*rows, n) if "G" in terms else None,
+        draw(*rows, n).to(dtype) if "r" in terms else draw(*rows, n) if "R" in terms else None,
     )
 
 

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 import torch_tunedops as tt
-from tests.ops.matmul.kernels import available
+from tests.ops.matmul.kernels import SAMPLES, available, last_wave_of, several_waves
 from tests.ops.scaled_linear.oracle import error, make
 from torch_tunedops.library.registry import dispatcher_for
+from torch_tunedops.ops.vector.quantize.op import quantized
 
-HOPPER = pytest.param("hopper", marks=pytest.mark.gpu)
+HOPPER = pytest.param("hopper", marks=pytest.mark.hopper)
 ROUNDINGS = 2**-7.5
 """A sum and the result are each rounded to bf16, and the matrix units keep 13 bits of an e4m3 sum."""
 
@@ -21,11 +22,18 @@ def kernel(request, device):
     return found if request.param in ("thin", "hopper") else found.but(depth=64)
 
 
-def run(kernel, call, dtype="bfloat16"):
+def run(kernel, call, dtype="bfloat16", rows=None):
+    """`rows` is an 8-bit input and its scales, in place of the call's own."""
     with dispatcher_for("scaled_linear").force(kernel.config), tt.trace() as calls:
-        results = torch.ops.tuned._scaled_product(*call.rounded(), dtype)
+        results = torch.ops.tuned._scaled_product(*(rows or call.rounded()[:2]), *call[1:], dtype)
     assert [(record.op, record.implementation) for record in calls] == [("scaled_linear", kernel.implementation)]
     return results
+
+
+def assert_right_in_e4m3(rows, scales, exact):
+    assert rows.dtype == torch.float8_e4m3fn
+    half_a_step = exact.abs() / 16
+    assert ((rows.double() * scales - exact).abs() <= half_a_step + ROUNDINGS * exact.abs().amax(-1, True)).all()
 
 
 def rows_for(kernel, rows):
@@ -54,23 +62,88 @@ def test_a_float16_result_whose_unscaled_sums_are_beyond_float16(kernel, device,
 def test_an_8_bit_result_keeps_the_precision_of_e4m3(kernel, device, activation):
     call = make(device, "fp8", rows_for(kernel, 150), 160, 272, activation)
     call.input[1] = 0
-    rows, scales = run(kernel, call, "float8_e4m3fn")
-    exact = call.exact_after_rounding()
-    assert rows.dtype == torch.float8_e4m3fn
-    half_a_step = exact.abs() / 16
-    assert ((rows.double() * scales - exact).abs() <= half_a_step + ROUNDINGS * exact.abs().amax(1, True)).all()
+    assert_right_in_e4m3(*run(kernel, call, "float8_e4m3fn"), call.exact_after_rounding())
 
 
-@pytest.mark.gpu
 @each_precision
-@pytest.mark.parametrize(
-    "options", [{}, dict(last_wave="split"), dict(subtiles=8), dict(rows=64, columns=128, subtiles=2)], ids=str
+@pytest.mark.parametrize("terms", ["b", "bs"])
+def test_one_scale_for_the_whole_input(kernel, device, precision, terms):
+    call = make(device, precision, rows_for(kernel, 70), 48, 144, None, terms)
+    small, scale = quantized(call.input.view(1, -1), call.weight.dtype)
+    rows = small.view_as(call.input), scale.squeeze()
+    exact = call.exact(rows[0].double() * rows[1])
+    assert error(run(kernel, call, rows=rows)[0], exact) < ROUNDINGS
+    assert_right_in_e4m3(*run(kernel, call, "float8_e4m3fn", rows), exact)
+
+
+@each_precision
+def test_factors_that_are_some_columns_of_wider_ones(kernel, device, precision):
+    def cut(x):
+        """Around it lie NaNs, or the largest integer."""
+        wider = torch.full((len(x) + 1, x.shape[1] + 80), 127, dtype=torch.int8, device=device).view(x.dtype)
+        return wider[:-1, 48:-32].copy_(x)
+
+    call = make(device, precision, rows_for(kernel, 70), 48, 144)
+    exact, (small, scales) = call.exact_after_rounding(), call.rounded()[:2]
+    call, rows = call._replace(weight=cut(call.weight)), (cut(small), scales)
+    assert error(run(kernel, call, rows=rows)[0], exact) < ROUNDINGS
+    assert_right_in_e4m3(*run(kernel, call, "float8_e4m3fn", rows), exact)
+
+
+@pytest.mark.hopper
+def test_int8_sums_are_signed_and_exact(hopper, device):
+    """The partial sums pass the integers that float32 holds, and cancel again."""
+    call = make(device, "int8", 8, 16, 4112, terms="")
+    call.weight[:, :2048], call.weight[:, 2048:], call.weight[:, 4096:], call.weight_scale[:] = 127, -127, 0, 1
+    small = torch.full_like(call.input, -127, dtype=torch.int8)
+    small[:, 2047] = -126
+    assert run(hopper, call, rows=(small, torch.ones((), device=device)))[0].unique().tolist() == [127]
+
+
+def over_several_waves(kernel, device, precision, activation, terms, dtype="bfloat16"):
+    m, n = several_waves(kernel, device, narrow=activation == "swiglu" or dtype == "float8_e4m3fn")
+    n = n // 32 * 16 if activation == "swiglu" else n
+    call = make(device, precision, (SAMPLES, m), n, 528 if device == "cpu" else 4112, activation, terms)
+    task = dispatcher_for("scaled_linear").describe(*call.rounded(), dtype)
+    assert last_wave_of(task, kernel) == kernel.options["last_wave"]
+    return run(kernel, call, dtype), call.exact_after_rounding()
+
+
+each_way_to_tile = pytest.mark.parametrize(
+    "options",
+    [{}, dict(last_wave="split"), dict(subtiles=8), dict(rows=64, columns=128, subtiles=2)],
+    ids=str,
 )
-@pytest.mark.parametrize(("activation", "terms"), [("gelu_tanh", "b"), (None, "bgr")])
-def test_the_hopper_kernel_over_several_waves(device, precision, options, activation, terms):
-    call = make(device, precision, (2, 2300), 2064, 4112, activation, terms)
-    kernel = available("hopper", device).but(**options)
-    assert error(run(kernel, call)[0], call.exact_after_rounding()) < ROUNDINGS
-    if activation:
-        rows, scales = run(kernel, call, "float8_e4m3fn")
-        assert error(rows.double() * scales, call.exact_after_rounding()) < 0.03
+
+
+@pytest.mark.hopper
+@each_precision
+@each_way_to_tile
+@pytest.mark.parametrize(("activation", "terms"), [("gelu_tanh", "b"), (None, "bgr"), ("swiglu", "bGR")])
+def test_the_hopper_kernel_over_several_waves(hopper, short_parts, device, precision, options, activation, terms):
+    (out,), exact = over_several_waves(hopper.but(**options), device, precision, activation, terms)
+    assert out.dtype == (torch.float32 if "R" in terms else torch.bfloat16)
+    assert error(out, exact) < ROUNDINGS
+    # One wrong row or column would be lost in the whole.
+    out, exact = out.flatten(0, 1), exact.flatten(0, 1)
+    for dim in (0, 1):
+        assert ((out - exact).norm(dim=dim) <= 4 * ROUNDINGS * exact.norm(dim=dim)).all()
+
+
+@pytest.mark.hopper
+@each_way_to_tile
+def test_an_8_bit_result_over_several_waves(hopper, short_parts, device, options):
+    precision = "int8" if "rows" in options else "fp8"
+    results, exact = over_several_waves(hopper.but(**options), device, precision, "gelu_tanh", "b", "float8_e4m3fn")
+    assert_right_in_e4m3(*results, exact)
+    assert error(results[0].double() * results[1], exact) < 0.03
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("precision", "activation", "terms", "dtype"),
+    [("fp8", "gelu_tanh", "b", "float8_e4m3fn"), ("int8", None, "bgr", "bfloat16"), ("fp8", "geglu", "s", "float16")],
+)
+def test_the_hopper_kernel_passes_a_searchs_checks(hopper, device, precision, activation, terms, dtype):
+    call = make(device, precision, (2, 40), 48, 144, activation, terms)
+    dispatcher_for("scaled_linear").describe(*call.rounded(), dtype).trial().check(hopper.config)
