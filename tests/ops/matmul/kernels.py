@@ -81,7 +81,7 @@ def several_waves(kernel, device, narrow=False):
 
 
 def last_wave_of(task, kernel):
-    """Say what becomes of the last wave. A config that asks to cut its tiles leaves them whole if that gains nothing."""
+    """Say what becomes of the last wave. Whatever a config asks, its tiles stay whole if a cut gains nothing."""
     (launch,) = [launch for launch in task.program(kernel.config).launches if "GROUPS" in launch.arguments]
     whole, pieces = launch.arguments["work"].value[:2]
     assert whole >= 2 * launch.programs

@@ -148,8 +148,9 @@ def _last_wave(p: Problem, arch: Arch, o: Options) -> tuple[int, int, int]:
 
 def _quick(problem: Problem, arch: Arch) -> list[Options]:
     found = [_usual(problem, *tile) for tile in _tiles(problem)[:2]]
-    if problem.scaling:  # The scales take registers, of which narrower subtiles leave more.
-        found += [usual | {"subtiles": 8} for usual in found if usual["columns"] == 256]
+    if problem.scaling:
+        wide = [usual for usual in found if usual["columns"] == 256]
+        found += [usual | {"subtiles": count} for usual in wide for count in (4, 8) if count != usual["subtiles"]]
     split = [options for usual in found[:1] if _last_wave(problem, arch, options := usual | {"last_wave": "split"})[1]]
     return [*found, *split, *(options | walk for options in split or found[:1] for walk in _walks(problem)[:2])]
 
@@ -187,7 +188,9 @@ def _usual(p: Problem, rows: int, columns: int) -> dict[str, Any]:
         group=8,
         last_wave="halved" if columns > 64 else "whole",
     )
-    return options | {"subtiles": subtiles, "saved_subtiles": subtiles}
+    # Scales take registers, of which narrower subtiles leave more. With a further term, wide ones would spill sums.
+    crowded = (rows, columns // p.halves) == (128, 256) and p.scaling and (p.gate or p.residual)
+    return options | {"subtiles": 8 if crowded else subtiles, "saved_subtiles": subtiles}
 
 
 def _walks(p: Problem) -> list[dict[str, Any]]:
