@@ -66,13 +66,13 @@ def request_subtile(
         tma_load(descriptor, [at[0] * batched, 0, at[1], at[2]], full.index(GROUP), buffers.index(GROUP), when)
     WIDTH: gl.constexpr = terms[0][1].shape[4]
     columns = at[2] + _one_each(WIDTH)
-    inside = when & (columns < sizes[2])
     gate: gl.tuple = ()
     if len(terms[4]) and len(terms[4][1]) == 2:
-        gate = (gl.load(addresses(terms[4], at[0], sizes[0], 0, columns), inside),)
+        gate = (gl.load(addresses(terms[4], at[0], sizes[0], 0, columns), when & (columns < sizes[2])),)
     scales: gl.tuple = ()
     if len(terms[6]):
         of_a, of_b, steps, bias, of_out = terms[6]
+        inside = when & (columns < sizes[2])
         if len(at) == 4:
             for_rows = at[3]
         else:
