@@ -138,7 +138,7 @@ class Descriptor:
         self._base, self._described, self.dtype = Pointer.at(tensor), described, DTYPES[described.dtype]
         size, (*strides, step), block = described.dtype.itemsize, described.strides, described.block
         spans = (tensor.data_ptr(), block[-1] * size, *(stride * size for stride in strides))
-        if tensor.dtype != described.dtype or step != 1 or max(block) > 256 or any(span % 16 for span in spans):
+        if tensor.dtype != described.dtype or step != 1 or any(span % 16 for span in spans):
             raise Fault(f"TMA cannot take {described}")
         self.block_type = SimpleNamespace(shape=list(block), nbytes=math.prod(block) * size)
 

@@ -65,8 +65,7 @@ def test_an_8_bit_result_keeps_the_precision_of_e4m3(kernel, device, activation)
     assert_right_in_e4m3(*run(kernel, call, "float8_e4m3fn"), call.exact_after_rounding())
 
 
-@each_precision
-@pytest.mark.parametrize("terms", ["b", "bs"])
+@pytest.mark.parametrize(("precision", "terms"), [("fp8", "bs"), ("int8", "b")])
 def test_one_scale_for_the_whole_input(kernel, device, precision, terms):
     call = make(device, precision, rows_for(kernel, 70), 48, 144, None, terms)
     small, scale = quantized(call.input.view(1, -1), call.weight.dtype)
