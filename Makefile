@@ -22,7 +22,7 @@ RUN = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 INSTALLED =
 endif
 
-.PHONY: demo test bench bench-fused bench-step memcheck stub lint setup
+.PHONY: demo test bench bench-fused bench-step bench-eight-bit bench-trained memcheck stub lint setup
 
 demo: setup
 	$(RUN) -m torch_tunedops demo $(ARGS)
@@ -38,6 +38,12 @@ bench-fused: setup
 
 bench-step: setup
 	$(RUN) -m benchmarks.step $(ARGS)
+
+bench-eight-bit: setup
+	$(RUN) -m benchmarks.eight_bit $(ARGS)
+
+bench-trained: setup
+	$(RUN) -m benchmarks.trained $(ARGS)
 
 # Without its cache, the allocator gives each tensor a block of its own, whose end the sanitizer can see.
 memcheck: setup

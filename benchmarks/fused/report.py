@@ -150,6 +150,14 @@ def _scaled_error(rows: list[Json]) -> str:
     return table(header, [line(row) for row in rows])
 
 
+def _host(rows: list[Json]) -> str:
+    times = {row["name"]: row["contenders"]["compiled"]["us"] for row in rows}
+    first, *_ = times.values()
+    return table(
+        ["Kernel", "µs", "Beside Inductor's"], [[x, f"{us:.1f}", f"{us / first:.2f}x"] for x, us in times.items()]
+    )
+
+
 _BESIDE_CUBLAS = functools.partial(_speed, baseline="eager", label="F.linear")
 _SECTIONS: dict[str, tuple[str, Callable[[list[Json]], str]]] = {
     "plain": ("Large plain linears", _BESIDE_CUBLAS),
@@ -161,6 +169,7 @@ _SECTIONS: dict[str, tuple[str, Callable[[list[Json]], str]]] = {
     "recorded": ("Other recorded linears", _BESIDE_CUBLAS),
     "scaled": ("Large 8-bit products", _scaled),
     "scaled-error": ("The error of 8-bit linears", _scaled_error),
+    "host": ("Host time in a compiled graph", _host),
 }
 _DETAILS = ("samples_us", "max_abs", "config", "source", "reason", "floor_bytes")
 REPORT = Report("Fused ops", _SECTIONS, LABELS, _DETAILS)

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from benchmarks.fused import cases, memory, scaled_error, scaled_product, speed, streaming, subtiling, training
+from benchmarks.fused import cases, host, memory, scaled_error, scaled_product, speed, streaming, subtiling, training
 from benchmarks.fused.case import Case
 from benchmarks.fused.contenders import COMPILE_MODES
 from benchmarks.fused.precompile import Job
@@ -16,7 +16,18 @@ from benchmarks.runner import Options, Section, measure_row
 from benchmarks.timing import Effort
 from torch_tunedops.runtime.layout import PRECISIONS, dtype_name
 
-NAMES = ("plain", "epilogues", "vector", "memory", "subtiling", "training", "recorded", "scaled", "scaled-error")
+NAMES = (
+    "plain",
+    "epilogues",
+    "vector",
+    "memory",
+    "subtiling",
+    "training",
+    "recorded",
+    "scaled",
+    "scaled-error",
+    "host",
+)
 
 
 def start(name: str, options: Options, *, every: int, max_autotune: bool) -> Section:
@@ -55,6 +66,8 @@ def start(name: str, options: Options, *, every: int, max_autotune: bool) -> Sec
             return Section(f"{effort}; {scaled_product.METHOD}", rows)
         case "scaled-error":
             return Section(scaled_error.METHOD, scaled_error.rows(options))
+        case "host":
+            return Section(host.METHOD, host.rows(options))
     raise ValueError(f"no section is named {name!r}")
 
 
