@@ -80,6 +80,14 @@ def run_eagerly(function: F) -> F:
     return hidden_from_dynamo(function)
 
 
+def is_exporting() -> bool:
+    """In torch 2.11, Dynamo answers `torch.compiler.is_exporting()` with True for any graph. It calls this instead."""
+    return torch.compiler.is_exporting()
+
+
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def is_dynamo_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
@@ -127,6 +135,7 @@ def below_transforms(x: torch.Tensor) -> torch.Tensor:
 # Tensors.
 has_storage = _C._has_storage
 no_torch_function = _C._disabled_torch_function_impl
+as_plain_tensors = _C.DisableTorchFunctionSubclass
 tensor_without_storage = torch.Tensor._make_wrapper_subclass
 
 

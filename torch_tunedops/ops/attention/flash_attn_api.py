@@ -9,11 +9,15 @@ from numbers import Integral
 import torch
 
 from torch_tunedops.library.autocast import autocast_to
-from torch_tunedops.ops.attention.arguments import draw_seed
+from torch_tunedops.ops.attention import rounding
+from torch_tunedops.ops.attention.arguments import AttentionArgs, draw_seed
 from torch_tunedops.ops.attention.op import flash_attn
+from torch_tunedops.ops.attention.probabilities import signed_probabilities
 from torch_tunedops.ops.attention.with_lse import forward
 
 Tensor = torch.Tensor
+Window = Sequence[int | Tensor] | Tensor
+Result = Tensor | tuple[Tensor, ...]
 
 _LONGEST = 2**31 - 1
 
@@ -25,48 +29,45 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
-    *,
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
-    bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
-    sink: Tensor | None = None,
     deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    bias: Tensor | None = None,
+    sink: Tensor | None = None,
     return_lse: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Result:
     """Attention over tensors of shape (batch, length, heads, dim). `k` and `v` may have fewer heads than `q`.
 
     Args:
         causal: a row sees the keys up to the diagonal, which ends in the last row's last key.
         window_size: how many keys a row sees on the left and on the right of that diagonal, or -1 for all.
         softcap: if not 0, scores become `softcap * tanh(scores / softcap)` before anything is added to them.
-        bias: added to the scores. It broadcasts to (batch, heads, queries, keys).
         alibi_slopes: (heads,) or (batch, heads). Each times a key's distance from the diagonal is subtracted.
-        sink: (heads,). A further score in each row's softmax, which has no value.
         deterministic: the gradients are the same bits in every run.
+        return_attn_probs: also return the log-sum-exp and the weights, which are empty unless there is dropout.
+        bias: added to the scores. It broadcasts to (batch, heads, queries, keys).
+        sink: (heads,). A further score in each row's softmax, which has no value.
         return_lse: also return each row's log-sum-exp, as (batch, heads, queries) in float32.
     """
-    q, k, v = _operands(4, q, k, v)
-    if k.shape[0] != q.shape[0]:
-        raise RuntimeError(f"k and v must have the batch size of q, {q.shape[0]}, but have {k.shape[0]}")
-    left, right = _window(window_size, causal)
-    _check_cap(softcap)
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    call = dense_call(
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, sink
+    )
+    q, k, v = call[:3]
     bias = _bias(bias, q, k)
 
     # Where SDPA's contract says the same, its op has the faster kernels.
-    extras = softcap != 0 or alibi_slopes is not None or sink is not None or return_lse
-    if not extras and left < 0 and (right < 0 or (right == 0 and q.shape[2] == k.shape[2])):
+    extras = softcap != 0 or alibi_slopes is not None or sink is not None or return_lse or return_attn_probs
+    if not extras and call.left < 0 and (call.right < 0 or (call.right == 0 and q.shape[2] == k.shape[2])):
         training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, bias))
         commonplace = bias is None and q.shape[3] == v.shape[3] and not deterministic
         if commonplace or not (training or dropout_p != 0):
-            is_causal, grouped = bool(right == 0), bool(q.shape[1] != k.shape[1])
+            is_causal, grouped = bool(call.right == 0), bool(q.shape[1] != k.shape[1])
             out = flash_attn(q, k, v, bias, dropout_p, is_causal, scale=softmax_scale, enable_gqa=grouped)
             return out.transpose(1, 2)
-
-    tensors = (bias, *_for_each_head(alibi_slopes, sink, q, q.shape[0]), draw_seed(dropout_p, q), None, None)
-    out, lse = forward(q, k, v, *tensors, softmax_scale, True, left, right, softcap, dropout_p, 0, 0, deterministic)
-    return (out.transpose(1, 2), lse) if return_lse else out.transpose(1, 2)
+    return results(call._replace(attn_mask=bias, seed=draw_seed(dropout_p, q)), return_lse, return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -80,34 +81,104 @@ def flash_attn_varlen_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
-    *,
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
-    bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
-    sink: Tensor | None = None,
     deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: None = None,
+    *,
+    bias: Tensor | None = None,
+    sink: Tensor | None = None,
     return_lse: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Result:
     """`flash_attn_func` for sequences that are packed into tensors of shape (tokens, heads, dim).
 
     Sequence i has the tokens from `cu_seqlens[i]` up to `cu_seqlens[i + 1]`. The longest lengths only choose the
-    kernel's config. The log-sum-exp is (heads, tokens).
+    kernel. The log-sum-exp is (heads, tokens).
     """
-    if bias is not None:
-        raise NotImplementedError("bias is not supported with packed sequences")
+    refuse(bias=bias, block_table=block_table)
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, sink)
+    call = packed_call(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *options)
+    if not (return_lse or return_attn_probs) and rounding.takes(call):
+        return outward(call, rounding.attend(call))
+    return results(call._replace(seed=draw_seed(dropout_p, q)), return_lse, return_attn_probs)
+
+
+def dense_call(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    slopes: Tensor | None = None,
+    deterministic: bool = False,
+    sink: Tensor | None = None,
+) -> AttentionArgs:
+    """Check `flash_attn_func`'s arguments, and turn them into the op's. Dropout has no seed yet."""
+    q, k, v = _operands(4, q, k, v)
+    if k.shape[0] != q.shape[0]:
+        raise RuntimeError(f"k and v must have the batch size of q, {q.shape[0]}, but have {k.shape[0]}")
+    left, right = _window(window_size, causal)
+    _check_cap(softcap)
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    slopes, sink = _for_each_head(slopes, sink, q, q.shape[0])
+    numbers = (scale, True, left, right, softcap, dropout_p, 0, 0, deterministic)
+    return AttentionArgs(q, k, v, None, slopes, sink, None, None, None, *numbers)
+
+
+def packed_call(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    slopes: Tensor | None = None,
+    deterministic: bool = False,
+    sink: Tensor | None = None,
+) -> AttentionArgs:
+    """`dense_call` for `flash_attn_varlen_func`."""
     q, k, v = (x.transpose(0, 1)[None] for x in _operands(3, q, k, v))
     left, right = _window(window_size, causal)
     _check_cap(softcap)
     starts = _starts("cu_seqlens_q", cu_seqlens_q, q), _starts("cu_seqlens_k", cu_seqlens_k, q)
     if starts[0].shape != starts[1].shape:
         raise RuntimeError(f"cu_seqlens_k must have {len(starts[0])} entries as cu_seqlens_q has, not {len(starts[1])}")
-    tensors = (None, *_for_each_head(alibi_slopes, sink, q, starts[0].shape[0] - 1), draw_seed(dropout_p, q), *starts)
+    slopes, sink = _for_each_head(slopes, sink, q, starts[0].shape[0] - 1)
     longest = _longest("max_seqlen_q", max_seqlen_q, q), _longest("max_seqlen_k", max_seqlen_k, k)
-    numbers = (softmax_scale, True, left, right, softcap, dropout_p, *longest, deterministic)
-    out, lse = forward(q, k, v, *tensors, *numbers)
-    out = out.squeeze(0).transpose(0, 1)
-    return (out, lse.squeeze(0)) if return_lse else out
+    numbers = (scale, True, left, right, softcap, dropout_p, *longest, deterministic)
+    return AttentionArgs(q, k, v, None, slopes, sink, None, starts[0], starts[1], *numbers)
+
+
+def results(call: AttentionArgs, return_lse: bool, return_attn_probs: bool = False) -> Result:
+    """Run the op, and return what flash-attn would."""
+    out, lse = forward(*call)
+    out, lse = outward(call, out), lse if call.query_starts is None else lse.squeeze(0)
+    if return_attn_probs:
+        return out, lse, signed_probabilities(call) if call.dropout_p != 0 else out.new_empty(0)
+    return (out, lse) if return_lse else out
+
+
+def outward(call: AttentionArgs, x: Tensor) -> Tensor:
+    """View a tensor of the op's as flash-attn lays it out."""
+    return x.transpose(1, 2) if call.query_starts is None else x.squeeze(0).transpose(0, 1)
+
+
+def refuse(**arguments: object) -> None:
+    """Raise for the first of these that is not None."""
+    for name, value in arguments.items():
+        if value is not None:
+            raise NotImplementedError(f"torch_tunedops does not support {name} in this function")
 
 
 def _operands(dims: int, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -121,7 +192,9 @@ def _operands(dims: int, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tenso
         q, k, v = (autocast_to(torch.get_autocast_dtype(q.device.type), x) for x in (q, k, v))
     if not q.dtype == k.dtype == v.dtype:
         raise RuntimeError(f"k and v must have the dtype of q, {q.dtype}, but have {k.dtype} and {v.dtype}")
-    if k.shape[:-1] != v.shape[:-1]:
+    # In a graph the number of packed tokens may depend on data, as in diffusers. The op checks it as it runs.
+    first = 1 if dims == 3 and torch.compiler.is_compiling() else 0
+    if k.shape[first:-1] != v.shape[first:-1]:
         raise RuntimeError(f"v may differ from k, {tuple(k.shape)}, only in its last dim, but is {tuple(v.shape)}")
     if k.shape[-1] != q.shape[-1]:
         raise RuntimeError(f"k must have the head dim of q, {q.shape[-1]}, but has {k.shape[-1]}")
@@ -146,10 +219,11 @@ def _check_cap(softcap: float) -> None:
         raise RuntimeError(f"softcap must be finite and 0 or more, but is {softcap}")
 
 
-def _window(window_size: Sequence[int], causal: bool) -> tuple[int, int]:
+def _window(window_size: Window, causal: bool) -> tuple[int, int]:
+    window_size = window_size.tolist() if isinstance(window_size, Tensor) else window_size
     if not isinstance(window_size, tuple | list) or len(window_size) != 2:
         raise RuntimeError(f"window_size must be a pair, (left, right), but is {window_size!r}")
-    left, right = window_size
+    left, right = (side.tolist() if isinstance(side, Tensor) else side for side in window_size)
     if not (isinstance(left, Integral) and isinstance(right, Integral)) or left < -1 or right < -1:
         raise RuntimeError(f"window_size must hold integers of 0 or more, or -1 for no limit, but is {window_size!r}")
     return int(left), 0 if causal else int(right)

@@ -35,7 +35,7 @@ from torch_tunedops.tuning import calls as recorded
         (lambda c: dict(bias=c["q"].new_zeros(5, 9).bool()), RuntimeError, "bias must be floating"),
         (lambda c: dict(alibi_slopes=c["q"].new_zeros(3)), RuntimeError, "alibi_slopes must have shape"),
         (lambda c: dict(sink=c["q"].new_zeros(2, 2)), RuntimeError, "sink must have shape"),
-        (lambda c: dict(return_attn_probs=True), TypeError, "return_attn_probs"),
+        (lambda c: dict(num_splits=2), TypeError, "num_splits"),
     ],
 )
 def test_bad_arguments_are_named(change, error, message, device):
