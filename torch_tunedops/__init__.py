@@ -8,6 +8,7 @@ from torch_tunedops.compiler.decisions import rewrites
 from torch_tunedops.integrations import dtensor as _dtensor
 from torch_tunedops.integrations import transformers as _transformers
 from torch_tunedops.integrations.sdpa import patch_sdpa
+from torch_tunedops.integrations.stand_ins.patches import patch_flash_attn, patch_sageattention
 from torch_tunedops.library import registry as _registry
 from torch_tunedops.library import sites as _sites
 from torch_tunedops.ops.attention.flash_attn_api import flash_attn_func, flash_attn_varlen_func
@@ -24,6 +25,8 @@ __all__ = [
     "flash_attn_func",
     "flash_attn_varlen_func",
     "max_autotune",
+    "patch_flash_attn",
+    "patch_sageattention",
     "patch_sdpa",
     "quantize",
     "rewrites",
