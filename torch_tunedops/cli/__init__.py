@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from torch_tunedops._json import BadDocument
 from torch_tunedops._version import __version__
-from torch_tunedops.cli import cache, compare, demo, info, make_table, tune
+from torch_tunedops.cli import cache, compare, demo, info, make_table, run, tune
 from torch_tunedops.cli.common import CommandError, configured, printable
 
 
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="tunedops", description="Autotuned Triton kernels for PyTorch.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (demo, compare, info, tune, cache, make_table):
+    for command in (demo, run, compare, info, tune, cache, make_table):
         command.register(commands)
     args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Paths and kernels' names need not fit the terminal's encoding.
