@@ -63,16 +63,18 @@ def test_the_private_passes(is_packed, flash_attn, calls, device):
     assert [call.op for call in calls] == ["flash_attn", "flash_attn_backward"]
 
 
-@pytest.mark.parametrize("native", ["never", "always"])
-def test_the_backward_pass_of_some_of_the_keys_as_in_ring_attention(native, flash_attn, device):
+@pytest.mark.parametrize(("native", "compiled"), [("never", False), ("always", False), ("always", True)])
+def test_the_backward_pass_of_some_of_the_keys_as_in_ring_attention(native, compiled, flash_attn, device):
     call = small(device, False)
     whole = with_gradients(formula, call, torch.float32, through_lse=False)
     grad = noise(*call["q"].shape, dtype=torch.float16, device=device, seed=7)
     k, v = call["k"][:, :5], call["v"][:, :5]
     to_k, to_v = torch.empty_like(k), torch.empty_like(v)
     tensors = (grad, call["q"], k, v, whole["out"].half(), whole["lse"], None, to_k, to_v)
+    backward = flash_attn.flash_attn_interface._flash_attn_backward
+    backward = torch.compile(backward, backend="aot_eager", fullgraph=True) if compiled else backward
     with tt.settings(tune="off", native=native):
-        flash_attn.flash_attn_interface._flash_attn_backward(*tensors, 0.0, 32**-0.5, False, -1, -1, 0.0, None, False)
+        backward(*tensors, 0.0, 32**-0.5, False, -1, -1, 0.0, None, False)
     close((to_k, to_v), (whole["k"][:, :5], whole["v"][:, :5]))
 
 

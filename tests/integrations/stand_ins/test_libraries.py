@@ -39,7 +39,7 @@ def block(device):
 def test_diffusers(backend, training, block, calls):
     assert distance(block(backend, training), block("native", training)) < 0.02
     assert served(calls)["flash_attn_backward"] == 2 * training and len(calls) >= 2
-    rounded = any("8" in call.implementation + (call.reason or "") for call in calls)
+    rounded = any("8" in call.implementation or call.reason for call in calls)  # On a GPU, they are too short.
     assert rounded == (backend.startswith("sage") and not training)
 
 

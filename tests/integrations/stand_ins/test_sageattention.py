@@ -15,7 +15,7 @@ DIMS = dict(dims=(64, 64), heads=(2, 1))
 
 def rounded(calls):
     """Say of each call whether it could use 8 bits. On a GPU these are too short for them, and the trace says so."""
-    return ["8" in call.implementation + (call.reason or "") for call in calls]
+    return ["8" in call.implementation or call.reason is not None for call in calls]
 
 
 @pytest.mark.parametrize("compiled", [False, True])

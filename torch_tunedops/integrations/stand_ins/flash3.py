@@ -118,7 +118,7 @@ class _OrFirstOfPair(Tensor):
                 return args[0].view_as(args[0])
             return func(*args, **(kwargs or {}))
 
-    def unflatten(self, dim: Any, sizes: Any) -> Tensor:
+    def unflatten(self, dim: Any, sizes: Any) -> Tensor:  # type: ignore[override]
         """In torch 2.11, Dynamo cannot pass the inherited method through `__torch_function__`."""
         return self[0].unflatten(dim, sizes)
 
