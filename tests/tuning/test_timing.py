@@ -58,13 +58,24 @@ def stream(monkeypatch):
     return stream
 
 
-@pytest.mark.parametrize("hertz", [1.7e9, 8e9])
+@pytest.mark.parametrize("hertz", [1e8, 1.7e9, 8e9])
 @pytest.mark.parametrize("launch", [10e-6, 40e-6, 120e-6])
 @pytest.mark.parametrize("seconds", [5e-6, 39e-6, 70e-6, 500e-6, 8e-3, 0.4])
 def test_the_host_is_not_timed(stream, seconds, launch, hertz):
     stream.hertz = hertz
     watch = timing.GpuStopwatch(lambda: stream.enqueue(seconds, launch))
     assert watch.sample(0.05, 0.05) == pytest.approx(seconds, rel=0.005)
+
+
+@pytest.mark.parametrize("hertz", [1e8, 2.5e7, 1.7e9])
+def test_a_delay_lasts_as_long_on_any_clock(stream, hertz):
+    stream.hertz = hertz
+    watch = timing.GpuStopwatch(lambda: stream.enqueue(5e-6, launch=120e-6))
+    watch.sample(0.0, 0.0)
+    began = stream.host
+    watch.sample(0.0, 0.0)
+    assert stream.host - began == pytest.approx(watch.delay, rel=0.1)
+    assert watch.delay < 2 * 32 * 120e-6
 
 
 def test_a_call_that_waits_for_the_gpu_is_still_timed(stream):

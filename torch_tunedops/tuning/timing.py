@@ -7,6 +7,8 @@ where a capture can fail or break theirs.
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
@@ -17,7 +19,7 @@ from torch_tunedops._compat.pytorch import spin
 
 _TICK = 1e-9  # No time is reported as less, so that ratios are defined.
 _BATCH = 32  # Calls behind one delay. The driver blocks the host once about a thousand launches are queued.
-_CYCLES_PER_SECOND = 2e9  # Roughly. A delay that proves too short is doubled.
+_TRIAL_TICKS = 400_000  # A spin of 0.2 ms at 2 GHz, and of 4 ms at 100 MHz.
 _LONGEST_DELAY = 0.02
 _LONGEST_LAUNCH = 1e-3  # A call that takes longer than this is not waiting for the host.
 
@@ -119,11 +121,20 @@ class GpuStopwatch:
         end.record()
         return _between(start, end) / timed
 
+    @functools.cached_property
+    def _ticks_per_second(self) -> float:
+        """`spin` counts a GPU's cycles, but on gfx11 a clock of 100 MHz. Any disturbance makes a spin seem longer."""
+        events = [_event() for _ in range(4)]
+        for event in events:
+            spin(_TRIAL_TICKS)
+            event.record()
+        return _TRIAL_TICKS / min(_between(*pair) for pair in itertools.pairwise(events))
+
     def _behind_delay(self) -> float:
         """Queue a batch while the GPU spins, so that it then runs with no gaps."""
         while True:
             start, end = _event(), _event()
-            spin(int(self.delay * _CYCLES_PER_SECOND))
+            spin(int(self.delay * self._ticks_per_second))
             start.record()
             for _ in range(_BATCH):
                 self._run()
