@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import re
-import subprocess
-import tempfile
+import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import triton
+# In a cubin: the type of the `.nv.info` sections, EIFMT_SVAL and EIATTR_MIN_STACK_SIZE.
+_ATTRIBUTES, _WITH_PAYLOAD, _STACK_SIZE = 0x70000000, 0x04, 0x12
 
 
 @dataclass(frozen=True)
@@ -31,15 +31,20 @@ def _spilled(code: Any) -> int:
     if "amdgcn" in code:
         registers = re.search(r"\.vgpr_spill_count:\s*(\d+)", code["amdgcn"])
         return 4 * int(registers[1]) if registers else 0
-    if "cubin" not in code:
-        return 0
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            binary = Path(folder, "kernel.cubin")
-            binary.write_bytes(code["cubin"])
-            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", str(binary)]
-            report = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout
-    except (OSError, RuntimeError, subprocess.SubprocessError):
+        return max(_stack_sizes(code["cubin"]), default=0) if "cubin" in code else 0
+    except struct.error:
         return 0
-    stack = re.search(r"STACK:(\d+)", report)
-    return int(stack[1]) if stack else 0
+
+
+def _stack_sizes(cubin: bytes) -> Iterator[int]:
+    """Yield what `cuobjdump -res-usage` calls STACK. Triton for Windows comes without that program."""
+    table, stride, count = struct.unpack_from("<Q10xHH", cubin, 0x28)  # The section headers of a 64-bit ELF file.
+    for index in range(count):
+        kind, at, size = struct.unpack_from("<4xI16xQQ", cubin, table + index * stride)
+        end = at + size
+        while kind == _ATTRIBUTES and at < end:
+            form, attribute, length = struct.unpack_from("<BBH", cubin, at)
+            if (form, attribute) == (_WITH_PAYLOAD, _STACK_SIZE):
+                yield struct.unpack_from("<I", cubin, at + 8)[0]  # It follows the function's symbol.
+            at += 4 + (length if form == _WITH_PAYLOAD else 0)

@@ -12,6 +12,7 @@ import hashlib
 import json
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -100,6 +101,8 @@ def entry_path(root: Path, identity: Identity) -> Path:
     digest = hashlib.sha256(json.dumps(identity.as_json(), sort_keys=True).encode()).hexdigest()
     # An op's name may come from an imported file, so nothing of it that has a meaning in a path is kept.
     folder = re.sub(r"[^A-Za-z0-9]", "_", identity.op)[:100]
+    if re.fullmatch(r"con|prn|aux|nul|(com|lpt)\d", folder, re.IGNORECASE):  # On Windows these are devices.
+        folder += "_"
     return root / f"v{FORMAT}" / folder / f"{digest[:32]}.json"
 
 
@@ -162,7 +165,7 @@ def write(
                 rival = present(root, identity)
                 if rival is not None and rival.satisfies(entry.tune) and usable(rival):
                     return rival
-                os.replace(draft, path)
+                documents.when_free(os.replace, draft, path)
     except OSError as error:
         warn_once(("unwritable", root), f"cannot save winners in {root} ({summarise(error)}), {advice}")
     return entry
@@ -180,11 +183,13 @@ def writing(root: Path, timeout: float) -> Iterator[bool]:
 
 def _lock_folder(folder: Path, timeout: float, stack: contextlib.ExitStack) -> bool:
     """Lock the folder itself until `stack` closes. A lock file would outlast a failed import, and have one owner."""
-    try:
-        import fcntl
+    if sys.platform == "win32":  # It can lock only files.
+        return stack.enter_context(holding(folder / "writers.lock", timeout))
+    import fcntl
 
+    try:
         descriptor = os.open(folder, os.O_RDONLY)
-    except (ImportError, OSError):
+    except OSError:
         return False
     stack.callback(os.close, descriptor)
     deadline = time.monotonic() + timeout
@@ -218,11 +223,11 @@ def locked(root: Path | None, identity: Identity, timeout: float) -> Iterator[No
 
 
 @contextlib.contextmanager
-def holding(path: Path, timeout: float) -> Iterator[None]:
-    """Hold the lock file `path`, or go without where the file system has no locks. Raises `LockTimeout`."""
+def holding(path: Path, timeout: float) -> Iterator[bool]:
+    """Hold the lock file `path`, and say whether the file system has locks. Raises `LockTimeout`."""
     lock = _acquire(path, timeout)
     try:
-        yield
+        yield lock is not None
     finally:
         if lock is not None:
             with contextlib.suppress(OSError):

@@ -6,23 +6,44 @@ import contextlib
 import json
 import os
 import stat
+import sys
+import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch_tunedops._json import BadDocument, check_format, field
+
+T = TypeVar("T")
+
+BUSY_TIMEOUT = 2.0
+"""Seconds. A reader of ours keeps a file for a millisecond, and a virus scanner for longer."""
+
+
+def when_free(operation: Callable[..., T], *args: object) -> T:
+    """Open, replace or remove a file. Windows refuses while another process has it open, or is replacing it."""
+    deadline = time.monotonic() + BUSY_TIMEOUT
+    while sys.platform == "win32" and time.monotonic() < deadline:
+        with contextlib.suppress(PermissionError):
+            return operation(*args)
+        time.sleep(0.01)
+    return operation(*args)
 
 
 def read(path: Path, limit: int) -> bytes:
     """Return the bytes of a regular file of at most `limit` bytes. Raises `OSError` or `BadDocument`."""
-    # Without O_NONBLOCK, opening a pipe waits for a writer.
-    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | getattr(os, "O_NONBLOCK", 0))) as file:
+    with open(path, "rb", opener=_open_without_blocking) as file:
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode):
             raise BadDocument("not a regular file")
         check_size(status.st_size, limit)
         return file.read(status.st_size)
+
+
+def _open_without_blocking(name: str, flags: int) -> int:
+    """Without O_NONBLOCK, opening a pipe waits for a writer."""
+    return when_free(os.open, name, flags | getattr(os, "O_NONBLOCK", 0))
 
 
 def check_size(size: int, limit: int) -> None:
@@ -59,4 +80,4 @@ def draft(path: Path, data: bytes) -> Iterator[Path]:
 def replace(path: Path, data: bytes) -> None:
     """Give `path` new content. A reader sees all of the old or all of the new, even if this process is killed."""
     with draft(path, data) as temporary:
-        os.replace(temporary, path)
+        when_free(os.replace, temporary, path)

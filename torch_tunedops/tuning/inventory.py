@@ -6,6 +6,7 @@ import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from torch_tunedops import _json
@@ -56,7 +57,7 @@ def clear(root: Path) -> int:
             alone = False
         entries = [path for path in _files(root, _ENTRY) if _is_ours(path)]
         for path in entries:
-            path.unlink(missing_ok=True)
+            documents.when_free(partial(path.unlink, missing_ok=True))
         if alone:  # Otherwise a draft or an empty folder may be a running writer's.
             drafts = list(_files(root, _DRAFT))
             for path in drafts:

@@ -82,7 +82,7 @@ def install(root: Path, winners: Sequence[Winner]) -> Tally:
             if _outranks(present, incoming[identity]):
                 tally.kept += 1
             else:
-                os.replace(draft, cache.entry_path(root, identity))
+                documents.when_free(os.replace, draft, cache.entry_path(root, identity))
                 tally.added += present is None
                 tally.replaced += present is not None
     return tally
