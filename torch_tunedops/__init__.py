@@ -1,5 +1,6 @@
 """Autotuned Triton kernels for PyTorch. Importing this registers `torch.ops.tuned.*` and touches no GPU and no file."""
 
+from torch_tunedops._compat import toolchain as _toolchain  # noqa: F401  # First: the others import Triton.
 from torch_tunedops._settings import settings
 from torch_tunedops._trace import trace
 from torch_tunedops._version import __version__

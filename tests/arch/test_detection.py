@@ -5,7 +5,8 @@ import torch
 from triton.backends.compiler import GPUTarget
 
 from tests.arch.gpus import gpu
-from torch_tunedops.arch import Arch, detect, detection, interpreting
+from torch_tunedops._compat import toolchain
+from torch_tunedops.arch import Arch, description, detect, detection, interpreting
 
 
 @pytest.fixture
@@ -16,6 +17,7 @@ def driver(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: driver.current)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda i: driver.asked.append(i) or driver.gpus[i])
+    monkeypatch.setattr(toolchain, "gpu_fault", lambda: None)
     detection._gpu.cache_clear()
     yield driver
     detection._gpu.cache_clear()
@@ -94,6 +96,13 @@ def test_features(name, features):
     arch = gpu(name)
     assert (arch.has_matrix_units, arch.obstacle, arch.donor) == (True, None, None)
     assert {feature for feature in ("tma", "wgmma", "mfma") if getattr(arch, f"has_{feature}")} == features
+
+
+@pytest.mark.parametrize("reserve", [False, True])
+def test_only_hopper_takes_descriptors_where_they_reserve_memory(monkeypatch, reserve):
+    monkeypatch.setattr(description, "DESCRIPTORS_RESERVE_MEMORY", reserve)
+    taking = [name for name in ("sm89", "sm90", "sm100", "sm103", "sm120", "gfx942") if gpu(name).takes_descriptors]
+    assert taking == (["sm90"] if reserve else ["sm90", "sm100", "sm103", "sm120"])
 
 
 @pytest.mark.parametrize("name", ["cpu", "mps", "meta"])

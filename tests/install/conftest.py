@@ -3,6 +3,7 @@
 import os
 import shutil
 import site
+import sys
 import sysconfig
 import venv
 from pathlib import Path
@@ -81,7 +82,11 @@ class Environment:
 def installed(request, repository, tmp_path_factory):
     environment, url = Environment(tmp_path_factory.mktemp(request.param)), f"git+{repository.as_uri()}"
     if request.param == "wheel":
-        environment.pip("wheel", url)
+        build = f"from setuptools.build_meta import build_sdist; build_sdist({str(environment.folder)!r})"
+        run("git", "clone", repository, clone := tmp_path_factory.mktemp("clone"))
+        run(sys.executable, "-c", build, cwd=clone)
+        (sdist,) = environment.folder.glob("torch_tunedops-*.tar.gz")
+        environment.pip("wheel", sdist)  # As for a release, so that the wheel lacks whatever the sdist does.
         (wheel,) = environment.folder.glob("torch_tunedops-*-py3-none-any.whl")
         url = wheel.as_uri()
     environment.pip("install", url)

@@ -1,6 +1,7 @@
-"""The package outside its checkout, from a wheel and from a git URL."""
+"""The package outside its checkout, from a wheel that was built from the sdist, and from a git URL."""
 
 import json
+import re
 import shutil
 from importlib import metadata
 from pathlib import Path
@@ -13,6 +14,11 @@ def test_it_holds_every_file_of_the_package_and_nothing_else(installed, reposito
     (distribution,) = metadata.distributions(name="torch_tunedops", path=[str(installed.packages)])
     files = [path for path in distribution.files if path.suffix != ".pyc" and ".dist-info" not in path.parts[0]]
     assert {str(path) for path in files} == {*sources, "../../../bin/tunedops"}
+
+
+def test_pip_is_asked_for_no_triton_and_is_content_with_any_torch(installed):
+    (distribution,) = metadata.distributions(name="torch_tunedops", path=[str(installed.packages)])
+    assert [x for x in distribution.requires if re.match(r"torch\b|.*triton", x)] == ["torch"]
 
 
 def test_no_other_package_is_installed_or_linked_where_pip_writes(installed):

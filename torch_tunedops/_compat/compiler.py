@@ -25,6 +25,17 @@ def inductor_config() -> Any:
     return config
 
 
+def has_cpp_compiler() -> bool:
+    """Say whether Inductor finds the compiler that its CPU kernels need."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except RuntimeError:
+        return False
+    return True
+
+
 def serializable(compiled: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a graph for `.aot_compile()`, which in torch 2.11 does so only for PyTorch's own backends."""
     from torch._dynamo.aot_compile_types import BundledAOTAutogradSerializableCallable

@@ -14,11 +14,14 @@ import torch
 import triton
 import triton.language as tl
 
+from torch_tunedops._compat.toolchain import TRITON_RELEASE
+
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
-_RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
+DESCRIPTORS_RESERVE_MEMORY = TRITON_RELEASE < (3, 7)
+"""Whether a kernel with tensor descriptors makes the driver reserve gigabytes, on sm100 and later."""
 
-COPIES_REGISTER_OPERANDS = _RELEASE >= (3, 9)
+COPIES_REGISTER_OPERANDS = TRITON_RELEASE >= (3, 9)
 """Whether each `wgmma` copies its register operand first, which doubles the room that a kept one takes."""
 
 
@@ -158,7 +161,7 @@ def encoded_twin(compiled: Any, ranks: tuple[int, ...]) -> Any:
 def launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
     """Load a kernel. Return what launches it, and the arguments that go between the stream and the kernel's own."""
     run, hooks = compiled.run, (None, None, None)
-    known = _RELEASE == (3, 6) and type(run).__name__ == "CudaLauncher"
+    known = TRITON_RELEASE == (3, 6) and type(run).__name__ == "CudaLauncher"
     if known and not (run.global_scratch_size or run.profile_scratch_size):  # Its Python only allocates these.
         flags = run.launch_cooperative_grid, run.launch_pdl
         return run.launch, (compiled.function, *flags, None, None, compiled.packed_metadata, *hooks)

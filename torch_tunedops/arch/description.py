@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from triton.backends.compiler import GPUTarget
 
+from torch_tunedops._compat.triton import DESCRIPTORS_RESERVE_MEMORY
 from torch_tunedops.arch import families, probe, tables
 from torch_tunedops.arch.table_format import Facts, Row, Table
 
@@ -23,6 +24,7 @@ class Arch:
         processors: the number of SMs or compute units.
         shared_memory: the bytes that one block may opt in to.
         target: what Triton compiles for, if it compiles.
+        fault: what the installation lacks for this GPU, and how to get it. There is then no target.
     """
 
     name: str
@@ -30,6 +32,7 @@ class Arch:
     processors: int
     shared_memory: int
     target: GPUTarget | None
+    fault: str | None = None
 
     @property
     def is_interpreter(self) -> bool:
@@ -47,6 +50,11 @@ class Arch:
     @property
     def has_tma(self) -> bool:
         return "tma" in self._features
+
+    @property
+    def takes_descriptors(self) -> bool:
+        """Whether kernels should use tensor descriptors. After Hopper, Triton 3.6 reserves about 3.5 GB for them."""
+        return self.is_interpreter or (self.has_tma and (self.has_wgmma or not DESCRIPTORS_RESERVE_MEMORY))
 
     @property
     def has_wgmma(self) -> bool:
@@ -72,7 +80,7 @@ class Arch:
         if self.is_interpreter:
             return None
         if self.target is None:
-            return f"there are no kernels for {self.name}"
+            return self.fault or f"there are no kernels for {self.name}"
         if self.vendor == "ascend":
             return f"the built-in kernels have no launch path on {self.gpu}"
         if "matrix_units" not in self._features:

@@ -10,6 +10,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from torch_tunedops._compat import toolchain
 from torch_tunedops.arch import tables
 from torch_tunedops.arch.description import Arch
 
@@ -56,7 +57,10 @@ def _gpu(index: int) -> Arch:
         name = f"sm{capability}"
         target = GPUTarget("cuda", capability, 32)
         shared_memory = properties.shared_memory_per_block_optin
-    return Arch(name, properties.name, properties.multi_processor_count, shared_memory, target)
+    fault = toolchain.gpu_fault()
+    return Arch(
+        name, properties.name, properties.multi_processor_count, shared_memory, None if fault else target, fault
+    )
 
 
 @functools.cache
@@ -66,7 +70,8 @@ def _npu(npu: Any, index: int) -> Arch:
     series = re.match(r"ascend\d+[a-z]*", properties.name.lower())
     name = series[0] if series else "npu"
     cores = getattr(properties, "cube_core_num", 0)
-    return Arch(name, properties.name, cores, _listed_memory(name, 0), GPUTarget("npu", properties.name, 0))
+    target = None if toolchain.TRITON_FAULT else GPUTarget("npu", properties.name, 0)
+    return Arch(name, properties.name, cores, _listed_memory(name, 0), target)
 
 
 def _listed_memory(name: str, otherwise: int) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 import triton
 from triton.runtime.autotuner import Heuristics
 
+from torch_tunedops._compat import toolchain
 from torch_tunedops.arch import options
 from torch_tunedops.autotune.definition import Definition
 from torch_tunedops.autotune.source import layers
@@ -55,7 +56,10 @@ def max_autotune(
 
     Raises:
         ValueError: for an unknown kernel type, option, option value or argument name.
+        ImportError: if Triton is missing or too old.
     """
+    if toolchain.TRITON_FAULT is not None:
+        raise ImportError(f"max_autotune needs Triton, but {toolchain.TRITON_FAULT}")
     kernel_type = options.check_kernel_type(kernel_type)
     lists = {name: options.check_list(kernel_type, name, values) for name, values in option_lists.items()}
     bases = list(configs or ()) or [triton.Config({})]

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 import torch
-import triton
 
+from torch_tunedops._compat import toolchain
 from torch_tunedops._json import BadDocument
 from torch_tunedops._settings import current
 from torch_tunedops._version import __version__
@@ -40,11 +40,13 @@ def _versions() -> _Lines:
     yield "torch_tunedops", __version__
     yield "Python", platform.python_version()
     yield "torch", torch.__version__
-    yield "Triton", triton.__version__
+    yield "Triton", toolchain.TRITON_VERSION or "none"
     if torch.version.hip:
         yield "ROCm", torch.version.hip
     elif torch.version.cuda:
         yield "CUDA", torch.version.cuda
+    if fault := toolchain.TRITON_FAULT or next(filter(None, (detect(device).fault for device in devices())), None):
+        yield "To install", fault
 
 
 def _gpus() -> _Lines:
@@ -57,7 +59,7 @@ def _gpus() -> _Lines:
             facts = f"{arch.name}, {arch.processors} processors, {arch.shared_memory // 1024} KiB of shared memory"
             yield "GPU", f"{count} x {arch.gpu} ({facts})"
             if arch.obstacle is not None:
-                yield "Kernels", f"every call goes to PyTorch: {arch.obstacle}"
+                yield "Kernels", f"every call goes to PyTorch: {'see above' if arch.fault else arch.obstacle}"
         yield "Table", _table(arch)
 
 

@@ -11,10 +11,12 @@ from typing import Any
 import torch
 
 from torch_tunedops import _settings
-from torch_tunedops._compat import compiler
+from torch_tunedops._compat import compiler, toolchain
 from torch_tunedops.compiler import codegen, decisions, layerwise_casting, prefetch
 from torch_tunedops.compiler.driver import rewrite
 from torch_tunedops.compiler.rewrites import REWRITES
+from torch_tunedops.compiler.values import example
+from torch_tunedops.tuning.progress import warn_once
 
 _CACHE_KEYS = "unsafe_marked_cacheable_functions"
 """An option of Inductor's whose values go into the keys of the compile caches."""
@@ -48,6 +50,10 @@ class _Backend:
             compiler.inductor(rest.pop("mode", mode), rest, **others),
             compiler.inductor_config(),
         )
+        if fault := _beyond_inductor(module):
+            warn_once(("uncompiled", fault), f'backend="tuned" runs the model uncompiled, because {fault}')
+            decisions.publish(_none_applied(fault))
+            return module.forward if precision is None else pinned(module.forward)
         # Our ops obey the settings as they run. But a replay calls no op, and a graph compiled while off has none.
         if inductor.config.get("triton.cudagraphs", inductor_config.triton.cudagraphs):
             self._with_cudagraphs = inductor
@@ -56,9 +62,7 @@ class _Backend:
             compiler.guard_on(is_off)
 
         if is_off():
-            found = [
-                decisions.Decision(name, False, 'the setting native is "always"', "everywhere") for name in REWRITES
-            ]
+            found = _none_applied('the setting native is "always"')
         else:
             with inductor_config.patch(inductor.config):  # Another option may imply this one.
                 keep_rounding = inductor_config.emulate_precision_casts
@@ -81,6 +85,21 @@ class _Backend:
 
 tuned = _Backend()
 layerwise_casting.register()
+
+
+def _beyond_inductor(module: torch.fx.GraphModule) -> str | None:
+    """Say what Inductor lacks to compile this graph, if anything. A GPU's graph may hold scalars on the CPU."""
+    devices = {x.device.type: x.device for x in map(example, module.graph.nodes) if isinstance(x, torch.Tensor)}
+    if "cuda" in devices:
+        compiler.settle_triton_cache(devices["cuda"])  # Inductor's may be writable where Triton's own is not.
+        return toolchain.gpu_fault()
+    if list(devices) == ["cpu"] and not compiler.has_cpp_compiler():
+        return "Inductor finds no C++ compiler for the CPU: install one, such as g++, or set CXX"
+    return toolchain.TRITON_FAULT if "xpu" in devices else None
+
+
+def _none_applied(reason: str) -> list[decisions.Decision]:
+    return [decisions.Decision(name, False, reason, "everywhere") for name in REWRITES]
 
 
 def _skipped(names: Any) -> frozenset[str]:

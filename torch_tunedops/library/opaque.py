@@ -17,6 +17,7 @@ from torch_tunedops.runtime.layout import Layout, with_strides
 from torch_tunedops.tuning.conditions import Condition
 from torch_tunedops.tuning.contract import Empty, Task, Unsupported
 from torch_tunedops.tuning.dispatch import MAX_PLANS, Dispatcher
+from torch_tunedops.tuning.progress import warn_once
 from torch_tunedops.tuning.selector import make_room
 from torch_tunedops.tuning.tabulate import Region
 
@@ -122,6 +123,8 @@ class OpaqueOp(ABC):
         self.outputs(*args)
         if self.is_empty(*args):
             raise Empty
+        if arch.fault is not None:
+            warn_once(("installation", arch.fault), f"every call goes to PyTorch, because {arch.fault}")
         if arch.obstacle is not None:
             raise Unsupported(arch.obstacle)
         return self.describe(arch, device, *args)

@@ -4,11 +4,12 @@ import json
 
 import pytest
 import torch
+import triton
 
 from tests.ops.attention.cross_compile import ARCHES
 from tests.ops.matmul.cross_compile import OPS, served
 from tests.subprocesses import run_compiling
-from torch_tunedops.arch import lookup
+from torch_tunedops.arch import load, lookup
 from torch_tunedops.library import registry
 from torch_tunedops.tuning.benchmarker import HARMLESS_SPILL
 from torch_tunedops.tuning.contract import Config
@@ -22,6 +23,14 @@ def test_every_listed_call_has_a_row_and_pytorch_goes_before_an_untimed_product(
                 rows = lookup(task.arch, op, task.key())
                 assert any(task.accepts(Config(row.implementation, row.options)) for row in rows), (op, task.key())
                 assert op == "linear_backward" or rows[0].origin == "measured" or rows[0].implementation == "native"
+
+
+@pytest.mark.parametrize("name", ["sm100", "sm120"])
+def test_blackwell_is_offered_descriptors_only_from_triton_3_7_on(name):
+    task = registry.table_shapes("linear", ARCHES[name], torch.device("meta"))[0].tasks[-1]
+    rows = [Config(row.implementation, row.options) for row in load(name).ops["linear"]]
+    offered = [*task.defaults(), *task.candidates(True), *task.refinements(), *filter(task.accepts, rows)]
+    assert any(x.as_dict().get("descriptors") for x in offered) == (not triton.__version__.startswith("3.6."))
 
 
 @pytest.fixture(scope="module")

@@ -136,7 +136,7 @@ class Problem:
         return self.outer == 1 and self.out_aligned and all(describable(*factor) for factor in factors)
 
     def takes_descriptors(self, arch: Arch) -> bool:
-        return (arch.has_tma or arch.is_interpreter) and self.addressable
+        return arch.takes_descriptors and self.addressable
 
 
 def readable_apart(first: torch.Tensor, rest: torch.Tensor) -> bool:
