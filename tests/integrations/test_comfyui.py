@@ -1,7 +1,8 @@
-"""The ComfyUI node, driven the way ComfyUI drives it. ComfyUI itself is not a package that tests can install."""
+"""The ComfyUI node, driven the way ComfyUI drives it. `test_real_comfyui.py` runs it in ComfyUI itself."""
 
 import math
 import runpy
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -9,7 +10,11 @@ import torch
 
 import torch_tunedops as tt
 from tests.integrations.checks import distance, only_our_kernels, served
-from torch_tunedops.integrations import comfyui
+from torch_tunedops._settings import current
+from torch_tunedops.arch import detection
+from torch_tunedops.integrations import comfyui, comfyui_race
+from torch_tunedops.tuning import timing
+from torch_tunedops.tuning.selector import inside_search
 
 KEY = "optimized_attention_override"
 # The batch equals the heads, so that a mask read along the wrong one gives a wrong answer, not an error.
@@ -26,14 +31,16 @@ class Patcher:
         return Patcher(self.model_options)
 
 
-def patch(model):
+def patch(model, **widgets):
     node = comfyui.NODE_CLASS_MAPPINGS["TunedAttention"]
-    (patched,) = getattr(node(), node.FUNCTION)(model=model)
+    (patched,) = getattr(node(), node.FUNCTION)(model=model, **widgets)
     return patched
 
 
-def call(original, *args, earlier=None, **kwargs):
-    options = patch(Patcher({"transformer_options": {KEY: earlier} if earlier else {}})).model_options
+def call(original, *args, earlier=None, precision="default", **kwargs):
+    options = patch(
+        Patcher({"transformer_options": {KEY: earlier} if earlier else {}}), precision=precision
+    ).model_options
     options = options["transformer_options"]
     return options[KEY](original, *args, **kwargs, transformer_options=options, _inside_attn_wrapper=True)
 
@@ -58,7 +65,7 @@ def assert_served(expected, *args, **kwargs):
     with only_our_kernels() as calls:
         out = call(original, *args, **kwargs)
     original.assert_not_called()
-    assert served(calls) == {"flash_attn": 1}
+    assert served(calls)["flash_attn"] == 1
     assert out.dtype == torch.float16
     assert distance(out, expected) < torch.finfo(torch.float16).eps
 
@@ -100,10 +107,127 @@ def test_scale_and_grouped_heads(masked, device):
 
 @pytest.mark.parametrize("demand", [dict(low_precision_attention=False), dict(attn_precision=torch.float32)], ids=str)
 def test_a_layer_that_forbids_low_precision_never_runs_in_8_bits(demand, device):
-    original = Mock()
-    with tt.settings(attention_precision="int8"), tt.trace() as calls:
-        out = call(original, *map(merged, operands(device, dim=64)), HEADS, **demand)
-    assert out is original.return_value and [x.reason for x in calls] == ["the model forbids 8 bits in this call"]
+    with only_our_kernels() as calls, tt.settings(attention_precision="int8"):
+        call(None, *map(merged, operands(device, dim=64)), HEADS, precision="fp8", **demand)
+    assert eight_bits(calls) == [None]
+
+
+def eight_bits(calls):
+    return [next((x for x in ("fp8", "int8") if x in call.implementation), None) for call in calls]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("widget", "setting", "used"), [("int8", "exact", "int8"), ("exact", "int8", None), ("default", "int8", "int8")]
+)
+def test_the_precision_widget_holds_for_its_model_alone(widget, setting, used, compiled, device):
+    qkv = [x.repeat(1, 1, 1 if device == "cpu" else 1024, 1) for x in operands(device, dim=64)]
+    override = patch(Patcher({}), precision=widget).model_options["transformer_options"][KEY]
+    torch.compiler.reset()
+    attend = torch.compile(override, backend="eager", fullgraph=True) if compiled else override
+    with tt.settings(attention_precision=setting, tune="off" if device == "cpu" else "quick", native="never"):
+        with tt.trace() as calls:
+            out = attend(None, *map(merged, qkv), HEADS)
+        assert current().attention_precision == setting
+    assert eight_bits(x for x in calls if x.op == "flash_attn")[-1] == used
+    assert distance(out, merged(formula(*qkv, scale=64**-0.5))) < 0.05
+
+
+def test_an_unknown_precision_is_refused():
+    with pytest.raises(ValueError, match="precision must be one of"):
+        patch(Patcher({}), precision="fp4")
+
+
+class ComfyAttention(torch.nn.Module):
+    """What a layer passes as `preferred_attention`. It has a function if the checkpoint names one."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+
+@pytest.mark.parametrize(
+    ("loaded", "patched_in", "earlier", "overridden"),
+    [(None, None, None, True), (abs, None, None, False), (None, abs, None, False), (abs, None, abs, True)],
+)
+def test_a_checkpoints_preferred_attention_is_kept(loaded, patched_in, earlier, overridden):
+    model = Patcher({"transformer_options": {KEY: earlier} if earlier else {}})
+    model.model, model.object_patches = torch.nn.Sequential(ComfyAttention(loaded)), {"0": ComfyAttention(patched_in)}
+    override = patch(model).model_options["transformer_options"].get(KEY)
+    assert isinstance(override, comfyui.AttentionOverride) == overridden
+
+
+def test_each_reason_for_handing_back_is_logged_once(caplog, monkeypatch, device):
+    monkeypatch.setattr(comfyui_race, "_logged", set())
+    q, k, v = map(merged, operands(device))
+    with caplog.at_level("INFO", "torch_tunedops"):
+        for _ in range(2):
+            call(Mock(), q, k, v, HEADS, tau=1)
+            call(Mock(), q, k, v, 3)
+    assert ["tau" in x for x in caplog.messages] == [True, False]
+
+
+@pytest.fixture
+def race(monkeypatch, tmp_path):
+    """Call the node as on a GPU, where ours takes 2 ms and ComfyUI's function as long as it is told."""
+    monkeypatch.setattr(detection, "_INTERPRETING", False)
+    monkeypatch.setattr(comfyui, "detect", lambda device: SimpleNamespace(obstacle=None, is_interpreter=False))
+    monkeypatch.setattr(comfyui_race, "_logged", set())
+    log = []
+
+    def ours(self):
+        log.append(("ours", inside_search()))
+        return 2e-3
+
+    def stopwatch(run, device):
+        return SimpleNamespace(sample=lambda settle, measure: run())
+
+    def race(seconds, name="attention_sage", **widgets):
+        def theirs(*args, **kwargs):
+            log.append(("theirs", inside_search()))
+            if seconds is None:
+                raise RuntimeError("no kernel for this GPU")
+            return seconds
+
+        theirs.__name__ = name
+        log.clear()
+        return call(theirs, *map(merged, operands("cpu")), HEADS, **widgets), list(log)
+
+    monkeypatch.setattr(comfyui._Call, "attend", ours)
+    monkeypatch.setattr(timing, "stopwatch", stopwatch)
+    comfyui_race.dispatcher.forget()
+    with tt.settings(cache_dir=tmp_path):
+        yield race
+    comfyui_race.dispatcher.forget()
+
+
+@pytest.mark.parametrize(("seconds", "winner"), [(1e-3, "theirs"), (4e-3, "ours")])
+def test_the_faster_side_gets_the_call_also_in_a_later_process(race, caplog, seconds, winner):
+    with caplog.at_level("INFO", "torch_tunedops"):
+        result, log = race(seconds)
+    assert result == min(seconds, 2e-3) and log[0] == ("ours", False) and ("theirs", True) in log
+    assert ("attention_sage is as fast or faster" in caplog.text) == (winner == "theirs")
+    comfyui_race.dispatcher.forget()
+    assert race(seconds)[1] == [(winner, False)]
+
+
+def test_each_of_comfyuis_functions_has_a_race_of_its_own(race):
+    assert [race(1e-3)[0], race(4e-3, "attention_pytorch")[0], race(1e-3)[0]] == [1e-3, 2e-3, 1e-3]
+
+
+def test_no_function_that_rounds_gets_a_call_that_must_be_exact(race):
+    assert race(1e-3, precision="exact")[1] == [("ours", False)]
+    assert race(1e-3, "attention_flash", precision="exact")[0] == 1e-3
+
+
+def test_a_function_that_fails_loses(race):
+    assert race(None)[0] == 2e-3
+
+
+@pytest.mark.parametrize(("setting", "side"), [(dict(tune="off"), "ours"), (dict(native="always"), "theirs")])
+def test_the_settings_can_rule_out_a_race(race, setting, side):
+    with tt.settings(**setting):
+        assert race(1e-3)[1] == [(side, False)]
 
 
 DECLINED = {
@@ -180,4 +304,5 @@ def test_the_documented_line_makes_a_custom_node(tmp_path):
     (name, node), *others = module["NODE_CLASS_MAPPINGS"].items()
     assert not others
     assert module["NODE_DISPLAY_NAME_MAPPINGS"][name] == "Tuned Attention"
-    assert (node.INPUT_TYPES(), node.RETURN_TYPES) == ({"required": {"model": ("MODEL",)}}, ("MODEL",))
+    assert (node.INPUT_TYPES()["required"], node.RETURN_TYPES) == ({"model": ("MODEL",)}, ("MODEL",))
+    assert node.INPUT_TYPES()["optional"]["precision"][0] == ["default", "exact", "fp8", "int8"]

@@ -7,13 +7,19 @@ To install it, put a file with this line into ComfyUI's `custom_nodes` folder:
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from torch_tunedops._settings import current
 from torch_tunedops.arch import detect
+from torch_tunedops.integrations import comfyui_race
+from torch_tunedops.library.imports import when_imported
+from torch_tunedops.ops.attention import rounding
+from torch_tunedops.ops.attention.arguments import AttentionArgs
 from torch_tunedops.ops.attention.functional import scaled_dot_product_attention
 from torch_tunedops.ops.attention.op import dispatcher
 from torch_tunedops.ops.attention.problem import MAX_HEAD_DIM
@@ -21,7 +27,9 @@ from torch_tunedops.runtime.layout import FLOATS
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"]
 
+_ATTENTION = "comfy.ldm.modules.attention"
 _OVERRIDE = "optimized_attention_override"
+_PRECISIONS = ("default", "exact", "fp8", "int8")
 
 _IMMATERIAL = ("transformer_options", "_inside_attn_wrapper")  # ComfyUI's own bookkeeping.
 
@@ -29,23 +37,54 @@ _IMMATERIAL = ("transformer_options", "_inside_attn_wrapper")  # ComfyUI's own b
 class AttentionOverride:
     """What ComfyUI calls in place of its attention function, which it passes as the first argument."""
 
-    def __init__(self, earlier: Callable[..., torch.Tensor] | None = None) -> None:
-        self.earlier = earlier
+    def __init__(self, earlier: Callable[..., torch.Tensor] | None = None, precision: str | None = None) -> None:
+        self.earlier, self.precision = earlier, precision
 
     def __call__(self, original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
         def attention(*args: Any, **kwargs: Any) -> torch.Tensor:
-            result = _attend(*args, **kwargs)
-            if not isinstance(result, str):
-                return result
-            if not torch.compiler.is_compiling():
-                dispatcher.fallback(result)
-            return original(*args, **kwargs)
+            call = _read(self.precision, *args, **kwargs)
+            if torch.compiler.is_compiling():  # A graph can neither log nor race.
+                return original(*args, **kwargs) if isinstance(call, str) else call.attend()
+            if isinstance(call, str):
+                dispatcher.fallback(call)
+                comfyui_race.log_once(call)
+                return original(*args, **kwargs)
+            rival = getattr(original, "__name__", type(original).__name__)
+            too_coarse = call.precision == "exact" and ("sage" in rival or "int8" in rival)
+            if too_coarse or detect(call.q.device).is_interpreter:  # The interpreter's speed says nothing.
+                return call.attend()
+            theirs, precision = partial(original, *args, **kwargs), call.precision or current().attention_precision
+            return comfyui_race.run(comfyui_race.Race(call.attend, theirs, rival, precision, call.q, call.k, call.mask))
 
         # An earlier override may change the picture, with regional prompts say, so it still sees every call.
         return attention(*args, **kwargs) if self.earlier is None else self.earlier(attention, *args, **kwargs)
 
 
-def _attend(
+class _Call(NamedTuple):
+    """A call that the kernels take, in SDPA's layout. With no `precision`, it follows the settings."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    mask: torch.Tensor | None
+    scale: float | None
+    precision: str | None
+    merge_heads: bool
+
+    def attend(self) -> torch.Tensor:
+        q, k, v, mask = self.q, self.k, self.v, self.mask
+        if mask is not None and k.shape[1] != q.shape[1]:  # PyTorch may serve it, and would take its slow math kernel.
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        if self.precision is not None and rounding.takes(call := AttentionArgs(q, k, v, mask, scale=self.scale)):
+            out = rounding.attend(call, self.precision)
+        else:
+            out = scaled_dot_product_attention(q, k, v, mask, scale=self.scale, enable_gqa=k.shape[1] != q.shape[1])
+        return out.transpose(1, 2).flatten(2) if self.merge_heads else out
+
+
+def _read(
+    precision: str | None,
+    /,
     q: Any = None,
     k: Any = None,
     v: Any = None,
@@ -59,15 +98,13 @@ def _attend(
     enable_gqa: bool = False,
     low_precision_attention: bool = True,
     **others: Any,
-) -> torch.Tensor | str:
-    """Take the arguments of ComfyUI's attention functions, and return their result or the reason for declining."""
+) -> _Call | str:
+    """Take the arguments of ComfyUI's attention functions, and return the call or the reason for declining it."""
     strange = [name for name in others if name not in _IMMATERIAL]
     if unknown or strange:
         return f"the node does not know the argument {strange[0] if strange else 'after skip_output_reshape'}"
-    forbids = not low_precision_attention or attn_precision == torch.float32
-    # A graph reads the setting only when it runs.
-    if forbids and (torch.compiler.is_compiling() or current().attention_precision != "exact"):
-        return "the model forbids 8 bits in this call"
+    if not low_precision_attention or attn_precision == torch.float32:
+        precision = "exact"
     if not all(isinstance(x, torch.Tensor) and x.dim() == (4 if skip_reshape else 3) and x.numel() for x in (q, k, v)):
         return "q, k and v are empty, or not of the rank that skip_reshape implies"
     if reason := _beyond_the_kernels(q, k, v, mask):
@@ -91,11 +128,7 @@ def _attend(
         scores = (batch, heads, queries, k.shape[2])
         if mask.dim() != 4 or any(size not in (1, full) for size, full in zip(mask.shape, scores, strict=True)):
             return "the mask does not broadcast to the scores"
-        if key_heads != heads:  # PyTorch may serve the call, and would take this one to its slow math kernel.
-            k, v = (x.repeat_interleave(heads // key_heads, dim=1) for x in (k, v))
-
-    out = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=k.shape[1] != heads)
-    return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
+    return _Call(q, k, v, mask, scale, precision, not skip_output_reshape)
 
 
 def _beyond_the_kernels(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> str | None:
@@ -119,18 +152,46 @@ class TunedAttention:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"model": ("MODEL",)}}
+        tooltip = "fp8 and int8 allow 8 bits where they are faster. default follows TUNEDOPS_ATTENTION_PRECISION."
+        precision = (list(_PRECISIONS), {"default": "default", "tooltip": tooltip})
+        return {"required": {"model": ("MODEL",)}, "optional": {"precision": precision}}  # Old workflows have none.
 
-    def patch(self, model: Any) -> tuple[Any]:
+    def patch(self, model: Any, precision: str = "default") -> tuple[Any]:
+        if precision not in _PRECISIONS:
+            raise ValueError(f"precision must be one of {', '.join(_PRECISIONS)}, but is {precision!r}")
         patched = model.clone()
         options = patched.model_options.get("transformer_options", {})
-        override = options.get(_OVERRIDE)
-        if not isinstance(override, AttentionOverride):
-            override = AttentionOverride(override)
+        earlier = options.get(_OVERRIDE)
+        if earlier is None and _prefers_other_attention(model):
+            comfyui_race.log_once("the checkpoint names attention of its own, which any override would turn off")
+            return (patched,)
+        earlier = earlier.earlier if isinstance(earlier, AttentionOverride) else earlier
+        override = AttentionOverride(earlier, None if precision == "default" else precision)
         # New dicts, in case a patcher's clone shares them.
         patched.model_options = {**patched.model_options, "transformer_options": {**options, _OVERRIDE: override}}
         return (patched,)
 
+
+def _prefers_other_attention(patcher: Any) -> bool:
+    """Say whether any layer has a `preferred_attention`. ComfyUI drops that argument before it calls an override."""
+    parts = [getattr(patcher, "model", None), *getattr(patcher, "object_patches", {}).values()]
+    modules = (module for part in parts if isinstance(part, torch.nn.Module) for module in part.modules())
+    return any(type(x).__name__ == "ComfyAttention" and getattr(x, "function", None) is not None for x in modules)
+
+
+def _register(attention: Any) -> None:
+    """Offer "tuned" to the nodes that choose among ComfyUI's attention functions by name."""
+    if hasattr(attention, "register_attention_function"):
+        # As it is now, since a node may put ours in its place.
+        override, default = AttentionOverride(), attention.optimized_attention
+
+        def attention_tuned(*args: Any, **kwargs: Any) -> torch.Tensor:
+            return override(default, *args, **kwargs)
+
+        attention.register_attention_function("tuned", attention.wrap_attn(attention_tuned))
+
+
+when_imported(_ATTENTION, lambda: _register(sys.modules[_ATTENTION]))
 
 NODE_CLASS_MAPPINGS = {"TunedAttention": TunedAttention}
 NODE_DISPLAY_NAME_MAPPINGS = {"TunedAttention": "Tuned Attention"}

@@ -118,6 +118,11 @@ class Dispatcher:
         searched = self._selector.tune(state, task, settings)
         return Tuned(state.identity, state.entry, searched, dict(state.broken))
 
+    def wants_search(self, task: Task) -> bool:
+        """Say whether a first call would search under the current settings."""
+        settings = current()
+        return settings.native != "always" and self._selector.recall(task, settings).wants_search(settings.tune)
+
     def upcoming(self, task: Task) -> list[Config]:
         """List our configs that a first call would compile under the current settings."""
         settings = current()

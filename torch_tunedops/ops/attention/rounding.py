@@ -81,11 +81,13 @@ def _batched(x: Tensor, sequences: int) -> Tensor:
     return x[0].unflatten(1, (sequences, -1)).transpose(0, 1)
 
 
-_PINNED = {precision: pinning(attention_precision=precision)(_run) for precision in ("int8", "fp8")}
+_PINNED = {precision: pinning(attention_precision=precision)(_run) for precision in ("exact", "int8", "fp8")}
 
 
 def _attend(call: AttentionArgs, precision: str | None) -> Tensor:
-    return _run(call) if precision is None or current().attention_precision == "int8" else _PINNED[precision](call)
+    if precision is None or (precision == "fp8" and current().attention_precision == "int8"):
+        return _run(call)
+    return _PINNED[precision](call)
 
 
 @pytorch.hidden_from_dynamo
