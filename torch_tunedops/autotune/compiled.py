@@ -17,6 +17,7 @@ import torch
 import triton.language as tl
 
 from torch_tunedops._compat.compiler import graph_break
+from torch_tunedops._compat.pytorch import is_exporting
 from torch_tunedops.arch import options
 from torch_tunedops.autotune import access
 from torch_tunedops.autotune.definition import Arguments, Definition, GridTable
@@ -70,7 +71,7 @@ class GraphCall:
             "None or plain tuples of those, and if no grid function can see a compiler option. "
             "Wrap this launch in torch.library.custom_op."
         )
-        if torch.compiler.is_exporting():
+        if is_exporting():
             raise NotImplementedError(message)
         graph_break(message)
         return torch.compiler.disable(self.launch)(grid, positional, named)

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from torch_tunedops._settings import current
-from torch_tunedops.arch import detect
 from torch_tunedops.ops.attention.arguments import AttentionArgs, draw_seed
 from torch_tunedops.ops.attention.flash_attn_api import dense_call, outward, packed_call, refuse, results
-from torch_tunedops.ops.attention.with_lse import backward, forward
-from torch_tunedops.runtime.layout import HALVES
+from torch_tunedops.ops.attention.with_lse import backward
 
 __all__ = [
     "_flash_attn_backward",
@@ -152,22 +149,8 @@ def _backward(
             raise RuntimeError("with dropout, rng_state must be the one that the forward pass returned")
         call = call._replace(seed=state[:1])
     with torch.no_grad():
-        sums, grad_lse = (grad.float() * out).sum(-1), None
-        if _may_run_the_reference(call.query):
-            # It does not read `out`. So it gets this call's own results, and those results' gradients.
-            out, own_lse = forward(*call)
-            share = (own_lse - lse).exp().masked_fill(own_lse == -torch.inf, 0)
-            grad_lse = share * ((grad.float() * out).sum(-1) - sums)
-            grad, lse = (grad * share[..., None]).to(grad.dtype), own_lse
-        gradients = backward(grad, grad_lse, out, lse.contiguous(), False, *call)
+        gradients = backward(grad, None, out, lse.contiguous(), False, *call)
         for target, gradient in zip(into, gradients, strict=True):
             if target is not None:
                 target.copy_(outward(call, gradient))
-    return sums
-
-
-def _may_run_the_reference(query: Tensor) -> bool:
-    """A graph outlives the settings, and wide heads do not fit every GPU."""
-    if torch.compiler.is_compiling() or query.dtype not in HALVES or query.shape[3] > 128:
-        return True
-    return current().native == "always" or detect(query.device).obstacle is not None
+        return (grad.float() * out).sum(-1)

@@ -55,7 +55,7 @@ def backward(*args: Any) -> list[Tensor]:
     saved, call = arguments.split(args)
     results = _allocated(call, arguments.backward_layouts(saved, call))
     to_query, to_key, to_value, *extras = results
-    query, grad = (_used(x, call.query_starts).to(call.precision) for x in (call.query, saved.grad))
+    query, grad, out = (_used(x, call.query_starts).to(call.precision) for x in (call.query, saved.grad, saved.out))
     key, value = _for_each_head(call, call.key), _for_each_head(call, call.value)
     lse = usable_lse(saved.lse)
     key_total, value_total = torch.zeros_like(key), torch.zeros_like(value)
@@ -64,8 +64,11 @@ def backward(*args: Any) -> list[Tensor]:
         weights = (scores - lse[:, :, rows, None]).exp()
         value_total += (weights * boosts).mT @ grad[:, :, rows]
         to_weights = grad[:, :, rows] @ value.mT * boosts
-        # This is the sum of grad * out, without the output's rounding.
-        delta = (weights * to_weights).sum(-1) - (0 if saved.grad_lse is None else saved.grad_lse[:, :, rows])
+        delta = (weights * to_weights).sum(-1)  # This is the sum of grad * out, without the output's rounding.
+        if call.sink is None:  # In ring attention the saved results are those of more keys than the call has.
+            total = (grad[:, :, rows] * out[:, :, rows]).sum(-1)
+            delta = delta.where(weights.sum(-1) > 1 - 2**-10, total)
+        delta = delta - (0 if saved.grad_lse is None else saved.grad_lse[:, :, rows])
         if call.sink is not None:
             extras[0][:, :, rows] = delta
         change = weights * (to_weights - delta[..., None])
