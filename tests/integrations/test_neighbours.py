@@ -147,7 +147,7 @@ def quantise_weights_and_activations(model, chosen):
 
 @torch.no_grad()
 def run_quantised(quantise, way, device):
-    """Quantise the linears in FLUX's blocks. Return our prediction, PyTorch's, and PyTorch's before quantising."""
+    """Quantise FLUX's blocks. Return our prediction, PyTorch's, PyTorch's before quantising, and our calls."""
     model, inputs = denoiser("flux", device, torch.float16)
     unquantised = model(**inputs)[0]
     quantise(model, lambda module, name: isinstance(module, torch.nn.Linear) and "blocks" in name)
@@ -156,20 +156,22 @@ def run_quantised(quantise, way, device):
         ours = model(**inputs)[0]
 
     assert distance(plain, unquantised) > 1e-2
-    assert other_than_linears(served(calls)) == other_than_linears(denoiser_calls("flux", way))
-    # Only the three linears that embed the timestep and the pooled text are both unquantised and fused.
-    assert served(calls)["linear"] == (3 if way == "compiled" else 0)
-    return ours, plain, unquantised
+    return ours, plain, unquantised, served(calls)
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_float8_weights(way, device):
-    ours, plain, _ = run_quantised(quantise_weights, way, device)
+    ours, plain, _, calls = run_quantised(quantise_weights, way, device)
+    assert other_than_linears(calls) == other_than_linears(denoiser_calls("flux", way))
+    # Three linears of the embedders are fused, and eight of the blocks.
+    assert calls["linear"] == (11 if way == "compiled" else 0)
     assert distance(ours, plain) < 2e-3
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_float8_weights_and_activations(way, device):
-    ours, plain, unquantised = run_quantised(quantise_weights_and_activations, way, device)
+    ours, plain, unquantised, calls = run_quantised(quantise_weights_and_activations, way, device)
+    assert calls["flash_attn"] == denoiser_calls("flux", way)["flash_attn"]
+    assert (calls["linear"], calls["scaled_linear"]) == ((3, 20) if way == "compiled" else (0, 0))
     # A change in an activation's last bit can change its float8 rounding, so the two differ by that much.
     assert distance(ours, unquantised) <= 2 * distance(plain, unquantised) < 0.3

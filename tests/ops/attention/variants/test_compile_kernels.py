@@ -6,6 +6,7 @@ import torch
 from tests.ops.attention.cross_compile import ARCHES
 from tests.subprocesses import run_compiling
 from torch_tunedops.ops.attention.table_shapes import Probe
+from torch_tunedops.ops.attention.with_lse import BACKWARD
 
 
 @pytest.mark.parametrize(("name", "layout"), [("sm80", "packed"), ("gfx942", "dense")])
@@ -23,6 +24,6 @@ def test_the_hopper_kernels_for_training_fit_and_the_backward_one_hardly_spills(
 @pytest.mark.parametrize(("name", "dim"), [("sm90", 128), ("sm90", 512), ("sm80", 256), ("gfx1100", 128)])
 def test_a_backward_pass_without_matrix_units_keeps_to_small_tiles(name, dim):
     """The compiler unrolls such a product, and a large one takes all the host's memory."""
-    task = Probe(1, 8, 4096, 4096, dim, torch.float32).backward_task(ARCHES[name], torch.device("meta"))
+    task = Probe(1, 8, 4096, 4096, dim, torch.float32).backward_task(BACKWARD, ARCHES[name], torch.device("meta"))
     tiles = [config.as_dict() for config in task.candidates(exhaustive=True)]
     assert tiles and all(tile["owned"] * tile["step"] * dim <= 2**15 * tile["num_warps"] for tile in tiles)
