@@ -12,6 +12,7 @@ from torch_tunedops.library import registry as _registry
 from torch_tunedops.library import sites as _sites
 from torch_tunedops.ops.attention.flash_attn_api import flash_attn_func, flash_attn_varlen_func
 from torch_tunedops.ops.attention.functional import scaled_dot_product_attention
+from torch_tunedops.optimization.api import optimize
 from torch_tunedops.quantization.model import quantize
 
 _dtensor.register()
@@ -24,6 +25,7 @@ __all__ = [
     "flash_attn_func",
     "flash_attn_varlen_func",
     "max_autotune",
+    "optimize",
     "patch_sdpa",
     "quantize",
     "rewrites",

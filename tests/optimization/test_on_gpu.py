@@ -1,0 +1,57 @@
+"""With Inductor, cuDNN and our kernels themselves."""
+
+import diffusers
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+import torch_tunedops as tt
+from tests.integrations import tiny_pipelines
+from tests.integrations.checks import distance, served
+from tests.integrations.tiny_models import randomised
+from tests.optimization.vaes import noise, vae
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*runs eagerly")]
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(caplog):
+    yield
+    assert "runs eagerly" not in "".join(x.getMessage() for x in caplog.get_records("call"))
+
+
+@pytest.mark.parametrize("offload", [None, "enable_model_cpu_offload", "enable_sequential_cpu_offload"])
+@pytest.mark.parametrize("name", ["flux", "wan", "sdxl"])
+def test_a_pipeline_gives_its_picture(name, offload):
+    expected = tiny_pipelines.generate(name, tiny_pipelines.pipeline(name, "cuda", torch.float16))
+    pipe = tt.optimize(tiny_pipelines.pipeline(name, "cpu", torch.float16))
+    getattr(pipe, offload)() if offload else pipe.to("cuda")
+    with tt.settings(native="never"), tt.trace() as calls:
+        assert distance(tiny_pipelines.generate(name, pipe), expected) < 0.02
+    assert served(calls)["flash_attn"] > 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_wans_real_decoder_is_right_needs_no_more_memory_and_compiles_once(dtype):
+    def decoded(z):
+        torch.cuda.reset_peak_memory_stats()
+        return model.decode(z).sample.cpu(), torch.cuda.max_memory_allocated()
+
+    model, z = randomised(diffusers.AutoencoderKLWan(), "cuda", dtype), noise("cuda", 1, 16, 4, 30, 52, dtype=dtype)
+    expected, memory = decoded(z)
+    tt.optimize(model).decode(z)
+    graphs = counters["stats"]["unique_graphs"]
+    got, our_memory = decoded(z)
+    decoded(z[..., :20, :24])
+    assert distance(got, expected) < (0.01 if dtype == torch.float32 else 0.05)
+    assert our_memory <= memory and counters["stats"]["unique_graphs"] == graphs
+
+
+@pytest.mark.parametrize("name", ["wan22", "qwen", "ltx", "hunyuan"])
+def test_other_vaes_decode_and_encode(name):
+    results = []
+    for model in (tt.optimize(vae(name, "cuda")), vae(name, "cuda")):
+        torch.manual_seed(0)
+        video = model.decode(noise("cuda", 1, 4, 3, 4, 6)).sample
+        results.append((video, model.encode(video).latent_dist.mean))
+    assert max(map(distance, *results)) < 0.02

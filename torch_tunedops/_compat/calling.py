@@ -1,0 +1,50 @@
+"""The private names needed to step into a module's call: its hooks, the stack of function modes, and Dynamo's cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from types import CodeType
+
+import torch
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Say whether this is a result of `torch.compile`, or has had its `compile` called."""
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """Return the model in a result of `torch.compile`."""
+    return module._modules.get("_orig_mod", module)  # type: ignore[return-value]
+
+
+def without_mode(kind: type) -> AbstractContextManager[object]:
+    """Take the innermost function mode off this thread's stack for a while, if it is of this kind."""
+    innermost = torch.overrides._get_current_function_mode()
+    return torch.overrides._pop_mode_temporarily() if isinstance(innermost, kind) else nullcontext()
+
+
+def compile_error() -> type[Exception]:
+    """Return the base of what Dynamo and its backends raise when they cannot compile."""
+    from torch._dynamo.exc import TorchDynamoException
+
+    return TorchDynamoException
+
+
+def is_full(code: CodeType) -> bool:
+    """Say whether Dynamo would refuse to compile this code once more. Dynamo must have been imported."""
+    return len(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code)) >= torch._dynamo.config.recompile_limit
+
+
+def with_dynamic(x: torch.Tensor, dims: Iterable[int]) -> torch.Tensor:
+    """Return an alias of `x` whose sizes in `dims` are symbols from the first compile on."""
+    from torch._dynamo import maybe_mark_dynamic
+
+    alias = x.detach()  # A view would bring guards on the sizes of its base.
+    maybe_mark_dynamic(alias, list(dims))
+    return alias

@@ -1,0 +1,64 @@
+"""Finds the blocks of a model, and runs each one compiled. Blocks that are alike share their graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from torch_tunedops.optimization.attention import Routed
+from torch_tunedops.optimization.graphs import Options, compiles_on, graphs_for
+
+
+class Compiled(Routed):
+    """Runs a block through our backend. Where that cannot be done, the block's attention still reaches our kernels."""
+
+    def __init__(self, block: nn.Module, precision: str, options: Options = ()) -> None:
+        super().__init__(precision)
+        kind: Any = type(block), tuple(tuple(x.shape) for x in block.parameters())
+        self._graphs = graphs_for(type(block).__name__, kind, (("attention_precision", precision), *options))
+        self._layers = list(block.modules())[1:]
+
+    def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        first = next((x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)), None)
+        if (first is not None and not compiles_on(first.device)) or self.offloads_layers():
+            return super().run(module, *args, **kwargs)
+        return self._graphs.run(type(module).forward, super().run, module, *args, **kwargs)
+
+    def offloads_layers(self) -> bool:
+        """Hooks that fetch weights inside the block would break its graph at every layer, and leave nothing to fuse."""
+        for layer in self._layers:
+            state = layer.__dict__
+            if "_hf_hook" in state:
+                return True
+            if "_diffusers_hook" in state and "group_offloading" in state["_diffusers_hook"].hooks:
+                return True
+        return False
+
+
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    """Return the blocks that diffusers declares, and elsewhere the innermost entries of lists that have several layers.
+
+    A model that has neither is its own block.
+    """
+    declared = {name for module in model.modules() for name in getattr(type(module), "_repeated_blocks", None) or ()}
+    return list(dict.fromkeys(_blocks(model, declared, listed=False))) or [model]
+
+
+def _blocks(module: nn.Module, declared: Collection[str], listed: bool) -> Iterator[nn.Module]:
+    if type(module).__name__ in declared:
+        yield module
+    elif not hasattr(module, "base_layer"):
+        is_list = isinstance(module, nn.ModuleList | nn.Sequential)
+        inner = [block for child in module.children() for block in _blocks(child, declared, is_list)]
+        is_block = listed and type(module).forward is not nn.Module.forward and _layers(module) > 1
+        yield from inner or [module] * is_block
+
+
+def _layers(module: nn.Module) -> int:
+    """Count the layers that have weights. One with a LoRA is still one."""
+    if hasattr(module, "base_layer"):
+        return 1
+    return sum(map(_layers, module.children())) or int(any(True for _ in module.parameters()))
