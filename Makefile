@@ -22,7 +22,7 @@ RUN = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 INSTALLED =
 endif
 
-.PHONY: demo test bench bench-fused bench-step memcheck stub lint setup
+.PHONY: demo test bench bench-fused bench-pipeline bench-step memcheck stub lint setup
 
 demo: setup
 	$(RUN) -m torch_tunedops demo $(ARGS)
@@ -35,6 +35,9 @@ bench: setup
 
 bench-fused: setup
 	$(RUN) -m benchmarks.fused $(ARGS)
+
+bench-pipeline: setup
+	$(RUN) -m benchmarks.pipeline $(ARGS)
 
 bench-step: setup
 	$(RUN) -m benchmarks.step $(ARGS)

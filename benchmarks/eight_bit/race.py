@@ -51,7 +51,7 @@ def rows(cases: Sequence[Case], options: Options, plan: Plan) -> Generator[Json,
         teams = [[_launch(case, name, options, plan, threads, stack) for name in plan.contenders] for case in cases]
         list(pool.map(start, [entrant for team in teams for entrant in team]))
         for case, team in zip(cases, teams, strict=True):
-            for entrant in _turns(team, options, plan):
+            for entrant in turns(team, options, plan):
                 times = [round(x / 1e3, 1) for x in entrant.figures["samples_us"]]
                 say(f"{entrant.folder.name}: {times} ms")
             for entrant in team:
@@ -77,7 +77,7 @@ def _order(team: Sequence[Entrant], rounds: int) -> list[Entrant]:
     return order
 
 
-def _turns(team: Sequence[Entrant], options: Options, plan: Plan) -> Iterator[Entrant]:
+def turns(team: Sequence[Entrant], options: Options, plan: Plan) -> Iterator[Entrant]:
     """Yield each contender when it has had a turn."""
     order, effort = _order(team, options.effort.rounds), options.effort
     grown: list[Entrant] = []

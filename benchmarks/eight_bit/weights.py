@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from typing import Any
 
 import torch
 
@@ -14,6 +15,16 @@ def fill_linears(module: torch.nn.Module, seed: int) -> None:
         if isinstance(linear, torch.nn.Linear):
             for parameter in linear.parameters():
                 parameter.normal_(std=linear.in_features**-0.5, generator=generator)
+
+
+def size_of(module: torch.nn.Module) -> int:
+    """Count bytes, also those inside torchao's tensors."""
+
+    def size(x: Any) -> int:
+        wraps = hasattr(x, "__tensor_flatten__")
+        return sum(size(getattr(x, name)) for name in x.__tensor_flatten__()[0]) if wraps else x.nbytes
+
+    return sum(size(x) for x in (*module.parameters(), *module.buffers()))
 
 
 class Mould:

@@ -16,7 +16,7 @@ from torch._dynamo.utils import counters
 import torch_tunedops as tt
 from benchmarks import torchao_linears
 from benchmarks.eight_bit.cases import CASES, WAYS
-from benchmarks.eight_bit.weights import Mould, fill_linears
+from benchmarks.eight_bit.weights import Mould, fill_linears, size_of
 from benchmarks.results import Json
 from benchmarks.worker import Worker, serve
 from torch_tunedops.cli import models
@@ -65,7 +65,7 @@ class Contender(Worker):
         """Say whether the GPU has room for `grow`."""
         if self._device != "cuda":
             return True
-        further = sum((depth - 1) * _bytes(self._blocks(kind)[0]) for kind, depth in self._depths.items())
+        further = sum((depth - 1) * size_of(self._blocks(kind)[0]) for kind, depth in self._depths.items())
         return torch.cuda.mem_get_info()[0] >= 1.05 * further + _WORKING_BYTES
 
     def grow(self) -> float:
@@ -93,7 +93,7 @@ class Contender(Worker):
         result = self.step().cpu()
         torch.save(result, path)
         return figures | {
-            "weight_bytes": _bytes(self._model),
+            "weight_bytes": size_of(self._model),
             "peak_bytes": torch.cuda.max_memory_allocated() if on_gpu else None,
             "output_rms": float(result.square().mean().sqrt()),
         }
@@ -130,14 +130,6 @@ class Contender(Worker):
     def _release(self) -> None:
         if self._device == "cuda":
             torch.cuda.empty_cache()
-
-
-def _bytes(module: torch.nn.Module) -> int:
-    def size(x: Any) -> int:
-        wraps = hasattr(x, "__tensor_flatten__")
-        return sum(size(getattr(x, name)) for name in x.__tensor_flatten__()[0]) if wraps else x.nbytes
-
-    return sum(size(x) for x in (*module.parameters(), *module.buffers()))
 
 
 if __name__ == "__main__":

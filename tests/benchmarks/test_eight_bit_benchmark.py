@@ -92,7 +92,7 @@ def test_contenders_make_room_for_each_other_and_outlive_a_failure(tmp_path):
     for entrant in team:
         entrant.process = Crowded(grown, "time" if entrant.name == "d" else None)
     options, plan = Options("cpu", Effort(4, 0, 0)), race.Plan([], tmp_path, 1, False)
-    turns = [entrant.name for entrant in race._turns(team, options, plan)]
+    turns = [entrant.name for entrant in race.turns(team, options, plan)]
     assert sorted(turns) == sorted("abc" * 4)
     assert turns[3:6] == turns[2::-1]
     assert team[3].figures["failure"] == "out of order"

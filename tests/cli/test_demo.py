@@ -1,5 +1,6 @@
 """The command line, as a user runs it."""
 
+import copy
 import os
 import re
 import subprocess
@@ -85,15 +86,17 @@ def test_pytorchs_calls_are_shown_as_pytorchs(capsys):
     assert "Our kernels ran 0 of 14 attention calls" in shown
 
 
-def test_speed_is_timed_both_patched_and_unpatched(device, monkeypatch, capsys):
+def test_speed_is_timed_before_and_after(device, monkeypatch, capsys):
     monkeypatch.setattr(walkthrough, "SETTLE_SECONDS", 1e-9)
     monkeypatch.setattr(walkthrough, "MEASURE_SECONDS", 1e-9)
     denoiser = models.build("flux", device, tiny=True)
     denoiser.denoise(1)
+    optimized = copy.deepcopy(denoiser)
+    tt.optimize(optimized.model, compile=False)
     with tt.settings(native="always"), tt.trace() as calls:
-        walkthrough._show_speed(denoiser)
-    assert len(calls) == walkthrough.ROUNDS * 2 * 3  # Only the patched half: two passes a round, of three blocks.
-    assert re.search(r"\| SDPA .* 1\.00x \|\n\| Patched .* \d+\.\d\dx", capsys.readouterr().out)
+        walkthrough._show_speed(denoiser, optimized)
+    assert len(calls) == walkthrough.ROUNDS * 2 * 3  # Only the optimized half: two passes a round, of three blocks.
+    assert re.search(r"\| Eager PyTorch .* 1\.00x \|\n\| Optimized .* \d+\.\d\dx", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(

@@ -213,8 +213,13 @@ def test_a_failed_compile_warns_once_and_a_wrong_call_raises_as_ever(device, gra
 
 def test_blocks_that_the_user_compiles_afterwards_share_one_graph(device):
     model, compiled = tt.optimize(nn.Sequential(*(Attending() for _ in range(3))).to(device), compile=False), []
+
+    def backend(graph, inputs):
+        compiled.append(graph)
+        return graph.forward
+
     for block in model:
-        block.compile(backend=lambda graph, _: compiled.append(graph) or graph.forward, fullgraph=True)
+        block.compile(backend=backend, fullgraph=True)
     model(torch.randn(1, 4, 32, device=device))
     torch.compiler.reset()
     assert len(compiled) == 1

@@ -18,7 +18,7 @@ MODELS = ("wan", "flux", "sd35", "sdxl")
 
 
 def register(commands: argparse._SubParsersAction) -> None:
-    summary = "denoise with a diffusers model, before and after patch_sdpa()"
+    summary = "denoise with a diffusers model, before and after optimize()"
     parser = commands.add_parser("demo", help=summary, description=f"Without downloading anything, {summary}.")
     parser.add_argument("--model", choices=MODELS, default="wan", help="the architecture (default: %(default)s)")
     parser.add_argument("--steps", type=positive_int, default=4, help="denoising steps (default: %(default)s)")

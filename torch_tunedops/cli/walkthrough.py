@@ -1,8 +1,8 @@
-"""What the demo shows: the search, the winners, the error and the speed, each beside PyTorch's SDPA."""
+"""What the demo shows: the search, the winners, the error and the speed, before and after `tt.optimize`."""
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import functools
 import math
 import statistics
@@ -70,21 +70,25 @@ def show(name: str, steps: int, on_gpu: bool) -> None:
         expected = denoiser.denoise(steps)
     _say(f"{len(recorder.shapes)} attention calls.")
 
-    _say("\n2. The same after tt.patch_sdpa(). A kind of call that is new to this machine starts a search.")
-    started = time.perf_counter()
-    with tt.patch_sdpa(), tt.trace() as calls:
-        actual = denoiser.denoise(steps)
+    call = "tt.optimize(model)" if on_gpu else "tt.optimize(model, compile=False)"
+    _say(f"\n2. The same after {call}. A kind of call that is new to this machine starts a search.")
+    optimized, started = copy.deepcopy(denoiser), time.perf_counter()
+    tt.optimize(optimized.model, compile=on_gpu)  # For the CPU, Inductor would spend minutes on C++.
+    with tt.trace() as calls:
+        actual = optimized.denoise(steps)
     difference = error_between(actual, expected).relative_l2  # Also waits for the GPU.
     _say(f"Took {time.perf_counter() - started:.1f} s, searching and compiling included.\n")
-    _show_winners(recorder.shapes, calls)
+    _show_winners(recorder.shapes, [call for call in calls if call.op == "flash_attn"])
+    if fused := Counter(call.op for call in calls if call.op != "flash_attn" and call.implementation != "native"):
+        _say(f"Our fused kernels also ran: {', '.join(f'{count} {op}' for op, count in sorted(fused.items()))}.")
 
     _say("\n3. Relative error of attention against float64, on sampled rows of the model's own tensors\n")
     _show_errors(recorder)
-    _say(f"\nThe final latents, patched and unpatched, differ by {difference:.1e} (relative L2).")
+    _say(f"\nThe final latents, before and after, differ by {difference:.1e} (relative L2).")
 
     _say("\n4. Speed")
     if on_gpu:
-        _show_speed(denoiser)
+        _show_speed(denoiser, optimized)
     else:
         _say("Not measured: the interpreter checks results, and says nothing about speed on a GPU.")
 
@@ -113,28 +117,29 @@ def _show_errors(recorder: _Recorder) -> None:
         reference = SampledReference(*args, **kwargs)
         outputs = F.scaled_dot_product_attention(*args, **kwargs), tt.scaled_dot_product_attention(*args, **kwargs)
         rows.append([shape, *(f"{reference.error(output).relative_l2:.2e}" for output in outputs)])
-    _say(table(["B, H, Sq, Sk, D", "SDPA", "Patched"], rows))
+    _say(table(["B, H, Sq, Sk, D", "SDPA", "Ours"], rows))
 
 
-def _show_speed(denoiser: models.Denoiser) -> None:
+def _show_speed(plain: models.Denoiser, optimized: models.Denoiser) -> None:
     """Alternate the two, and settle before each measurement: at its power limit a GPU inherits the last clocks."""
-    step = functools.partial(denoiser.predict, denoiser.noise, denoiser.scheduler.timesteps[0])
-    estimate = _seconds_per_call(step, 1)
-    modes: list[tuple[str, Callable[[], Any]]] = [("SDPA", contextlib.nullcontext), ("Patched", tt.patch_sdpa)]
+    modes = [
+        (label, torch.no_grad()(functools.partial(x.predict, x.noise, x.scheduler.timesteps[0])))
+        for label, x in [("Eager PyTorch", plain), ("Optimized", optimized)]
+    ]
+    estimate = _seconds_per_call(modes[0][1], 1)
     samples: dict[str, list[float]] = {label: [] for label, _ in modes}
     for _ in range(ROUNDS):
-        for label, mode in modes:
-            with mode():
-                _seconds_per_call(step, math.ceil(SETTLE_SECONDS / estimate))
-                samples[label].append(1e3 * _seconds_per_call(step, math.ceil(MEASURE_SECONDS / estimate)))
+        for label, step in modes:
+            _seconds_per_call(step, math.ceil(SETTLE_SECONDS / estimate))
+            samples[label].append(1e3 * _seconds_per_call(step, math.ceil(MEASURE_SECONDS / estimate)))
         modes.reverse()
-    baseline = statistics.median(samples["SDPA"])
+    baseline = statistics.median(samples["Eager PyTorch"])
     rows = []
     for label, times in samples.items():
         median = statistics.median(times)
         rows.append([label, f"{median:.1f}", f"{min(times):.1f} to {max(times):.1f}", f"{baseline / median:.2f}x"])
-    _say(f"The whole model's pass for one step, eager and warm, over {ROUNDS} alternating rounds.\n")
-    _say(table(["Attention", "Median, ms", "Range, ms", "Speed"], rows))
+    _say(f"The whole model's pass for one step, warm, over {ROUNDS} alternating rounds.\n")
+    _say(table(["Model", "Median, ms", "Range, ms", "Speed"], rows))
 
 
 def _seconds_per_call(step: Callable[[], object], repeats: int) -> float:

@@ -1,0 +1,1 @@
+"""Whole pipelines at full depth, from embeddings to pixels, and VAEs alone."""
