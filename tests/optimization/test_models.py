@@ -177,6 +177,14 @@ def test_a_second_call_keeps_the_graphs_or_turns_them_off(device, graphs):
     assert calls == ["exact"] * 6 + ["fp8"] * 3 and len(graphs) == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_lazy_and_scripted_modules_still_run(device, graphs, caplog):
+    x = torch.ones(2, device=device)
+    assert tt.optimize(nn.LazyLinear(3).to(device))(x).shape == (3,) and graphs
+    assert tt.optimize(torch.jit.script(nn.Linear(2, 3).to(device)))(x).shape == (3,)
+    assert "left as it was" in caplog.text
+
+
 def test_a_graph_break_is_no_error(device, graphs):
     class Branching(Block):
         def forward(self, x):

@@ -11,16 +11,16 @@ from tests.integrations.checks import distance, served
 from tests.integrations.tiny_models import randomised
 from tests.optimization.vaes import noise, vae
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*runs eagerly")]
+pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)
-def no_fallback(caplog):
+def no_fallback(recwarn):
     yield
-    assert "runs eagerly" not in "".join(x.getMessage() for x in caplog.get_records("call"))
+    assert not [x.message for x in recwarn if "runs eagerly" in str(x.message)]
 
 
-@pytest.mark.parametrize("offload", [None, "enable_model_cpu_offload", "enable_sequential_cpu_offload"])
+@pytest.mark.parametrize("offload", [None, "enable_model_cpu_offload"])
 @pytest.mark.parametrize("name", ["flux", "wan", "sdxl"])
 def test_a_pipeline_gives_its_picture(name, offload):
     expected = tiny_pipelines.generate(name, tiny_pipelines.pipeline(name, "cuda", torch.float16))

@@ -20,7 +20,7 @@ def is_compiled(module: torch.nn.Module) -> bool:
 
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     """Return the model in a result of `torch.compile`."""
-    return module._modules.get("_orig_mod", module)  # type: ignore[return-value]
+    return dict(module.named_children()).get("_orig_mod", module)
 
 
 def without_mode(kind: type) -> AbstractContextManager[object]:

@@ -39,8 +39,8 @@ def adapter_of(module: nn.Module) -> Adapter | None:
 
 
 def can_adapt(module: nn.Module) -> bool:
-    """It cannot be done if other code has replaced the module's `forward` in a way that we do not know."""
-    return adapter_of(module) is not None or any(_callers(module))
+    """It cannot be done if TorchScript or other code has replaced the module's `forward` in a way that we do not know."""
+    return not isinstance(module, torch.jit.ScriptModule) and (adapter_of(module) is not None or any(_callers(module)))
 
 
 def adapt(module: nn.Module, adapter: Adapter) -> None:

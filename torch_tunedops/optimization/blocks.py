@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from torch_tunedops.optimization.attention import Routed
 from torch_tunedops.optimization.graphs import Options, compiles_on, graphs_for
@@ -17,7 +18,7 @@ class Compiled(Routed):
 
     def __init__(self, block: nn.Module, precision: str, options: Options = ()) -> None:
         super().__init__(precision)
-        kind: Any = type(block), tuple(tuple(x.shape) for x in block.parameters())
+        kind: Any = type(block), tuple(tuple(x.shape) for x in block.parameters() if not is_lazy(x))
         self._graphs = graphs_for(type(block).__name__, kind, (("attention_precision", precision), *options))
         self._layers = list(block.modules())[1:]
 
