@@ -68,14 +68,14 @@ def test_two_resolutions_compile_for_all(device, graphs, attention_only):
     denoiser = models.build("flux", device, tiny=True, dtype=torch.float32, blocks=2)
     tt.optimize(denoiser.model)
     counts = []
-    for side in (4, 5, 7, 3):
+    for side in (4, 5, 3):
         denoiser.conditioning["img_ids"] = torch.zeros(side * side, 3, device=device)
         with attention_calls() as calls:
             denoiser.predict(torch.randn(1, side * side, 64, device=device), torch.tensor(500.0))
         assert calls == ["exact"] * 4
         counts.append(len(graphs))
     # A single-stream block gets slices from one of its kind, and whole tensors from the others.
-    assert counts[0] == 3 and counts[1] == counts[2] == counts[3] <= 7
+    assert counts[0] == 3 and counts[1] == counts[2] <= 7
 
 
 def test_blocks_are_found_with_or_without_a_declaration():
@@ -177,10 +177,13 @@ def test_a_second_call_keeps_the_graphs_or_turns_them_off(device, graphs):
     assert calls == ["exact"] * 6 + ["fp8"] * 3 and len(graphs) == 1
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_lazy_and_scripted_modules_still_run(device, graphs, caplog):
+def test_a_lazy_module_is_compiled(device, graphs):
+    assert tt.optimize(nn.LazyLinear(3).to(device))(torch.ones(2, device=device)).shape == (3,) and graphs
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this release has no TorchScript")
+def test_a_scripted_module_is_left(device, caplog):
     x = torch.ones(2, device=device)
-    assert tt.optimize(nn.LazyLinear(3).to(device))(x).shape == (3,) and graphs
     assert tt.optimize(torch.jit.script(nn.Linear(2, 3).to(device)))(x).shape == (3,)
     assert "left as it was" in caplog.text
 

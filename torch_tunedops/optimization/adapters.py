@@ -39,7 +39,7 @@ def adapter_of(module: nn.Module) -> Adapter | None:
 
 
 def can_adapt(module: nn.Module) -> bool:
-    """It cannot be done if TorchScript or other code has replaced the module's `forward` in a way that we do not know."""
+    """It cannot be done if TorchScript, or other code that we do not know, has replaced the module's `forward`."""
     return not isinstance(module, torch.jit.ScriptModule) and (adapter_of(module) is not None or any(_callers(module)))
 
 
