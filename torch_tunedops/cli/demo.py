@@ -11,6 +11,7 @@ import sys
 import torch
 from torch.torch_version import TorchVersion
 
+from torch_tunedops._compat import toolchain
 from torch_tunedops.cli.arguments import positive_int
 from torch_tunedops.cli.common import quietly
 
@@ -50,6 +51,8 @@ def _obstacle(on_gpu: bool) -> str | None:
     pip = f"{sys.executable} -m pip install"
     if importlib.util.find_spec("diffusers") is None:
         return f"diffusers is not installed. Install it with: {pip} diffusers"
+    if toolchain.TRITON_FAULT and not on_gpu:
+        return toolchain.TRITON_FAULT
     if not on_gpu and _version("triton") < "3.7" and _version("numpy") >= "2.4":
         return f"Triton 3.6's interpreter needs an older NumPy. Install it with: {pip} 'numpy<2.4'"
     return None
