@@ -64,7 +64,7 @@ class Program:
         buffers, inputs = tensors[: len(self.buffers)], tensors[len(self.buffers) :]
         by_name = "{" + ", ".join(f"{name!r}: {x}" for name, x in zip(names, tensors, strict=True)) + "}"
         allocate, body = keep(empty or pytorch.allocator(device)), []
-        if target is not None:
+        if target is not None or device.type == "cuda":
             current_device, current_stream = map(keep, pytorch.cuda_getters())
             body += [
                 f"if {current_device}() != {device.index}:",
@@ -72,7 +72,7 @@ class Program:
                 f"stream = {current_stream}({device.index})",
             ]
         for name, x in zip(buffers, self.buffers.values(), strict=True):
-            body.append(f"{name} = {allocate}({keep(x.shape)}, {keep(x.strides)}, {keep(x.dtype)})")
+            body.append(f"{name} = {allocate}({keep(tuple(x.shape))}, {keep(tuple(x.strides))}, {keep(x.dtype)})")
         if self.initialise is not None:
             body.append(f"{keep(self.initialise)}({by_name})")
         for launch in self.launches:
