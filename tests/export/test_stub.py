@@ -24,6 +24,7 @@ PYTHON_ONLY = {
     "tuned::_layer_norm_backward",
     "tuned::_linear_backward",
     "tuned::_rms_norm_backward",
+    "tuned::_rope_by_matrices",
     "tuned::_split_linear",
 }
 """A new op belongs in csrc_stub/registration.cpp, or here if only training or `torch.compile` runs it."""

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 import torch_tunedops as tt
 from torch_tunedops.library import registry
 
-OPERATIONS = {op.name: op for op in registry.OPS if type(op).__module__.startswith("torch_tunedops.ops.vector.")}
+_NAMES = [op.name for op in registry.OPS if type(op).__module__.startswith("torch_tunedops.ops.vector.")]
+OPERATIONS = {name: next(op for op in registry.OPS if op.name == name) for name in _NAMES}
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -30,13 +30,17 @@ class RopeKernel(VectorImplementation):
         "num_warps": (1, 2, 4, 8),
         "occupancy": (16, 32),
     }
+    inputs: ClassVar[tuple[str, ...]] = ("x", "cos", "sin", "interleaved", "weight", "eps")
+    """The kernel's names for the op's arguments."""
 
     def __init__(self, problem: Problem, arch: Arch) -> None:
         super().__init__(problem, arch)
-        x, cos, sin, self._interleaved, weight, self._eps = problem.arguments
+        given = dict(zip(self.inputs, problem.arguments, strict=True))
+        x, cos, sin, weight = given["x"], given["cos"], given.get("sin"), given["weight"]
+        self._interleaved, self._eps = given.get("interleaved", True), given["eps"]
         if x.shape[-1] > WIDEST:
             raise Unsupported(f"the kernel takes rows of up to {WIDEST} elements")
-        self._half_tables = cos.shape[-1] != x.shape[-1]
+        self._half_tables = cos.shape[-1] < x.shape[-1]
         layouts = {"out": problem.outputs[0], "x": x, "cos": cos, "sin": sin, "weight": weight}
         *dims, last = dims_of(x.shape, list(layouts.values()))
         leading = merged(dims)
@@ -92,7 +96,7 @@ class RopeKernel(VectorImplementation):
             arguments,
             self.compiler_options(warps, options["occupancy"]),
         )
-        return Program(("x", "cos", "sin", "interleaved", "weight"), {"out": self.problem.outputs[0]}, [launch])
+        return Program(self.inputs[:-1], {"out": self.problem.outputs[0]}, [launch])
 
     def _tiling(self, options: Options) -> tuple[int, int, bool, int]:
         """Return a tile's rows, the heads loaded at a time, whether a program loops over more, and its warps."""
@@ -100,3 +104,9 @@ class RopeKernel(VectorImplementation):
         warps = max(options["num_warps"], min(lanes // self.arch.wave_size, _MOST_WARPS))
         heads = min(options["heads"], bucket(self._heads))
         return max(warps * self.arch.wave_size // lanes, 1), heads, options["all_heads"] and self._heads > heads, warps
+
+
+class MatrixKernel(RopeKernel):
+    """The same kernel, with one table of matrices."""
+
+    inputs = ("x", "cos", "weight", "eps")

@@ -45,16 +45,22 @@ def tuned_rope(
     ALL_HEADS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """The middle dim is the heads. A program takes `HEADS` of them at once, and then the rest if `ALL_HEADS`."""
+    """The middle dim is the heads. A program takes `HEADS` of them at once, and then the rest if `ALL_HEADS`.
+
+    With no `sin`, `cos` holds the four entries of each pair's matrix, row by row.
+    """
     follow_predecessor(EARLY)
     outer, run, tile = split_index(tl.program_id(0), runs, tiles)
     place = place_of(outer, run * HEADS, tile, count, ROWS)
 
     loaded = _load_heads(x, x_strides, x_step, place, heads, PAIRS, BLOCK, INTERLEAVED, HEADS)
-    cosines = _load_table(cos, cos_strides, cos_step, place, PAIRS, BLOCK, INTERLEAVED, HALF_TABLES)
-    sines = _load_table(sin, sin_strides, sin_step, place, PAIRS, BLOCK, INTERLEAVED, HALF_TABLES)
     # The four entries of each pair's matrix, into which the norm's weight is folded once for all heads.
-    a, b, c, d = cosines[0], -sines[0], sines[1], cosines[1]
+    if sin is None:
+        a, b, c, d = _load_matrices(cos, cos_strides, cos_step, place, PAIRS, BLOCK)
+    else:
+        cosines = _load_table(cos, cos_strides, cos_step, place, PAIRS, BLOCK, INTERLEAVED, HALF_TABLES)
+        sines = _load_table(sin, sin_strides, sin_step, place, PAIRS, BLOCK, INTERLEAVED, HALF_TABLES)
+        a, b, c, d = cosines[0], -sines[0], sines[1], cosines[1]
     if weight is not None:
         weights = _load_pairs(weight, weight_strides, weight_step, place, PAIRS, BLOCK, INTERLEAVED)
         a, b, c, d = a * weights[0], b * weights[1], c * weights[0], d * weights[1]
@@ -113,6 +119,16 @@ def _rotate(
             scale = tl.rsqrt(squares * (0.5 / PAIRS) + eps)
             new_first, new_second = new_first * scale, new_second * scale
         _store_pairs(out, strides, step, _further(place, i, heads), new_first, new_second, PAIRS, INTERLEAVED)
+
+
+@triton.jit
+def _load_matrices(
+    base: tl.tensor, strides: tl.tuple, step: tl.tensor, place: tl.tuple, PAIRS: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tuple:
+    left, right = _load_pairs(base, strides, step, place, 2 * PAIRS, 2 * BLOCK, True)
+    a, c = tl.split(tl.reshape(left, (left.shape[0], BLOCK, 2)))
+    b, d = tl.split(tl.reshape(right, (right.shape[0], BLOCK, 2)))
+    return a, b, c, d
 
 
 @triton.jit

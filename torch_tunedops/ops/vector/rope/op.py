@@ -1,4 +1,4 @@
-"""`torch.ops.tuned.rope`."""
+"""`torch.ops.tuned.rope`, and its private form for a table of matrices."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from torch_tunedops.library.gradients import Gradients
 from torch_tunedops.library.ranges import widened
 from torch_tunedops.ops.vector import shapes
 from torch_tunedops.ops.vector.norm.op import RMS_NORM, RMS_NORM_BACKWARD, RowOp
-from torch_tunedops.ops.vector.rope.implementation import RopeKernel
-from torch_tunedops.ops.vector.tunable import Entry
+from torch_tunedops.ops.vector.rope.implementation import MatrixKernel, RopeKernel
+from torch_tunedops.ops.vector.tunable import Entry, VectorOp
 from torch_tunedops.runtime.layout import Layout, dense
 from torch_tunedops.tuning.tabulate import meta
 
@@ -97,6 +97,35 @@ class Rope(RowOp):
         return [({}, [call(18432, 24, meta(128)), call(8192, 12, None)])]
 
 
+class RopeByMatrices(VectorOp):
+    """Each pair of neighbours is multiplied by any 2x2 matrix, stored row by row. The result is contiguous."""
+
+    schema = "_rope_by_matrices(Tensor input, Tensor matrices, Tensor? norm_weight, float eps) -> Tensor"
+    name = "rope"
+    implementations = (MatrixKernel,)
+
+    def outputs(self, input: Tensor, matrices: Tensor, norm_weight: Tensor | None, eps: float) -> list[Layout]:
+        ROPE.outputs(input, input, input, True, norm_weight, eps)
+        checks.check_floating(matrices=matrices)
+        checks.check_devices(input=input, matrices=matrices)
+        if matrices.dim() == 0 or checks.known(matrices.shape[-1] != 2 * input.shape[-1]):
+            raise RuntimeError(f"matrices must have four entries for each pair, but has shape {tuple(matrices.shape)}")
+        checks.check_expands((*input.shape[:-1], matrices.shape[-1]), matrices=matrices)
+        return [dense(input.shape, input.dtype)]
+
+    def reference(self, input: Tensor, matrices: Tensor, norm_weight: Tensor | None, eps: float) -> Tensor:
+        return ROPE.reference(input, *_as_tables(matrices), True, norm_weight, eps)
+
+    def differentiable(self, input: Tensor, matrices: Tensor, norm_weight: Tensor | None, eps: float) -> Tensor:
+        return ROPE.differentiable(input, *_as_tables(matrices), True, norm_weight, eps).contiguous()
+
+
+def _as_tables(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """Cosines and sines with an entry for each element can express any matrix."""
+    a, b, c, d = matrices.unflatten(-1, (-1, 4)).unbind(-1)
+    return _join(a, d, True), _join(-b, c, True)
+
+
 def _split(x: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
     """Return the first and the second element of each pair."""
     half = x.shape[-1] // 2
@@ -112,3 +141,4 @@ def _is_half(table: Tensor, input: Tensor) -> bool:
 
 
 ROPE = registry.register(Rope())
+ROPE_BY_MATRICES = registry.register(RopeByMatrices())
