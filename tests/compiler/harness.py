@@ -58,6 +58,17 @@ def check(function, args, expected, **choices):
     compiled, decisions = rewritten(function, **choices)
     ran = run_beside(function, compiled, args)
     assert applied(decisions) == expected, declined(decisions)
-    ops = {"attention": ["flash_attn"], "split_linear": ["linear"], "rejoin": []}
+    ops = {"attention": ["flash_attn"], "split_linear": ["linear"], "divide_linear": [], "rejoin": []}
     assert set(ran) == {op for x in decisions if x.applied for op in ops.get(x.rewrite, [x.rewrite])}
     return decisions
+
+
+def check_gradients(function, args, expected):
+    """Require these rewrites, a run of our kernels, and PyTorch's gradient for every argument."""
+    compiled, decisions = rewritten(function)
+    args = [x.detach().requires_grad_() for x in args]
+    with tt.settings(tune="off", native="never"), tt.trace() as calls:
+        got, wanted = (torch.autograd.grad(f(*args).square().sum(), args) for f in (compiled, function))
+    assert applied(decisions) == expected and calls, declined(decisions)
+    for a, b in zip(got, wanted, strict=True):
+        assert_close(a, b, torch.finfo(a.dtype).eps)

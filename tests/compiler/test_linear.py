@@ -67,7 +67,7 @@ def test_epilogue(name, device):
     decisions = check(
         lambda x, w, b, g, r: epilogue(F.linear(x, w, b), g, r), args, [f"linear + {covers}"] * bool(covers)
     )
-    assert len(decisions) == 1
+    assert [decision.rewrite for decision in decisions].count("linear") == 1
 
 
 def test_a_float32_gate_between_casts_is_fused(device):

@@ -93,3 +93,54 @@ def test_nothing_is_rewritten_where_the_kernels_cannot_run(monkeypatch):
 def test_a_rewrite_that_would_add_work_is_declined(function, reason):
     decisions = decide(function)
     assert not applied(decisions) and reason in declined(decisions)
+
+
+def rotated(x, matrices):
+    rows = x.float().reshape(*x.shape[:-1], -1, 1, 2)
+    out = matrices[..., 0] * rows[..., 0]
+    out.addcmul_(matrices[..., 1], rows[..., 1])
+    return out.reshape(x.shape).type_as(x)
+
+
+def matrices_for(x):
+    return x.new_empty(1, 1, x.shape[1], 64, 2, 2, dtype=torch.float32)
+
+
+def heads_of(x):
+    return x.unflatten(-1, (-1, 128)).transpose(1, 2)
+
+
+def test_a_single_stream_block_as_comfyui_writes_it_is_rewritten_whole():
+    def single_stream(x, w, g):
+        y = F.linear(torch.addcmul(g, F.layer_norm(x, (WIDTH,)), 1 + g), w.repeat(7, 1))
+        qkv, hidden = torch.split(y, [3 * WIDTH, 4 * WIDTH], dim=-1)
+        q, k, v = qkv.view(*x.shape[:2], 3, -1, 128).permute(2, 0, 3, 1, 4)
+        q, k = (rotated(F.rms_norm(t, (128,), w[0, :128], 1e-6), matrices_for(x)) for t in (q, k))
+        attended = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        return torch.addcmul(x, F.linear(torch.cat([attended, F.gelu(hidden)], 2), w.repeat(1, 5)), g)
+
+    assert applied(decide(single_stream)) == [
+        "layer_norm + scale + shift",
+        "linear + 2 parts",
+        "linear + gelu",
+        *["rms_norm + rope"] * 2,
+        "attention",
+        "cat + linear + gate + residual",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x, w, g: rotated(heads_of(x), matrices_for(x)) * 2, "pointwise ops that follow"),
+        (lambda x, w, g: rotated(heads_of(x) * 2, matrices_for(x)), "on the fly"),
+        (lambda x, w, g: (lambda y: torch.cat([y[..., :1024], F.gelu(y[..., 1024:])], -1))(F.linear(x, w)), "follow"),
+        (lambda x, w, g: (lambda y: (y[..., :64].sin(), F.gelu(y[..., 64:])))(F.linear(x, w)), "narrow"),
+        (lambda x, w, g: (lambda y: (y[..., :2048].sin(), F.gelu(y[..., 1024:])))(F.linear(x, w)), "overlap"),
+        (lambda x, w, g: (lambda y: (y[..., :2048].sin(), F.gelu(y[..., 2048:])))(F.linear(x, w)), "for each part"),
+    ],
+    ids=["scaled after", "scaled before", "concatenated", "narrow", "overlapping", "small beside the input"],
+)
+def test_matrices_and_divisions_that_would_add_a_pass_are_declined(function, reason):
+    decisions = decide(function)
+    assert not applied(decisions) and reason in declined(decisions)

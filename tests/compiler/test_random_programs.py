@@ -35,6 +35,18 @@ def rotated(x, cos, sin):
     return x * cos + torch.cat([-x[..., 8:], x[..., :8]], -1) * sin
 
 
+def by_matrices(x, cos, sin):
+    matrices, rows = torch.stack([cos, sin], -1).view(4, 8, 2, 2), x.reshape(2, 4, 8, 1, 2)
+    out = matrices[..., 0] * rows[..., 0]
+    out.addcmul_(matrices[..., 1], rows[..., 1])
+    return out.reshape(SHAPE)
+
+
+def divided(y, other):
+    rest, hidden = y.split([16, 16], -1)
+    return F.silu(hidden) * other + rest.flip(1)
+
+
 def attended(x):
     return F.scaled_dot_product_attention(*[F.normalize(x.float(), dim=-1).to(x.dtype)[:, None]] * 2, x[:, None])[:, 0]
 
@@ -67,6 +79,11 @@ CHAINS = [
     lambda a, b, p, up: F.silu(F.group_norm(up(a), 2, up(p.norm[:4]), up(p.bias[:4]))),
     lambda a, b, p, up: torch.cat([a[:, :1], a[:, 1:]], 1),
     lambda a, b, p, up: attended(a),
+    lambda a, b, p, up: by_matrices(F.rms_norm(up(a), (16,), up(p.norm), 1e-6), up(p.cos), up(p.sin)),
+    lambda a, b, p, up: by_matrices(up(a), up(p.cos), up(p.sin)),
+    lambda a, b, p, up: torch.addcmul(up(b), F.layer_norm(up(a), (16,)), 1 + up(p.gate)),
+    lambda a, b, p, up: (y := F.layer_norm(up(a), (16,))).addcmul(y, up(p.gate)).add_(up(b)),
+    lambda a, b, p, up: divided(F.linear(a, p.tall), up(b)),
 ]
 EIGHT_BIT_CHAINS = [
     lambda a, b, p, up: up(b) + up(p.gate) * up(fp8(a, p.weight, p.bias)),
@@ -78,6 +95,8 @@ EIGHT_BIT_CHAINS = [
     lambda a, b, p, up: fp8(F.rms_norm(a, (16,), p.norm, 1e-6), p.weight),
     lambda a, b, p, up: projections(F.layer_norm(a, (16,)), p),
     lambda a, b, p, up: fp8(a, p.weight),
+    lambda a, b, p, up: fp8(torch.addcmul(up(b), F.layer_norm(up(a), (16,)), 1 + up(p.gate)).to(a.dtype), p.weight),
+    lambda a, b, p, up: divided(fp8(a, p.tall), up(b)),
 ]
 OTHERS = [
     lambda a, b, p, up: a + b,

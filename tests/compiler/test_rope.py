@@ -1,11 +1,13 @@
 """Rotary embeddings in the forms that models use, and near misses that are no rotations."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 from diffusers.models.embeddings import apply_rotary_emb
 
-from tests.compiler.harness import check, tensors
+from tests.compiler.harness import check, check_gradients, tensors
 
 
 def rotate_half(x, cos, sin, sign=-1):
@@ -41,6 +43,37 @@ def by_complex(x, cos, sin, conjugate=False):
     return apply_rotary_emb(x, table.conj() if conjugate else table, use_real=False)
 
 
+def by_wide_complex(x, cos, sin, dtype=torch.float32):
+    table = torch.complex(cos[:, None, :8].double(), sin[:, None, :8].double())
+    numbers = torch.view_as_complex(x.to(dtype).unflatten(-1, (-1, 2)))
+    return torch.view_as_real(numbers * table).flatten(3).type_as(x)
+
+
+def sliced_twice(x, cos, sin):
+    first, second, cos, sin = x[..., ::2], x[..., 1::2], cos[:, None], sin[:, None]
+    results = first * cos[..., ::2] - second * sin[..., 1::2], first * sin[..., 1::2] + second * cos[..., ::2]
+    return torch.stack(results, -1).flatten(-2).type_as(x)
+
+
+def by_matrices(product, shape=(8, 2, 2)):
+    def rotated(x, cos, sin):
+        matrices = torch.cat([cos, sin], -1)[:, : math.prod(shape)].unflatten(-1, shape)[:, None]
+        return product(matrices, x.float().reshape(*x.shape[:-1], -1, 1, 2)).reshape(x.shape).type_as(x)
+
+    return rotated
+
+
+def by_columns(m, x):
+    return m[..., 0] * x[..., 0] + m[..., 1] * x[..., 1]
+
+
+def accumulated(m, x, between=lambda out: None):
+    out = m[..., 0] * x[..., 0]
+    between(out)
+    out.addcmul_(m[..., 1], x[..., 1])
+    return out
+
+
 FORMS = {
     "FLUX": lambda x, cos, sin: apply_rotary_emb(x, (cos, sin), sequence_dim=1),
     "Cosmos": lambda x, cos, sin: apply_rotary_emb(x, (cos, sin), sequence_dim=1, use_real_unbind_dim=-2),
@@ -50,6 +83,14 @@ FORMS = {
     "stacked": stacked,
     "complex": by_complex,
     "conjugate": lambda x, cos, sin: by_complex(x, cos, sin, conjugate=True),
+    "Lumina 2": by_wide_complex,
+    "all in float64": lambda x, cos, sin: by_wide_complex(x, cos, sin, torch.float64),
+    "tables in float64": lambda x, cos, sin: assigned(x, cos.double(), sin.double()),
+    "Helios": sliced_twice,
+    "HiDream": by_matrices(by_columns),
+    "ComfyUI": by_matrices(accumulated),
+    "Kandinsky": by_matrices(lambda m, x: (m * x).sum(dim=-1)),
+    "commuted": by_matrices(lambda m, x: torch.addcmul(x[..., 1] * m[..., 1], x[..., 0], m[..., 0])),
 }
 NEAR_MISSES = {
     "the other half negated": lambda x, cos, sin: rotate_half(x, cos, sin, sign=1),
@@ -57,6 +98,13 @@ NEAR_MISSES = {
     "changed between the assignments": lambda x, cos, sin: assigned(x, cos, sin, between=lambda out: out.mul_(2)),
     "tables crossed": lambda x, cos, sin: by_halves(x, cos, sin, crossed=True),
     "one angle for a row": lambda x, cos, sin: rotate_half(x, cos[:, :1], sin[:, :1]),
+    "left in float64": lambda x, cos, sin: rotate_half(x, cos.double(), sin.double()),
+    "columns crossed": by_matrices(lambda m, x: m[..., 0] * x[..., 1] + m[..., 1] * x[..., 0]),
+    "one column twice": by_matrices(lambda m, x: m[..., 0] * x[..., 0] + m[..., 0] * x[..., 0]),
+    "one matrix for a row": by_matrices(by_columns, (1, 2, 2)),
+    "summed over rows": by_matrices(lambda m, x: (m * x).sum(-2)),
+    "changed between the columns": by_matrices(lambda m, x: accumulated(m, x, lambda out: out.neg_())),
+    "matrices changed between": by_matrices(lambda m, x: accumulated(m, x, lambda out: m.neg_())),
 }
 
 
@@ -76,7 +124,7 @@ def test_near_miss(name, args):
     check(NEAR_MISSES[name], args, [])
 
 
-@pytest.mark.parametrize("name", ["FLUX", "Wan", "complex"])
+@pytest.mark.parametrize("name", ["FLUX", "Wan", "complex", "Lumina 2", "ComfyUI"])
 def test_the_norm_before_it_is_absorbed_at_any_size(name, args, device):
     def block(x, cos, sin, w):
         return FORMS[name](F.rms_norm(x, (16,), w, 1e-2), cos, sin)
@@ -93,3 +141,22 @@ def test_a_norm_that_is_read_elsewhere_stays(args, device):
         return FORMS["FLUX"](x, cos, sin), x
 
     check(block, (*args, *tensors(device, (16,), dtype=torch.float16)), ["rms_norm", "rope"])
+
+
+@pytest.mark.parametrize("normed", [False, True])
+def test_matrices_on_transposed_heads_keep_their_layout(normed, args, device):
+    def block(x, matrices, w):
+        x = x.transpose(1, 2)
+        x = F.rms_norm(x, (16,), w, 1e-2) if normed else x
+        return by_columns(matrices, x.float().reshape(*x.shape[:-1], -1, 1, 2)).reshape(x.shape).type_as(x)
+
+    more = *tensors(device, (2, 1, 5, 8, 2, 2)), *tensors(device, (16,), dtype=torch.float16)
+    check(block, (args[0], *more), ["rms_norm + rope" if normed else "rope"], dynamic=True)
+
+
+@pytest.mark.parametrize("name", ["Lumina 2", "ComfyUI"])
+def test_gradients_reach_the_tables(name, args, device):
+    def block(x, cos, sin, w):
+        return FORMS[name](F.rms_norm(x, (16,), w, 1e-2), cos, sin)
+
+    check_gradients(block, (args[0].float(), *args[1:], *tensors(device, (16,))), ["rms_norm + rope"])

@@ -26,7 +26,7 @@ COPIES = ("cast", "contiguous", "cat", "stack")
 
 _NAMES: dict[Any, str] = {}
 _SIGNATURES: dict[str, inspect.Signature] = {}
-_IN_PLACE = {operator.iadd, operator.imul, operator.itruediv, "add_", "mul_", "div_", "relu_", torch.relu_}
+_IN_PLACE = {operator.iadd, operator.imul, operator.itruediv, "add_", "mul_", "div_", "addcmul_", "relu_", torch.relu_}
 
 
 def _define(name: str, signature: Callable[..., None], *spellings: Any) -> None:
@@ -88,8 +88,9 @@ _define("neg", lambda input: None, operator.neg, "neg")
 _define("square", lambda input: None, "square")
 _define("rsqrt", lambda input: None, "rsqrt")
 _define("clamp", lambda input, min=None, max=None: None, "clamp", "clip")
-_define("addcmul", lambda input, tensor1, tensor2: None, "addcmul")
+_define("addcmul", lambda input, tensor1, tensor2: None, "addcmul", "addcmul_")
 _define("mean", lambda input, dim, keepdim=False: None, "mean")
+_define("sum", lambda input, dim, keepdim=False: None, "sum")
 _define("cat", lambda tensors, dim=0: None, "cat", "concat", "concatenate")
 _define("stack", lambda tensors, dim=0: None, "stack")
 _define("chunk", lambda input, chunks, dim=0: None, "chunk")
@@ -103,7 +104,7 @@ _define("view_as_real", lambda input: None, "view_as_real")
 # What these do is read from their results.
 _define("reshape", lambda input, *_, **__: None, "reshape", "view", "flatten", "unflatten", "unsqueeze", "squeeze")
 _define("permute", lambda input, *_, **__: None, "permute", "transpose")
-_define("cast", lambda input, *_, **__: None, "to", "type", "type_as", "float", "half", "bfloat16")
+_define("cast", lambda input, *_, **__: None, "to", "type", "type_as", "double", "float", "half", "bfloat16")
 _define("contiguous", lambda input, memory_format=None: None, "contiguous")
 
 
@@ -150,6 +151,14 @@ def either_way(node: Any, name: str) -> list[tuple[Any, Any]]:
     """Return the operands of an `add` or a `mul` that changes neither, in both orders."""
     call = read(node, name)
     return [] if call is None or call.inplace else [(call.input, call.other), (call.other, call.input)]
+
+
+def addcmul_either_way(node: Any) -> list[tuple[Any, Any, Any]]:
+    """Return the factors of an `addcmul` that changes no operand, in both orders, and then its addend."""
+    call = read(node, "addcmul")
+    if call is None or call.inplace:
+        return []
+    return [(call.tensor1, call.tensor2, call.input), (call.tensor2, call.tensor1, call.input)]
 
 
 def reads_data(user: Node, node: Node) -> bool:

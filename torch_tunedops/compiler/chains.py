@@ -53,6 +53,15 @@ def combined(graph: Graph, node: Node, name: str) -> tuple[Node, Node] | None:
     return (step, other) if fits(other, last, step) else None
 
 
+def multiplied_and_added(graph: Graph, node: Node) -> tuple[Node, Node, Node] | None:
+    """If the next step is an `addcmul` that multiplies the result, return it, the factor and the addend."""
+    last, step = next_step(graph, node)
+    for x, factor, addend in calls.addcmul_either_way(step):
+        if step and x is last and fits(factor, last, step) and fits(addend, last, step):
+            return step, factor, addend
+    return None
+
+
 def fits(other: Any, node: Node, step: Node) -> bool:
     """Say whether a kernel that computes `node` could read `other` too, and so compute `step`."""
     return (

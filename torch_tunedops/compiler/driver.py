@@ -10,11 +10,12 @@ from torch.fx import GraphModule, Node
 
 from torch_tunedops._compat.compiler import HigherOrderOperator, is_erased
 from torch_tunedops.arch import detect
-from torch_tunedops.compiler import editing, effects
+from torch_tunedops.compiler import division, editing, effects
 from torch_tunedops.compiler.decisions import Decision, place_of
 from torch_tunedops.compiler.graph import Graph
-from torch_tunedops.compiler.rewrites import REWRITES, Propose
-from torch_tunedops.compiler.sharing import share_roundings
+from torch_tunedops.compiler.rewrites import REWRITES, AnyOffer, Propose
+from torch_tunedops.compiler.sharing import share_roundings, share_slices
+from torch_tunedops.compiler.temporaries import stop_overwriting
 from torch_tunedops.compiler.values import example
 from torch_tunedops.tuning.progress import summarise
 
@@ -50,6 +51,9 @@ def _rewrite(
     if "_checkpoint_context_fn" in module.meta:
         veto = "selective checkpointing chooses what to keep by PyTorch's ops"
     graph = Graph(module.graph, state)
+    if veto is None:
+        graph = Graph(module.graph, state) if stop_overwriting(graph) else graph
+        share_slices(graph)
     found: list[tuple[int, Decision]] = []
     for node in module.graph.nodes:
         for body in _bodies(module, node):
@@ -72,14 +76,14 @@ def _rewrite(
     return [decision for _, decision in sorted(found, key=lambda pair: pair[0])]
 
 
-def _offers(propose: Propose, graph: Graph, node: Node) -> list[editing.Offer]:
+def _offers(propose: Propose, graph: Graph, node: Node) -> list[AnyOffer]:
     try:
         return list(propose(graph, node))
     except Exception as error:  # A graph that Inductor can compile must never fail for the sake of a rewrite.
         return [f"the match could not be read: {summarise(error)}"]
 
 
-def _take_first(graph: Graph, anchor: Node, offers: list[editing.Offer], choices: _Choices) -> tuple[bool, str]:
+def _take_first(graph: Graph, anchor: Node, offers: list[AnyOffer], choices: _Choices) -> tuple[bool, str]:
     """Apply the first proposal that can be. Otherwise explain what stopped the best."""
     arch = detect(example(anchor).device)
     if arch.obstacle:
@@ -92,7 +96,10 @@ def _take_first(graph: Graph, anchor: Node, offers: list[editing.Offer], choices
             reasons.append(offer)
             continue
         try:
-            editing.apply(graph, anchor, offer, force, choices.keep_rounding)
+            if isinstance(offer, division.Division):
+                division.apply(graph, anchor, offer, force, choices.keep_rounding)
+            else:
+                editing.apply(graph, anchor, offer, force, choices.keep_rounding)
         except editing.Declined as declined:
             reasons.append(str(declined))
         else:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +15,8 @@ from torch_tunedops._compat.compiler import is_erased
 from torch_tunedops._compat.pytorch import FakeTensor, TorchDispatchMode, tree_leaves
 from torch_tunedops.compiler import calls, effects, replay
 from torch_tunedops.compiler.graph import Graph
-from torch_tunedops.compiler.values import example, memory_order, same_shape
-from torch_tunedops.library.checks import estimate, known
+from torch_tunedops.compiler.values import example, memory_order, same_shape, same_strides
+from torch_tunedops.library.checks import estimate
 from torch_tunedops.library.registry import report_fallback
 from torch_tunedops.tuning.progress import summarise
 
@@ -150,7 +151,7 @@ def apply(graph: Graph, anchor: Node, proposal: Proposal, force: bool, keep_roun
         raise Declined(proposal.objection)
     require_ordinary(graph, end)
     editor = Editor(graph, anchor, place)
-    try:
+    with attempt(graph, editor):
         built = proposal.build(editor)
         result = _conform(editor, built, end)
         chain = _undisturbed_chain(graph, editor.added, [end, *proposal.fills])
@@ -162,17 +163,24 @@ def apply(graph: Graph, anchor: Node, proposal: Proposal, force: bool, keep_roun
             raise Declined(f"the op would pass the call to PyTorch: {editor.fallback}")
         if result is not built and not (proposal.may_copy or force):
             raise Declined("the op's result would have to be copied to another dtype or layout")
-    except Exception as error:  # A graph that Inductor can compile must never fail for the sake of a rewrite.
-        for node in reversed(editor.added):
-            graph.fx.erase_node(node)
-        if isinstance(error, Declined):
-            raise
-        raise Declined(f"the replacement could not be built: {summarise(error)}") from error
     for fill in proposal.fills:
         graph.fx.erase_node(fill)
     end.replace_all_uses_with(result)
     graph.inherit(result, end)
-    _clear_away(graph, chain.difference(proposal.fills))
+    clear_away(graph, chain.difference(proposal.fills))
+
+
+@contextlib.contextmanager
+def attempt(graph: Graph, *editors: Editor) -> Iterator[None]:
+    """If the block raises, erase what the editors added and raise `Declined`."""
+    try:
+        yield
+    except Exception as error:  # A graph that Inductor can compile must never fail for the sake of a rewrite.
+        for node in [node for editor in editors for node in reversed(editor.added)]:
+            graph.fx.erase_node(node)
+        if isinstance(error, Declined):
+            raise
+        raise Declined(f"the replacement could not be built: {summarise(error)}") from error
 
 
 def _conform(editor: Editor, node: Node, end: Node) -> Node:
@@ -181,15 +189,11 @@ def _conform(editor: Editor, node: Node, end: Node) -> Node:
     if not same_shape(value.shape, wanted.shape):
         raise Declined("an operand broadcasts the result to a larger shape")
     node = editor.converted(node, wanted.dtype)
-    if not _same_strides(example(node), wanted):
+    if not same_strides(example(node), wanted):
         node = editor.in_order(node, memory_order(end), lambda x: editor.call("contiguous", x))
-    if not _same_strides(example(node), wanted):
+    if not same_strides(example(node), wanted):
         raise Declined("the result has gaps in memory")
     return node
-
-
-def _same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return all(known(size == 1) or known(x == y) for size, x, y in zip(a.shape, a.stride(), b.stride(), strict=True))
 
 
 def _undisturbed_chain(graph: Graph, added: list[Node], last: list[Node]) -> set[Node]:
@@ -246,7 +250,7 @@ def _is_result(graph: Graph, node: Node, end: Node) -> bool:
     return last is node
 
 
-def _clear_away(graph: Graph, chain: set[Node]) -> None:
+def clear_away(graph: Graph, chain: set[Node]) -> None:
     """Erase what nothing else needs of the old chain. Its calls change nothing outside it."""
     pending = list(chain)
     while pending:

@@ -8,7 +8,8 @@ from torch.fx import Node
 
 from torch_tunedops.compiler import calls
 from torch_tunedops.compiler.graph import Graph
-from torch_tunedops.compiler.values import example, is_float, is_last_dim, same, same_shape, slice_of
+from torch_tunedops.compiler.values import example, is_float, is_last_dim, is_real, same, same_shape, slice_of
+from torch_tunedops.library.checks import known
 
 
 class Member(NamedTuple):
@@ -63,6 +64,27 @@ def in_pairs(graph: Graph, node: Any, interleaved: bool) -> Node | None:
     return graph.origin(call.input) if call and _splits_last_dim(call.input, node, interleaved) else None
 
 
+def in_rows(graph: Graph, node: Any) -> Node | None:
+    """If `node` is a tensor with its last dim reshaped to (n, 1, 2), return that tensor."""
+    node = graph.origin(node)
+    call = calls.read(node, "reshape")
+    if call is None or not is_float(node) or example(call.input).dtype != example(node).dtype:
+        return None
+    before, after = example(call.input).shape, example(node).shape
+    fits = len(after) == len(before) + 2 > 2 and same_shape(before[:-1], after[:-3]) and same(after[-2], 1)
+    # Beside a symbolic n, the 2 is an expression that only a guard can settle.
+    return graph.origin(call.input) if fits and known(after[-1] == 2) else None
+
+
+def column(graph: Graph, node: Any) -> tuple[Node, int] | None:
+    """If `node` is `x[..., 0]` or `x[..., 1]`, return `x` and the index."""
+    item = calls.read(node, "getitem")
+    index = item and item.index
+    if not (item and isinstance(index, tuple) and len(index) == 2 and index[0] is ... and type(index[1]) is int):
+        return None
+    return graph.origin(item.input), index[1]
+
+
 def merged(node: Any, interleaved: bool = True) -> Node | None:
     """The reverse of `in_pairs`."""
     call = calls.read(node, "reshape")
@@ -87,7 +109,7 @@ def _assigned(graph: Graph, node: Node) -> Joined | None:
     found = {}
     for fill in fills:
         call = calls.read(fill, "setitem")
-        if call is None or call.input is not node or not is_float(call.value) or fill.users:
+        if call is None or call.input is not node or not is_real(call.value) or fill.users:
             return None
         found[_sliced(call.index, node)] = call.value
     for interleaved in (True, False):
@@ -111,7 +133,7 @@ def _sliced(index: Any, whole: Any) -> tuple[int, bool] | None:
 
 
 def _splits_last_dim(flat: Any, paired: Any, interleaved: bool) -> bool:
-    if not (is_float(flat) and is_float(paired)) or example(flat).dtype != example(paired).dtype:
+    if not (is_real(flat) and is_real(paired)) or example(flat).dtype != example(paired).dtype:
         return False
     before, after = example(flat).shape, example(paired).shape
     return (

@@ -37,9 +37,11 @@ def faking(fake: Any, state: effects.State, saved: set[Hashable]) -> Iterator[No
         yield
 
 
-def run(node: Node, value_of: Callable[[Node], Any]) -> Any:
+def run(node: Node, value_of: Callable[[Node], Any], target: Any = None) -> Any:
+    """Make the call of `node`, or call `target` with its arguments."""
     args, kwargs = map_arg((node.args, node.kwargs), value_of)
-    function: Any = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
+    target = target or node.target
+    function: Any = getattr(torch.Tensor, target) if isinstance(target, str) else target
     return function(*args, **kwargs)
 
 

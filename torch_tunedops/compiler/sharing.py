@@ -1,4 +1,4 @@
-"""Linears that read the same input, as those of q, k and v do, share one rounding of it."""
+"""Merge calls that repeat one another."""
 
 from __future__ import annotations
 
@@ -6,9 +6,25 @@ from torch.fx import Node, map_arg
 
 from torch_tunedops.compiler import calls
 from torch_tunedops.compiler.graph import Graph
+from torch_tunedops.compiler.values import slice_of
+
+
+def share_slices(graph: Graph) -> None:
+    """A factor that a model spells out twice, such as `cos[..., ::2]`, becomes one node, which a match can compare."""
+    earlier: dict[str, Node] = {}
+    for node in list(graph.fx.nodes):
+        item = calls.read(node, "getitem")
+        if item is None or not slice_of(item.index, item.input) or graph.is_reshaped(node):
+            continue
+        if node.users and all(calls.either_way(user, "mul") for user in node.users):
+            first = earlier.setdefault(f"{graph.state[node].region} {node.args}", node)
+            if first is not node:
+                node.replace_all_uses_with(first)
+                graph.fx.erase_node(node)
 
 
 def share_roundings(graph: Graph) -> None:
+    """Linears that read the same input, as those of q, k and v do, share one rounding of it."""
     earlier: dict[str, Node] = {}
     for node in list(graph.fx.nodes):
         if calls.name_of(node) != "quantize" or node in graph.retired or not _is_private(graph, node):

@@ -31,6 +31,11 @@ def is_float(x: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype in FLOATS and not value.is_nested
 
 
+def is_real(x: Any) -> bool:
+    """Like `is_float`, but float64 counts too."""
+    return is_float(x) or (isinstance(example(x), torch.Tensor) and example(x).dtype == torch.float64)
+
+
 def is_number(x: Any) -> bool:
     return isinstance(example(x), int | float | torch.SymInt | torch.SymFloat)
 
@@ -54,6 +59,10 @@ def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and all(map(same, a, b))
 
 
+def same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return all(known(size == 1) or known(x == y) for size, x, y in zip(a.shape, a.stride(), b.stride(), strict=True))
+
+
 def is_last_dim(dim: Any, x: Any) -> bool:
     if isinstance(dim, list | tuple) and len(dim) == 1:
         dim = dim[0]
@@ -68,6 +77,12 @@ def memory_order(x: Any) -> list[int]:
     """List the dims from the outermost in memory to the innermost."""
     value = example(x)
     return sorted(range(value.dim()), key=lambda dim: (-estimate(value.stride(dim)), estimate(value.shape[dim]) == 1))
+
+
+def row_order(x: Any) -> list[int]:
+    """Like `memory_order`, but the last dim stays last."""
+    last = example(x).dim() - 1
+    return [*(dim for dim in memory_order(x) if dim != last), last]
 
 
 def slice_of(index: Any, x: Any) -> Cut | None:

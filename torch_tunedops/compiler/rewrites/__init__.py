@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator
 
 from torch.fx import Node
 
+from torch_tunedops.compiler.division import Division
 from torch_tunedops.compiler.editing import Offer
 from torch_tunedops.compiler.graph import Graph
 from torch_tunedops.compiler.rewrites import (
     attention,
+    divide_linear,
     group_norm,
     layer_norm,
     linear,
@@ -23,12 +25,14 @@ from torch_tunedops.compiler.rewrites import (
     torchao_linear,
 )
 
-Propose = Callable[[Graph, Node], Iterator[Offer]]
+AnyOffer = Offer | Division
+Propose = Callable[[Graph, Node], Iterator[AnyOffer]]
 
 REWRITES: dict[str, Propose] = {
     "rejoin": rejoin.propose,
     "torchao": torchao_linear.propose,
     "split_linear": split_linear.propose,
+    "divide_linear": divide_linear.propose,
     "attention": attention.propose,
     "rope": rope.propose,
     "scaled_mm": scaled_mm.propose,

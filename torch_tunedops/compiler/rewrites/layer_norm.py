@@ -1,4 +1,7 @@
-"""`F.layer_norm`, with the `* (1 + scale) + shift` that follows it, becomes one `layer_norm`."""
+"""`F.layer_norm`, with the `* (1 + scale) + shift` that follows it, becomes one `layer_norm`.
+
+`addcmul(shift, x, 1 + scale)` and `addcmul(x, x, scale)` are the same steps.
+"""
 
 from __future__ import annotations
 
@@ -32,12 +35,27 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
         objection = payoff.norm(graph, end) or payoff.fuses_operand(graph, shift, end)
         return Proposal(covers, end, build, objection)
 
-    last, scale, found = node, [], [proposal(node, [], None)]
-    if (product := chains.combined(graph, node, "mul")) and (scale := scale_in(graph, product[1])):
-        found.append(proposal(last := product[0], scale, None))
+    found = [proposal(node, [], None)]
+    if (both := chains.multiplied_and_added(graph, node)) and (factor := scale_in(graph, both[1])):
+        found.append(proposal(both[0], factor, both[2]))
+    last, scale = _scaled(graph, node) or (node, [])
+    if scale:
+        found.append(proposal(last, scale, None))
     if total := chains.combined(graph, last, "add"):
         found.append(proposal(total[0], scale, total[1]))
     yield from reversed(found)
+
+
+def _scaled(graph: Graph, node: Node) -> tuple[Node, list[Node]] | None:
+    """If the next step multiplies by `1 + scale`, return it and the scale, as `scale_in` does."""
+    if product := chains.combined(graph, node, "mul"):
+        scale = scale_in(graph, product[1])
+        return (product[0], scale) if scale else None
+    last, step = chains.next_step(graph, node)
+    for x, factor, addend in calls.addcmul_either_way(step):
+        if step and x is addend is last and chains.fits(factor, last, step):
+            return step, [graph.origin(factor)]
+    return None
 
 
 def scale_in(graph: Graph, factor: Node) -> list[Node]:
@@ -53,8 +71,8 @@ def scale_in(graph: Graph, factor: Node) -> list[Node]:
 
 def without_the_one(editor: Editor, found: Sequence[Node]) -> Node | None:
     """Take the same views of the scale that `scale_in` found."""
-    if not found:
-        return None
+    if len(found) < 2:
+        return found[0] if found else None
     scale, total, *views = found
     for view in views:
         scale, total = editor.repeat(view, {total: scale}), view

@@ -102,7 +102,7 @@ def epilogues(graph: Graph, node: Node) -> list[Epilogue]:
         found.append(unit)
     if found[-1].takes_two_calls:  # The second call's gate is taken.
         return found
-    if both := _multiplied_and_added(graph, found[-1].last):
+    if both := chains.multiplied_and_added(graph, found[-1].last):
         return [*found, replace(found[-1], last=both[0], gate=graph.origin(both[1]), residual=graph.origin(both[2]))]
     if gate := chains.combined(graph, found[-1].last, "mul"):
         found.append(replace(found[-1], last=gate[0], gate=graph.origin(gate[1])))
@@ -128,16 +128,6 @@ def _gated_unit(graph: Graph, node: Node) -> Epilogue | None:
         if half and activation and product and chains.next_step(graph, other) == (product[1], product[0]):
             return Epilogue(product[0], activation[1], half.which)
     return None
-
-
-def _multiplied_and_added(graph: Graph, node: Node) -> tuple[Node, Node, Node] | None:
-    """If the next step is an `addcmul`, return it, the gate and the residual."""
-    last, step = chains.next_step(graph, node)
-    call = calls.read(step, "addcmul")
-    if step is None or call is None:
-        return None
-    gate = call.tensor2 if call.tensor1 is last else call.tensor1
-    return (step, gate, call.input) if chains.fits(gate, last, step) and chains.fits(call.input, last, step) else None
 
 
 def _build(call: SimpleNamespace, epilogue: Epilogue, editor: Editor) -> Node:

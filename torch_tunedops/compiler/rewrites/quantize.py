@@ -31,19 +31,15 @@ def propose_in_norm(graph: Graph, node: Node) -> Iterator[Offer]:
     if (rounding := _rounding_for(node)) is None:
         return
     last = _uncast(graph, rounding.input)
-    for modulated, shift in [*_operands(graph, last, "add"), (last, None)]:
-        factors = [(x, layer_norm.scale_in(graph, factor)) for x, factor in _operands(graph, modulated, "mul")]
-        for normed, scale in [*((x, scale) for x, scale in factors if scale), (modulated, [])]:
-            norm = _norm_ending_at(graph, normed)
-            if norm is None and not (scale and all(elements(x) < elements(last) for x in (scale[0], shift) if x)):
-                continue
-            input, *terms = norm or (graph.origin(normed), *NO_NORM[:4])
-            rows = functools.partial(_normed_rows, input, rounding.precision, terms, scale, graph.origin(shift))
-            steps = (terms[0], scale and "scale", shift and "shift", "quantize")
-            covers = " + ".join(str(step) for step in steps if step)
-            yield Proposal(
-                covers, node, functools.partial(_build, node, rows), payoff.fuses_operand(graph, shift, last)
-            )
+    for normed, scale, shift in _modulations(graph, last):
+        norm = _norm_ending_at(graph, normed)
+        if norm is None and not (scale and all(elements(x) < elements(last) for x in (scale[0], shift) if x)):
+            continue
+        input, *terms = norm or (graph.origin(normed), *NO_NORM[:4])
+        rows = functools.partial(_normed_rows, input, rounding.precision, terms, scale, graph.origin(shift))
+        steps = (terms[0], scale and "scale", shift and "shift", "quantize")
+        covers = " + ".join(str(step) for step in steps if step)
+        yield Proposal(covers, node, functools.partial(_build, node, rows), payoff.fuses_operand(graph, shift, last))
 
 
 def propose_in_linear(graph: Graph, node: Node) -> Iterator[Offer]:
@@ -100,17 +96,31 @@ def _uncast(graph: Graph, node: Node) -> Node:
     return node
 
 
-def _operands(graph: Graph, node: Node, name: str) -> list[tuple[Node, Node]]:
-    """If `node` is this operation, list each operand that has its shape, with the other."""
+def _modulations(graph: Graph, last: Node) -> Iterator[tuple[Node, list[Node], Node | None]]:
+    """Yield the ways to read `last` as `x * (1 + scale) + shift`, the longest first. Either step may be missing."""
+    for x, factor, addend in _operands(graph, last, calls.addcmul_either_way(last)):
+        if scale := layer_norm.scale_in(graph, factor):
+            yield _uncast(graph, x), scale, addend
+    for total, shift in [*_operands(graph, last, calls.either_way(last, "add")), (last, None)]:
+        scaled = _uncast(graph, total)
+        for x, factor in _operands(graph, scaled, calls.either_way(scaled, "mul")):
+            if scale := layer_norm.scale_in(graph, factor):
+                yield _uncast(graph, x), scale, shift
+        for x, factor, addend in _operands(graph, scaled, calls.addcmul_either_way(scaled)):
+            if x is addend:
+                yield _uncast(graph, x), [graph.origin(factor)], shift
+        yield scaled, [], shift
+
+
+def _operands(graph: Graph, node: Node, orders: Sequence[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    """Keep the orders of the operands of `node` in which the first has its shape."""
     if graph.is_written(node):
         return []
     return [
-        (_uncast(graph, x), other)
-        for x, other in calls.either_way(node, name)
-        if is_float(x)
-        and is_float(other)
-        and example(x).device == example(other).device
-        and same_shape(example(x).shape, example(node).shape)
+        operands
+        for operands in orders
+        if all(is_float(x) and example(x).device == example(node).device for x in operands)
+        and same_shape(example(operands[0]).shape, example(node).shape)
     ]
 
 

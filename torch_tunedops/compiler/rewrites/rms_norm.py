@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch_tunedops.compiler import calls, chains, payoff
 from torch_tunedops.compiler.editing import Editor, Offer, Proposal
 from torch_tunedops.compiler.graph import Graph
-from torch_tunedops.compiler.values import equals, example, is_float, is_last_dim, is_number, memory_order, same_shape
+from torch_tunedops.compiler.values import equals, example, is_float, is_last_dim, is_number, row_order, same_shape
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,7 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
 
     def build(editor: Editor) -> Node:
         # The op's result is contiguous, and heads that were transposed keep their order in memory.
-        last = example(norm.end).dim() - 1
-        order = [*(dim for dim in memory_order(norm.end) if dim != last), last]
-        op = torch.ops.tuned.rms_norm.default
+        op, order = torch.ops.tuned.rms_norm.default, row_order(norm.end)
         return editor.in_order(norm.input, order, lambda x: editor.call(op, editor.with_rows(x), norm.weight, norm.eps))
 
     yield Proposal("rms_norm", norm.end, build, payoff.norm(graph, norm.end))
