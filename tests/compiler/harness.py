@@ -12,7 +12,7 @@ def tensors(device, *shapes, dtype=torch.float32):
     return [(0.5 * torch.randn(shape, generator=generator)).to(device, dtype) for shape in shapes]
 
 
-def rewritten(function, *, dynamic=False, **choices):
+def rewritten(function, *, dynamic=False, fullgraph=True, **choices):
     """Return the compiled function, and the list that its decisions go to."""
     decisions = []
 
@@ -21,7 +21,7 @@ def rewritten(function, *, dynamic=False, **choices):
         return module.forward
 
     torch.compiler.reset()
-    return torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic), decisions
+    return torch.compile(function, backend=backend, fullgraph=fullgraph, dynamic=dynamic), decisions
 
 
 def applied(decisions):

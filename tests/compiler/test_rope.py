@@ -135,6 +135,18 @@ def test_the_norm_before_it_is_absorbed_at_any_size(name, args, device):
     check(block, args, ["rms_norm + rope"], dynamic=None)
 
 
+@pytest.mark.parametrize("is_on", [False, True])
+def test_a_block_that_turns_autocast_off_divides_a_chain_only_if_it_was_on(is_on, args, device):
+    def block(x, cos, sin, w):
+        x = F.rms_norm(x, (16,), w, 1e-2).half()
+        with torch.autocast(device, enabled=False):
+            return by_complex(x, cos, sin)
+
+    with torch.autocast(device, torch.float16, enabled=is_on):
+        expected = ["rms_norm", "rope"] if is_on else ["rms_norm + rope"]
+        check(block, (*args, *tensors(device, (16,), dtype=torch.float16)), expected)
+
+
 def test_a_norm_that_is_read_elsewhere_stays(args, device):
     def block(x, cos, sin, w):
         x = F.rms_norm(x, (16,), w, 1e-2)

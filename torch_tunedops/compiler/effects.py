@@ -25,6 +25,7 @@ _RESHAPES_IN_PLACE |= {"resize_", "resize_as_", "set_"}
 _TRANSFORMS = {"_enter_dual_level": 1, "_exit_dual_level": -1}
 _TRANSFORMS |= {f"_{kind}_increment_nesting": 1 for kind in ("vmap", "grad", "jvp", "func")}
 _TRANSFORMS |= {f"_{kind}_decrement_nesting": -1 for kind in ("vmap", "grad", "jvp", "func")}
+_AUTOCAST_KINDS = ("cuda", "cpu")
 _CHECKS = ("_check", "_assert", "sym_constrain_range", "_log_api_usage_once")
 
 
@@ -49,7 +50,7 @@ class State:
 
     @classmethod
     def ambient(cls) -> State:
-        autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)}
+        autocast = {kind: torch.get_autocast_dtype(kind) for kind in _AUTOCAST_KINDS if torch.is_autocast_enabled(kind)}
         return cls(torch.is_grad_enabled(), autocast, enabled_backends() == ("math",), int(is_transformed()))
 
     @contextmanager
@@ -67,6 +68,7 @@ class State:
 def states(nodes: list[Node], state: State) -> dict[Node, State]:
     """Follow the calls that Dynamo writes into a graph for `with` blocks."""
     found: dict[Node, State] = {}
+    idle: set[Node] = set()  # Autocast blocks that ask for what holds already.
     for node in nodes:
         found[node] = state
         name, args = _name(node), node.args
@@ -76,6 +78,11 @@ def states(nodes: list[Node], state: State) -> dict[Node, State]:
             state = replace(state, grad=not args[0])
         elif name == "_enter_autocast":
             state = _with_autocast(state, *args[:3])
+            if args[0] in _AUTOCAST_KINDS and state == found[node]:
+                idle.add(node)
+                continue
+        elif name == "_exit_autocast" and args[0] in idle and state == found[args[0]]:  # type: ignore[index]
+            continue
         elif name == "set_autocast_enabled" and len(args) == 2:
             state = _with_autocast(state, args[0], state.autocast.get(str(args[0])), args[1])
         elif name == "set_autocast_dtype" and args[0] in state.autocast:
