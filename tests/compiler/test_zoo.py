@@ -47,7 +47,8 @@ def test_a_model_gets_its_rewrites_and_keeps_its_result(name, device):
     compiled, decisions = rewritten(model, fullgraph=False)
     with tt.settings(tune="off", native="never"), tt.trace() as calls:
         got = tree_leaves(compiled(**inputs))[0]
-    assert counted(decisions) == TABLE[name]
+    # A release of PyTorch that breaks the graph in fewer places finds more.
+    assert {column: min(count, TABLE[name][column]) for column, count in counted(decisions).items()} == TABLE[name]
     assert {call.op for call in calls} >= {op for op in ("rope", "rms_norm", "layer_norm", "linear") if TABLE[name][op]}
 
     wide, wide_inputs = transformer(name, device, torch.float32)
