@@ -12,7 +12,7 @@ def tensors(device, *shapes, dtype=torch.float32):
     return [(0.5 * torch.randn(shape, generator=generator)).to(device, dtype) for shape in shapes]
 
 
-def rewritten(function, *, dynamic=False, **choices):
+def rewritten(function, *, dynamic=False, fullgraph=True, **choices):
     """Return the compiled function, and the list that its decisions go to."""
     decisions = []
 
@@ -21,7 +21,7 @@ def rewritten(function, *, dynamic=False, **choices):
         return module.forward
 
     torch.compiler.reset()
-    return torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic), decisions
+    return torch.compile(function, backend=backend, fullgraph=fullgraph, dynamic=dynamic), decisions
 
 
 def applied(decisions):
@@ -58,6 +58,17 @@ def check(function, args, expected, **choices):
     compiled, decisions = rewritten(function, **choices)
     ran = run_beside(function, compiled, args)
     assert applied(decisions) == expected, declined(decisions)
-    ops = {"attention": ["flash_attn"], "split_linear": ["linear"], "rejoin": []}
+    ops = {"attention": ["flash_attn"], "split_linear": ["linear"], "divide_linear": [], "rejoin": []}
     assert set(ran) == {op for x in decisions if x.applied for op in ops.get(x.rewrite, [x.rewrite])}
     return decisions
+
+
+def check_gradients(function, args, expected):
+    """Require these rewrites, a run of our kernels, and PyTorch's gradient for every argument."""
+    compiled, decisions = rewritten(function)
+    args = [x.detach().requires_grad_() for x in args]
+    with tt.settings(tune="off", native="never"), tt.trace() as calls:
+        got, wanted = (torch.autograd.grad(f(*args).square().sum(), args) for f in (compiled, function))
+    assert applied(decisions) == expected and calls, declined(decisions)
+    for a, b in zip(got, wanted, strict=True):
+        assert_close(a, b, torch.finfo(a.dtype).eps)
