@@ -104,9 +104,9 @@ def outliers(x, out, n, BLOCK: tl.constexpr):
     [(largest, torch.int32, lambda x: x.amax(1)), (outliers, torch.float16, lambda x: 1 + (x.abs() > 2).sum(1))],
 )
 def test_a_fault_that_only_large_values_show_is_found(device, jitted, dtype, right, voting):
-    x, out = torch.zeros(4, 60, dtype=dtype, device=device), torch.empty(4, dtype=torch.int32, device=device)
+    x, out = torch.zeros(8, 60, dtype=dtype, device=device), torch.empty(8, dtype=torch.int32, device=device)
     tuner = tuned(jitted, CONFIGS, reference=None if voting else lambda arguments: {"out": right(arguments["x"])})
-    assert passing(tuner, (4,), x=x, out=out, n=60) == [64, 128]
+    assert passing(tuner, (8,), x=x, out=out, n=60) == [64, 128]
 
 
 @triton.jit

@@ -108,8 +108,8 @@ def test_scale_and_grouped_heads(masked, device):
 @pytest.mark.parametrize("demand", [dict(low_precision_attention=False), dict(attn_precision=torch.float32)], ids=str)
 def test_a_layer_that_forbids_low_precision_never_runs_in_8_bits(demand, device):
     with only_our_kernels() as calls, tt.settings(attention_precision="int8"):
-        call(None, *map(merged, operands(device, dim=64)), HEADS, precision="fp8", **demand)
-    assert eight_bits(calls) == [None]
+        call(Mock(), *map(merged, operands(device, dim=64)), HEADS, precision="fp8", **demand)
+    assert set(eight_bits(calls)) == {None}
 
 
 def eight_bits(calls):

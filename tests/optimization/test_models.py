@@ -18,6 +18,7 @@ from tests.integrations.checks import distance, only_our_kernels, served
 from tests.optimization.watching import attention_calls
 from torch_tunedops._compat import compiler
 from torch_tunedops.cli import models
+from torch_tunedops.compiler import payoff
 from torch_tunedops.optimization import graphs as graphs_module
 from torch_tunedops.optimization.blocks import blocks_of
 
@@ -52,7 +53,8 @@ class Stack(nn.Module):
         return self.blocks(self.first(x))
 
 
-def test_our_kernels_run_compiled_or_not_and_give_the_models_result(device, graphs):
+def test_our_kernels_run_compiled_or_not_and_give_the_models_result(device, graphs, monkeypatch):
+    monkeypatch.setitem(payoff.LEAST_ELEMENTS, "rope", 0)
     for compile in (False, True):
         model, inputs = tiny_models.denoiser("wan", device, torch.float32)
         expected, keys = model(**inputs)[0], list(model.state_dict())

@@ -113,9 +113,6 @@ def test_what_is_left_is_explained(monkeypatch, caplog, any_width):
         patch.setattr(torch.cuda, "is_available", lambda: False)
         assert "nothing is changed, because PyTorch finds no CUDA" in said(pipe, precision="fp8")
     assert adapted(pipe) == set() and dtypes(pipe.transformer) == {torch.float32}
-    with monkeypatch.context() as patch:
-        patch.setenv("CC", "no-such-compiler")
-        assert "needs a C compiler" in (text := said(pipe)) and "to be compiled" not in text
     pipe.vae, block = diffusers.AutoencoderTiny(), pipe.transformer.blocks[0]
     block.forward = mine = lambda *args: args[0]
     block.attn1.to_q.forward = mine

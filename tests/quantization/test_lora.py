@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_tunedops as tt
 from tests.integrations import tiny_models, tiny_pipelines
@@ -116,6 +117,7 @@ def test_a_lora_trains_on_the_frozen_base(precision, checkpointing, device, any_
     if checkpointing:
         model.enable_gradient_checkpointing()
 
+    @sdpa_kernel(SDPBackend.MATH)  # cuDNN would use one kind of block's gradient strides for the other kind.
     def step(x):
         x.zero_grad()
         with torch.autocast(device, torch.bfloat16):

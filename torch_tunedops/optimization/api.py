@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
-import shutil
 from typing import TypeVar
 
 import torch
@@ -46,9 +44,6 @@ def optimize(pipeline_or_model: T, *, precision: str = "exact", compile: bool = 
     if obstacle := _obstacle() if denoisers or vaes else "the pipeline has no denoiser or VAE that we know by name":
         say(f"nothing is changed, because {obstacle}", logging.WARNING)
         return pipeline_or_model
-    if compile and not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
-        say("nothing is compiled, because Triton needs a C compiler: install gcc or clang, or set CC", logging.WARNING)
-        compile = False
     for name, model in denoisers.items():
         tell(name, optimize_denoiser(model, precision, compile))
     for name, model in vaes.items():

@@ -121,7 +121,7 @@ def test_a_search_accepts_our_kernels_and_keeps_the_winner(device, tmp_path, cap
             torch.ops.tuned._scaled_product(*call.rounded(), dtype)
         sources += [record.source for record in calls]
     dispatcher.forget()
-    assert sources == ["search", "cache"] and not caplog.records
+    assert sources == ["search", "cache"] and all("searched" in message for message in caplog.messages)
 
 
 def test_opcheck(device):

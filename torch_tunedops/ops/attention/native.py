@@ -34,6 +34,8 @@ def attention(
     """Differentiable, and laid out as PyTorch chooses."""
     if scale is not None and scale <= 0:  # Fused kernels scale their -inf too, and cuDNN its maximum.
         query, scale = (-query, -scale) if scale else (query * 0, 1.0)
+    if known(query.shape[-1] == 0):  # On a GPU, PyTorch returns None.
+        query, key = (torch.nn.functional.pad(x, (0, 8)) for x in (query, key))
     query, key, value = _aligned(query), _aligned(key), _aligned(value)
     if attn_mask is not None and attn_mask.dim() < 2:
         attn_mask = attn_mask.reshape(1, attn_mask.numel())
@@ -135,6 +137,7 @@ def inference_like(
         is_causal
         or attn_mask is not None
         or (scale is not None and scale <= 0)
+        or not query.shape[-1]
         or (query.data_ptr() | key.data_ptr() | value.data_ptr()) & 15
         or math.gcd(*query.stride()[:-1], *key.stride()[:-1], *value.stride()[:-1]) & 7
     ):

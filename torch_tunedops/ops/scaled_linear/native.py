@@ -15,7 +15,7 @@ Tensor = torch.Tensor
 
 def dequantized(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """Every 8-bit number is exact in `dtype`, so only the scaled one is rounded."""
-    return weight.to(dtype).mul_(scale.reshape(-1, 1))
+    return weight.to(dtype).mul_(scale.reshape(-1, 1) if scale.dim() else scale)
 
 
 def product(

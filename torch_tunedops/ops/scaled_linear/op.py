@@ -52,7 +52,7 @@ class ScaledLinear(Op):
         if rounds_input(input, weight.dtype) and input.numel():
             rows, scales = quantized(x.detach(), weight.dtype)
             x = x + (rows.float() * scales - x.detach())
-        x = x @ (weight.detach().to(x.dtype) * weight_scale.reshape(-1, 1).to(x.dtype)).t()
+        x = x @ (weight.detach().to(x.dtype) * weight_scale.reshape(-1, 1).to(x)).t()
         return products.finish(x if bias is None else x + bias, *epilogue).to(shapes.linear_dtype(input, epilogue[-1]))
 
     def run(self, input: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, *epilogue: Any) -> Tensor:
