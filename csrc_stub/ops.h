@@ -44,7 +44,8 @@ std::tuple<Tensor, Tensor> quantize(const Tensor& input, std::string_view precis
 // A result in e4m3 is followed by the scales of its rows.
 std::vector<Tensor> scaled_product(const Tensor& input, const Tensor& input_scale, const Tensor& weight,
                                    const Tensor& weight_scale, const OptionalTensor& bias, OptionalName activation,
-                                   const OptionalTensor& gate, const OptionalTensor& residual, std::string_view dtype);
+                                   const OptionalTensor& gate, const OptionalTensor& residual, std::string_view dtype,
+                                   bool fast_accum);
 
 Tensor add(const Tensor& input, const Tensor& other, const at::Scalar& alpha);
 Tensor gated_residual(const Tensor& residual, const Tensor& input, const Tensor& gate);

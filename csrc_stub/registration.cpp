@@ -94,7 +94,7 @@ Registry define_all() {
       " Tensor? shift) -> (Tensor, Tensor)");
   ops.define<scaled_product>(
       "_scaled_product(Tensor input, Tensor input_scale, Tensor weight, Tensor weight_scale, Tensor? bias,"
-      " str? activation, Tensor? gate, Tensor? residual, str dtype) -> Tensor[]");
+      " str? activation, Tensor? gate, Tensor? residual, str dtype, bool fast_accum) -> Tensor[]");
 
   ops.define<add>("add(Tensor input, Tensor other, *, Scalar alpha=1) -> Tensor");
   ops.define<add>("_add_infer(Tensor input, Tensor other, Scalar alpha) -> Tensor");

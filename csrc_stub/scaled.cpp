@@ -77,7 +77,7 @@ std::tuple<Tensor, Tensor> quantize(const Tensor& input, std::string_view precis
 std::vector<Tensor> scaled_product(const Tensor& input, const Tensor& input_scale, const Tensor& weight,
                                    const Tensor& weight_scale, const OptionalTensor& given_bias,
                                    OptionalName activation, const OptionalTensor& given_gate,
-                                   const OptionalTensor& given_residual, std::string_view dtype) {
+                                   const OptionalTensor& given_residual, std::string_view dtype, bool /*fast_accum*/) {
   const Tensor bias = or_undefined(given_bias), gate = or_undefined(given_gate);
   const Tensor residual = or_undefined(given_residual);
   check_scaled_weight(input, weight, weight_scale);

@@ -35,7 +35,7 @@ def measure(case: Case, device: str, *, precision: str, effort: Effort) -> Json:
     b, b_scale = quantized(weight, PRECISIONS[precision])
 
     def ours() -> Tensor:
-        return torch.ops.tuned._scaled_product(a, a_scale, b, b_scale, bias, None, None, None, "bfloat16")[0]
+        return torch.ops.tuned._scaled_product(a, a_scale, b, b_scale, bias, None, None, None, "bfloat16", True)[0]
 
     if precision == "int8":
         theirs = functools.partial(torch._int_mm, a, b.t())

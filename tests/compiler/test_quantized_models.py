@@ -1,6 +1,7 @@
 """The backend on linears that another library has quantised."""
 
 import importlib.util
+from unittest.mock import patch
 
 import accelerate
 import pytest
@@ -15,6 +16,7 @@ import torch_tunedops as tt
 from tests.compiler.harness import applied, assert_close, declined, rewritten, tensors
 from tests.ops.scaled_linear.oracle import error
 from torch_tunedops.compiler import backend, layerwise_casting, torchao
+from torch_tunedops.ops.scaled_linear.product import SCALED_PRODUCT
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 
@@ -122,6 +124,18 @@ def test_scaled_mm_keeps_the_models_rounding_and_gets_the_epilogue(args, dynamic
         got = compiled(*operands)
     assert (applied(decisions), [x.op for x in calls]) == (["8-bit linear + gelu + residual"], ["scaled_linear"])
     assert error(got, static(*operands).double()) < 2**-7
+
+
+@pytest.mark.parametrize("asked", [{}, {"use_fast_accum": False}, {"use_fast_accum": True}], ids=str)
+def test_scaled_mm_accumulates_fast_only_if_it_is_asked_to(args, asked):
+    def product(x, weight, scale):
+        return F.gelu(torch._scaled_mm(x, weight.t(), scale, scale, out_dtype=BF16, **asked))
+
+    x, weight, _ = args
+    SCALED_PRODUCT.dispatcher.forget()
+    with tt.settings(native="never"), patch.object(SCALED_PRODUCT, "describe", wraps=SCALED_PRODUCT.describe) as spy:
+        rewritten(product)[0](x[0].to(E4M3), weight.to(E4M3), x.new_ones((), dtype=torch.float32))
+    assert SCALED_PRODUCT.describe(*spy.call_args.args).problem.promotes == (not asked.get("use_fast_accum"))
 
 
 class FeedForward(torch.nn.Module):

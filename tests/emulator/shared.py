@@ -127,7 +127,7 @@ def warpgroup_mma(a, b, acc, *, use_acc=True, is_async):
 
 def warpgroup_mma_wait(left, deps):
     _retire(Block.running.partition.products, left)
-    found = tuple(x.result if x.done else x for x in deps)
+    found = tuple(x.result if isinstance(x, Pending) and x.done else x for x in deps)
     return found[0] if len(found) == 1 else found
 
 

@@ -125,7 +125,7 @@ class Draw(random.Random):
         if len(weight) and activation in (None, *ACTIVATIONS) and self.random() < 0.3:
             dtype, gate, residual = E4M3, None, None
         factors = self.tensor(x.shape, weight.dtype), scale, weight, weight_scale.float()
-        return *factors, bias, activation, gate, residual, str(dtype).removeprefix("torch.")
+        return *factors, bias, activation, gate, residual, str(dtype).removeprefix("torch."), self.random() < 0.5
 
     def elementwise(self, count):
         shape = self.shape(0, 1, 2, 3, 4, 4, 5)
@@ -290,7 +290,7 @@ def mistakes(device):
             3: vector,
             7: term,
         },
-        ("_scaled_product", bytes_[:2], one, bytes_, one, None, None, None, None, "float8_e4m3fn"): {
+        ("_scaled_product", bytes_[:2], one, bytes_, one, None, None, None, None, "float8_e4m3fn", True): {
             0: [bytes_[0, 0], x],
             1: [t(3)],
             2: wrong_weights,

@@ -22,8 +22,8 @@ class Quantized(torch.nn.Module):
     def forward(self, x):
         weight = self.linear.weight, self.linear.weight_scale, self.linear.bias
         rows = torch.ops.tuned._quantize(x, "fp8", "rms_norm", None, None, 0.25, None, None)
-        rows = torch.ops.tuned._scaled_product(*rows, *weight, "silu", None, None, "float8_e4m3fn")
-        return self.linear(x), -torch.ops.tuned._scaled_product(*rows, *weight, None, None, None, "float16")[0]
+        rows = torch.ops.tuned._scaled_product(*rows, *weight, "silu", None, None, "float8_e4m3fn", True)
+        return self.linear(x), -torch.ops.tuned._scaled_product(*rows, *weight, None, None, None, "float16", False)[0]
 
 
 @pytest.fixture(scope="module")

@@ -53,7 +53,7 @@ _define(
 _define("quantize", lambda input, precision, norm, weight, bias, eps, scale, shift: None, QUANTIZE.opaque)
 _define(
     "scaled_product",
-    lambda input, input_scale, weight, weight_scale, bias, activation, gate, residual, dtype: None,
+    lambda input, input_scale, weight, weight_scale, bias, activation, gate, residual, dtype, fast_accum: None,
     SCALED_PRODUCT.opaque,
 )
 _define(

@@ -26,11 +26,12 @@ def task_for(arch, precision, kind, m=4096, n=3072, k=3072):
     rest = {
         "plain": (None, None, None, "bfloat16"),
         "gelu": ("gelu_tanh", None, None, "bfloat16"),
+        "promoted": (None, meta(n), meta(m, n), "bfloat16"),
         "geglu": ("geglu", None, None, "float16"),
         "residual": (None, meta(n), meta(m, n), "bfloat16"),
         "chained": ("gelu_tanh", None, None, "float8_e4m3fn"),
     }[kind]
-    return SCALED_PRODUCT.task_on(arch, META, *factors, meta(n), *rest)
+    return SCALED_PRODUCT.task_on(arch, META, *factors, meta(n), *rest, kind != "promoted")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ class Call(NamedTuple):
         return torch.ops.tuned.scaled_linear(*self[:4], **epilogue)
 
     def rounded(self):
-        """Return the arguments of `_scaled_product`, but for the last."""
+        """Return the arguments of `_scaled_product`, but for the last two."""
         return *quantized(self.input, self.weight.dtype), *self[1:]
 
     def exact(self, input=None):

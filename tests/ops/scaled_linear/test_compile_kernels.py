@@ -6,7 +6,7 @@ import pytest
 
 from tests.subprocesses import run_compiling
 
-CASES = ("sm90:fp8:chained", "sm90:int8:residual")
+CASES = ("sm90:fp8:chained", "sm90:int8:residual", "sm90:fp8:promoted")
 
 
 @pytest.fixture(scope="module")
@@ -16,10 +16,14 @@ def kernels():
     return dict(zip(CASES, products, strict=True))
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES[:2])
 def test_the_hopper_kernel_stores_while_a_product_runs(kernels, case):
     order = kernels[case]["order"]
     assert "MMMM1S" in order and "M0" not in order, order
+
+
+def test_promoted_sums_wait_once_for_each_step(kernels):
+    assert set(kernels[CASES[2]]["order"].replace("MMMM0", "")) <= {"S", "0"}
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -118,7 +118,7 @@ def test_a_search_accepts_our_kernels_and_keeps_the_winner(device, tmp_path, cap
     for _ in range(2):
         dispatcher.forget()
         with tt.settings(cache_dir=tmp_path, tune="quick", native="never"), tt.trace() as calls:
-            torch.ops.tuned._scaled_product(*call.rounded(), dtype)
+            torch.ops.tuned._scaled_product(*call.rounded(), dtype, True)
         sources += [record.source for record in calls]
     dispatcher.forget()
     assert sources == ["search", "cache"] and all("searched" in message for message in caplog.messages)

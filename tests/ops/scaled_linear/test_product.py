@@ -22,10 +22,10 @@ def kernel(request, device):
     return found if request.param in ("thin", "hopper") else found.but(depth=64)
 
 
-def run(kernel, call, dtype="bfloat16", rows=None):
+def run(kernel, call, dtype="bfloat16", rows=None, fast_accum=True):
     """`rows` is an 8-bit input and its scales, in place of the call's own."""
     with dispatcher_for("scaled_linear").force(kernel.config), tt.trace() as calls:
-        results = torch.ops.tuned._scaled_product(*(rows or call.rounded()[:2]), *call[1:], dtype)
+        results = torch.ops.tuned._scaled_product(*(rows or call.rounded()[:2]), *call[1:], dtype, fast_accum)
     assert [(record.op, record.implementation) for record in calls] == [("scaled_linear", kernel.implementation)]
     return results
 
@@ -49,6 +49,16 @@ def test_every_epilogue_with_ragged_tiles(kernel, device, precision, activation,
     (out,) = run(kernel, call)
     assert out.dtype == torch.bfloat16 and out.is_contiguous()
     assert error(out, call.exact_after_rounding()) < ROUNDINGS
+
+
+@pytest.mark.parametrize(("activation", "terms"), [(None, "bgr"), ("swiglu", "b")])
+def test_without_fast_accumulation_a_long_sum_of_one_sign_is_right(kernel, device, activation, terms):
+    """With it, Hopper loses a fifth of such a sum."""
+    kernel = kernel.but(columns=128) if kernel.implementation == "hopper" else kernel
+    m, k = (2100, 15360) if device == "cuda" else (150, 400)
+    call = make(device, "fp8", rows_for(kernel, m), 8 * m // 15 // 16 * 16, k, activation, terms)
+    call = call._replace(input=call.input.abs(), weight=call.weight.float().abs().to(call.weight.dtype))
+    assert error(run(kernel, call, fast_accum=False)[0], call.exact_after_rounding()) < ROUNDINGS
 
 
 @each_precision

@@ -48,11 +48,11 @@ def propose_in_linear(graph: Graph, node: Node) -> Iterator[Offer]:
     call = calls.read(maker, "scaled_product")
     if not (rounding and maker and call):
         return
-    *args, _ = maker.args
+    *args, _, fast_accum = maker.args
     reader = graph.sole_reader(rounding.input)
 
     def rows(editor: Editor) -> list[Node]:
-        return editor.items(editor.call(maker.target, *args, dtype_name(torch.float8_e4m3fn)))
+        return editor.items(editor.call(maker.target, *args, dtype_name(torch.float8_e4m3fn), fast_accum))
 
     if rounding.precision != "fp8":
         yield "int8 needs each row's true maximum, which a tile of the linear before does not know"

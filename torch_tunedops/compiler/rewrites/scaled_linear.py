@@ -73,9 +73,10 @@ def product(
     activation: str | None = None,
     gate: Node | None = None,
     residual: Node | None = None,
+    fast_accum: bool = True,
 ) -> Node:
     """`parameters` are the weight, its scale and the bias."""
-    args = *rows, *parameters, activation, gate, residual, dtype_name(dtype)
+    args = *rows, *parameters, activation, gate, residual, dtype_name(dtype), fast_accum
     return editor.call(operator.getitem, editor.call(torch.ops.tuned._scaled_product.default, *args), 0)
 
 

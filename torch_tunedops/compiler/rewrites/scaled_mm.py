@@ -56,6 +56,7 @@ def _leading_sizes(view: Node, node: Node) -> Sequence[Any]:
 
 def _build(call: SimpleNamespace, node: Node, leading: Sequence[Any], epilogue: Epilogue, editor: Editor) -> Node:
     input = editor.call(torch.unflatten, call.input, 0, leading) if leading else call.input
-    multiply = functools.partial(product, editor, (input, call.scale_a), example(node).dtype)
+    rows, dtype = (input, call.scale_a), example(node).dtype
+    multiply = functools.partial(product, editor, rows, dtype, fast_accum=call.use_fast_accum)
     bias = call.bias and editor.call("flatten", call.bias)
     return epilogue.build(editor, multiply, (editor.call("t", call.mat2), editor.call("flatten", call.scale_b), bias))

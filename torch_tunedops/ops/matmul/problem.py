@@ -59,10 +59,12 @@ class Scaling(NamedTuple):
     Attributes:
         steps: from one row's scale to the next, and from one column's. 0 where one scale serves all.
         dtype: of the result, unless it has a residual. If that is e4m3, the result has a scale for each row too.
+        promotes: whether e4m3 sums move to float32 after each step along K. The matrix units keep only 13 bits.
     """
 
     steps: tuple[int, int]
     dtype: torch.dtype
+    promotes: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,10 @@ class Problem:
     seam: int = 0
     """If not 0, `a` describes a concatenation that is not written out: of this many columns, and then the rest."""
     scaling: Scaling | None = None
+
+    @property
+    def promotes(self) -> bool:
+        return self.scaling is not None and self.scaling.promotes
 
     @property
     def quantizes(self) -> bool:

@@ -70,7 +70,8 @@ class ScaledLinear(Op):
             check_weight(input, weight, weight_scale)
             weight_scale = weight_scale.to(input.device, torch.float32)
         rows = QUANTIZE.run(input, PRECISION_OF[weight.dtype], *NO_NORM)
-        return SCALED_PRODUCT.run(*rows, weight, weight_scale.contiguous(), bias, *epilogue, dtype_name(input.dtype))[0]
+        parameters = weight, weight_scale.contiguous(), bias
+        return SCALED_PRODUCT.run(*rows, *parameters, *epilogue, dtype_name(input.dtype), True)[0]
 
     def differentiable(self, input: Tensor, weight: Tensor, weight_scale: Tensor, *rest: Any) -> Tensor:
         self.outputs(input, weight, weight_scale, *rest)

@@ -49,11 +49,14 @@ def check_weight(input: Tensor, weight: Tensor, weight_scale: Tensor) -> None:
 
 
 class ScaledProduct(OpaqueOp):
-    """`dtype` names the result's, unless it has a residual. A result in e4m3 comes with the scales of its rows."""
+    """`dtype` names the result's, unless it has a residual. A result in e4m3 comes with the scales of its rows.
+
+    `fast_accum` is `use_fast_accum` of `torch._scaled_mm`.
+    """
 
     schema = (
         "_scaled_product(Tensor input, Tensor input_scale, Tensor weight, Tensor weight_scale, Tensor? bias,"
-        " str? activation, Tensor? gate, Tensor? residual, str dtype) -> Tensor[]"
+        " str? activation, Tensor? gate, Tensor? residual, str dtype, bool fast_accum) -> Tensor[]"
     )
     name = "scaled_linear"
     implementations = (ScaledThin, ScaledHopper, ScaledPortable)
@@ -70,6 +73,7 @@ class ScaledProduct(OpaqueOp):
         gate: Tensor | None,
         residual: Tensor | None,
         dtype: str,
+        fast_accum: bool,
     ) -> list[Layout]:
         check_weight(input, weight, weight_scale)
         shape, result = (
@@ -88,7 +92,7 @@ class ScaledProduct(OpaqueOp):
         return [dense(shape, result), dense((*shape[:-1], 1), torch.float32)]
 
     def describe(self, arch: Arch, device: torch.device, *args: Any) -> ScaledTunable:
-        input, input_scale, weight, weight_scale, bias, activation, gate, residual, dtype = args
+        input, input_scale, weight, weight_scale, bias, activation, gate, residual, dtype, fast_accum = args
         out, scales = self.outputs(*args)[0], (input_scale, weight_scale)
         checks.require_readable(*scales, bias, gate, residual)
         if not (multiplies(arch, input.dtype) and (out.dtype != E4M3 or arch.has_e4m3)):
@@ -101,14 +105,15 @@ class ScaledProduct(OpaqueOp):
         if problem.quantizes and (problem.slices > 1 or not problem.a.column == problem.b.row == 1):
             raise Unsupported("an 8-bit result needs factors that are matrices of contiguous rows")
         steps = int(input_scale.numel() > 1), int(weight_scale.numel() > 1)
-        return ScaledTunable(self, arch, device, replace(problem, scaling=Scaling(steps, getattr(torch, dtype))))
+        scaling = Scaling(steps, getattr(torch, dtype), promotes=input.dtype == E4M3 and not fast_accum)
+        return ScaledTunable(self, arch, device, replace(problem, scaling=scaling))
 
     def table_shapes(self, arch: Arch, device: torch.device) -> list[Region]:
         def task(dtype: torch.dtype, m: int, n: int, k: int, activation: str | None = None, added: bool = False) -> Any:
             factors = meta(m, k, dtype=dtype), meta(m, 1, dtype=torch.float32), meta(n, k, dtype=dtype)
             terms = (meta(n), meta(m, n)) if added else (None, None)
             return self.task_on(
-                arch, device, *factors, meta(n, dtype=torch.float32), meta(n), activation, *terms, "bfloat16"
+                arch, device, *factors, meta(n, dtype=torch.float32), meta(n), activation, *terms, "bfloat16", True
             )
 
         large, found = {"m": {"min": 2048}, "n": {"min": 1024}}, []

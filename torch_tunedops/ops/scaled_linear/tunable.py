@@ -22,7 +22,8 @@ _E4M3_ERROR = 0.035
 
 class ScaledTunable(MatmulTunable):
     def key(self) -> Key:
-        return {**super().key(), "result": dtype_name(self.problem.out_dtype), "float32": self.problem.is_float32}
+        p = self.problem
+        return {**super().key(), "result": dtype_name(p.out_dtype), "float32": p.is_float32, "promotes": p.promotes}
 
     def baselines(self) -> Mapping[Config, Runner]:
         return {NATIVE: self.op.native}
@@ -46,7 +47,18 @@ class ScaledTunable(MatmulTunable):
 
         a_scale = scales((*a.shape[:-1], 1), p.scaling.steps[0], 1 / spread)
         b_scale = scales((len(weight),), p.scaling.steps[1], 1 / spread / p.k**0.5)
-        args = (a, a_scale, weight, b_scale, bias, p.activation, gate, residual, dtype_name(p.scaling.dtype))
+        args = (
+            a,
+            a_scale,
+            weight,
+            b_scale,
+            bias,
+            p.activation,
+            gate,
+            residual,
+            dtype_name(p.scaling.dtype),
+            not p.promotes,
+        )
 
         # Some rows of the last matrix, on the CPU, where the search leaves no cuBLAS workspace behind.
         rows, columns, both = samples.checked(p)

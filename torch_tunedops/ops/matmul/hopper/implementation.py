@@ -51,6 +51,8 @@ class Hopper(Implementation[Problem]):
         p, o = self.problem, options
         if p.saves and o["saved_subtiles"] < o["subtiles"]:  # The pre-activation leaves with the subtile that it makes.
             return False
+        if p.promotes and o["columns"] == 256:  # Two sets of sums would not fit the registers.
+            return False
         if o["last_wave"] == "halved" and (o["subtiles"] == 1 or o["columns"] == 64):
             return False
         return (
@@ -106,6 +108,7 @@ class Hopper(Implementation[Problem]):
             "STAGES": _stages(p, self.arch, o),
             "A_TRANSPOSED": p.a.transposed,
             "B_TRANSPOSED": p.b.transposed,
+            "PROMOTES": p.promotes,
         }
         compiler_options = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
         count = min(whole + cut * pieces, self.arch.processors)
@@ -147,7 +150,7 @@ def _last_wave(p: Problem, arch: Arch, o: Options) -> tuple[int, int, int]:
 
 
 def _quick(problem: Problem, arch: Arch) -> list[Options]:
-    found = [_usual(problem, *tile) for tile in _tiles(problem)[:2]]
+    found = [_usual(problem, *tile) for tile in _tiles(problem) if tile[1] < 256 or not problem.promotes][:2]
     if problem.scaling:
         wide = [usual for usual in found if usual["columns"] == 256]
         found += [usual | {"subtiles": count} for usual in wide for count in (4, 8) if count != usual["subtiles"]]

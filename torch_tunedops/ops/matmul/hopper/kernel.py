@@ -39,14 +39,17 @@ def _start_tile(
     HALVES: gl.constexpr,
     A_TRANSPOSED: gl.constexpr,
     B_TRANSPOSED: gl.constexpr,
+    PROMOTES: gl.constexpr,
 ) -> gl.tuple:
     """Write the `count` held subtiles, each after its share of a new tile's steps. Says how many steps that took."""
     _factors, ring, terms, sizes, _walk, _work = shared
     turn, held, at, count, phase = state
     done = gl.to_tensor(0)
+    if PROMOTES:
+        acc = gl.full_like(acc, 0.0)
     for subtile in range(count):
         end = steps * (subtile + 1) // (len(held) // HALVES + 1)
-        acc, turn = pipeline.multiply(acc, turn, done, end, b, ring, GROUP, A_TRANSPOSED, B_TRANSPOSED)
+        acc, turn = pipeline.multiply(acc, turn, done, end, b, ring, GROUP, A_TRANSPOSED, B_TRANSPOSED, PROMOTES)
         done, more = end, subtile + 1 < count
         held, at, phase = epilogue.write_subtile(
             held, at, more, phase, terms, sizes, b.dtype, GROUP, ACTIVATION, HALVES
@@ -68,13 +71,14 @@ def _compute_tile(
     HALVES: gl.constexpr,
     A_TRANSPOSED: gl.constexpr,
     B_TRANSPOSED: gl.constexpr,
+    PROMOTES: gl.constexpr,
 ) -> gl.tuple:
     """Sum one tile or half tile and hold it, and meanwhile write the one before."""
     _factors, ring, terms, sizes, walk, work = shared
     SUBTILES: gl.constexpr = len(state[1]) // HALVES
     steps = work[2]
     acc, turn, phase, done = _start_tile(
-        acc, state, steps, b, shared, GROUP, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED
+        acc, state, steps, b, shared, GROUP, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED, PROMOTES
     )
 
     # The last steps hide these divisions and loads.
@@ -84,7 +88,7 @@ def _compute_tile(
     at = epilogue.request_subtile(terms, corner, sizes, GROUP, HALVES, gl.to_tensor(True))
     if len(terms[3]):
         bias = epilogue.request_bias(terms[3], column, sizes[2], acc.shape[1], HALVES)
-    acc, turn = pipeline.multiply(acc, turn, done, steps, b, ring, GROUP, A_TRANSPOSED, B_TRANSPOSED)
+    acc, turn = pipeline.multiply(acc, turn, done, steps, b, ring, GROUP, A_TRANSPOSED, B_TRANSPOSED, PROMOTES)
     if len(terms[3]):
         bias = epilogue.spread(bias)
     acc = warpgroup_mma_wait(0, deps=[acc])
@@ -107,6 +111,7 @@ def _consume(
     HALVES: gl.constexpr,
     A_TRANSPOSED: gl.constexpr,
     B_TRANSPOSED: gl.constexpr,
+    PROMOTES: gl.constexpr,
 ) -> None:
     factors, ring, terms, sizes, _walk, work = shared
     dtype: gl.constexpr = factors[0].dtype
@@ -119,21 +124,45 @@ def _consume(
     state = (zero, zero, zero), epilogue.hold(acc, dtype, terms[0][1].shape[4], HALVES), nowhere, zero, zero
     for tile in range(program, work[0], gl.num_programs(0)):
         acc, state = _compute_tile(
-            acc, state, tile, 0, factors[1], shared, GROUP, COLUMNS, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED
+            acc,
+            state,
+            tile,
+            0,
+            factors[1],
+            shared,
+            GROUP,
+            COLUMNS,
+            ACTIVATION,
+            HALVES,
+            A_TRANSPOSED,
+            B_TRANSPOSED,
+            PROMOTES,
         )
     if len(factors) == 3:
         if program < work[1]:
             half, cut, side, b = _zeros(COLUMNS // 2, dtype), work[0] + program // 2, program % 2, factors[2]
             state = _compute_tile(
-                half, state, cut, side, b, shared, GROUP, COLUMNS, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED
+                half,
+                state,
+                cut,
+                side,
+                b,
+                shared,
+                GROUP,
+                COLUMNS,
+                ACTIVATION,
+                HALVES,
+                A_TRANSPOSED,
+                B_TRANSPOSED,
+                PROMOTES,
             )[1]
     if len(terms[5]):
         if program < work[1]:
             b, steps = factors[1], work[4]
             acc, turn, _phase, done = _start_tile(
-                acc, state, steps, b, shared, GROUP, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED
+                acc, state, steps, b, shared, GROUP, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED, PROMOTES
             )
-            acc, turn = pipeline.multiply(acc, turn, done, steps, b, ring, GROUP, A_TRANSPOSED, B_TRANSPOSED)
+            acc, turn = pipeline.multiply(acc, turn, done, steps, b, ring, GROUP, A_TRANSPOSED, B_TRANSPOSED, PROMOTES)
             acc = warpgroup_mma_wait(0, deps=[acc])
             pipeline.release(ring, turn[2])
             epilogue.write_part(terms[5][0], program * (ring[0].shape[0] // STAGES) + GROUP, acc)
@@ -178,6 +207,7 @@ def tuned_matmul_hopper(
     STAGES: gl.constexpr,
     A_TRANSPOSED: gl.constexpr,
     B_TRANSPOSED: gl.constexpr,
+    PROMOTES: gl.constexpr,
 ) -> None:
     """`batched` is 1 or 0 for each of `a`, `b` and the residual: whether it moves with the batch.
 
@@ -206,7 +236,7 @@ def tuned_matmul_hopper(
     if GROUPS == 1:
         gl.warp_specialize(
             [
-                (_consume, (shared, 0, COLUMNS, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED)),
+                (_consume, (shared, 0, COLUMNS, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED, PROMOTES)),
                 (pipeline.produce, (factors, beyond, ring, batched, walk, work, WIDTH, A_TRANSPOSED, B_TRANSPOSED)),
             ],
             [1],
@@ -215,8 +245,8 @@ def tuned_matmul_hopper(
     else:
         gl.warp_specialize(
             [
-                (_consume, (shared, 0, COLUMNS, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED)),
-                (_consume, (shared, 1, COLUMNS, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED)),
+                (_consume, (shared, 0, COLUMNS, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED, PROMOTES)),
+                (_consume, (shared, 1, COLUMNS, ACTIVATION, HALVES, A_TRANSPOSED, B_TRANSPOSED, PROMOTES)),
                 (pipeline.produce, (factors, beyond, ring, batched, walk, work, WIDTH, A_TRANSPOSED, B_TRANSPOSED)),
             ],
             [4, 1],

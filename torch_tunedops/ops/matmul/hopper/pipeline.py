@@ -137,8 +137,12 @@ def multiply(
     GROUP: gl.constexpr,
     A_TRANSPOSED: gl.constexpr,
     B_TRANSPOSED: gl.constexpr,
+    PROMOTES: gl.constexpr,
 ) -> gl.tuple:
-    """Issue some of a tile's steps, and return with the last one running. `turn` is (slot, phase, the slot before)."""
+    """Issue some of a tile's steps, and return with the last one running. `turn` is (slot, phase, the slot before).
+
+    With `PROMOTES` each step is awaited and added to `acc`, while the other warpgroup's product runs.
+    """
     a_smem, b_smem, full = ring
     slot, phase, before = turn
     for step in range(first, end):
@@ -148,12 +152,16 @@ def multiply(
         running = warpgroup_mma(
             left.permute((1, 0)) if A_TRANSPOSED else left,
             right.permute((1, 0)) if B_TRANSPOSED else right,
-            acc,
-            use_acc=step > 0,
+            gl.full_like(acc, 0.0) if PROMOTES else acc,
+            use_acc=False if PROMOTES else step > 0,
             is_async=True,
         )
-        acc = warpgroup_mma_wait(1, deps=[running])
-        release(ring, before, step > 0)
+        if PROMOTES:
+            release(ring, before, step > 0)
+            acc += warpgroup_mma_wait(0, deps=[running])
+        else:
+            acc = warpgroup_mma_wait(1, deps=[running])
+            release(ring, before, step > 0)
         before = slot
         slot, phase = warpgroups.advance((slot, phase), full.shape[0])
     return acc, (slot, phase, before)

@@ -75,7 +75,7 @@ class Portable(Implementation[Problem]):
             "DEPTH": depth,
             "A_TRANSPOSED": p.a.transposed,
             "B_TRANSPOSED": p.b.transposed,
-            "TF32": p.tf32,
+            "FAST_SUMS": not p.promotes if p.scaling else p.tf32,
             "INTEGERS": p.dtype == torch.int8,
             "PERSISTENT": o["persistent"],
             "SUBTILES": o["subtiles"],

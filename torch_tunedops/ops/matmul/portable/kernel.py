@@ -19,12 +19,15 @@ def _round_to_tf32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _multiply(a: tl.tensor, b: tl.tensor, acc: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
+def _multiply(a: tl.tensor, b: tl.tensor, acc: tl.tensor, FAST_SUMS: tl.constexpr) -> tl.tensor:
+    """`FAST_SUMS` allows TF32 for float32, and for e4m3 leaves the running sum to the matrix units."""
     if a.dtype == tl.int8:
         return tl.dot(a, b, acc, out_dtype=tl.int32)
+    elif a.dtype == tl.float8e4nv and not FAST_SUMS:
+        return acc + tl.dot(a, b, max_num_imprecise_acc=a.shape[1])  # With no limit, Triton may fold the sum back in.
     elif a.dtype != tl.float32:
         return dot(a, b, acc)
-    elif TF32:
+    elif FAST_SUMS:
         return tl.dot(_round_to_tf32(a), _round_to_tf32(b), acc, input_precision="tf32")
     else:
         return tl.dot(a, b, acc, input_precision="ieee")
@@ -58,7 +61,7 @@ def _sum_by_descriptor(
     DEPTH: tl.constexpr,
     A_TRANSPOSED: tl.constexpr,
     B_TRANSPOSED: tl.constexpr,
-    TF32: tl.constexpr,
+    FAST_SUMS: tl.constexpr,
 ) -> tl.tuple:
     a_matrix, b_matrix = tl.where(a[1][1] == 0, 0, at[0]), tl.where(b[1][1] == 0, 0, at[0])
     for depth in range(0, span[1], DEPTH):
@@ -66,7 +69,7 @@ def _sum_by_descriptor(
         sums: tl.tuple = ()
         for half in tl.static_range(len(acc)):
             right = _block(b[0], b_matrix, span[0] + depth, half * sizes[2] + at[2], B_TRANSPOSED)
-            sums = sums + (_multiply(left, right, acc[half], TF32),)
+            sums = sums + (_multiply(left, right, acc[half], FAST_SUMS),)
         acc = sums
     return acc
 
@@ -83,7 +86,7 @@ def _sum_by_pointer(
     DEPTH: tl.constexpr,
     A_TRANSPOSED: tl.constexpr,
     B_TRANSPOSED: tl.constexpr,
-    TF32: tl.constexpr,
+    FAST_SUMS: tl.constexpr,
 ) -> tl.tuple:
     """Both halves of a gated activation go through one product, which takes far fewer registers than two."""
     batch, m, n = sizes
@@ -96,7 +99,7 @@ def _sum_by_pointer(
     total = tl.zeros([acc[0].shape[0], len(acc) * WIDTH], acc[0].dtype)
     for depth in range(0, span[1], DEPTH):
         left = tl.load(lefts, (rows < m) & (across < k - depth), 0.0)
-        total = _multiply(left, tl.load(rights, (down < k - depth) & inside, 0.0), total, TF32)
+        total = _multiply(left, tl.load(rights, (down < k - depth) & inside, 0.0), total, FAST_SUMS)
         lefts += DEPTH * stride(a[1], A_TRANSPOSED)
         rights += DEPTH * stride(b[1], not B_TRANSPOSED)
     return subtiles(total, len(acc))
@@ -144,7 +147,7 @@ def tuned_matmul_portable(
     DEPTH: tl.constexpr,
     A_TRANSPOSED: tl.constexpr,
     B_TRANSPOSED: tl.constexpr,
-    TF32: tl.constexpr,
+    FAST_SUMS: tl.constexpr,
     INTEGERS: tl.constexpr,
     PERSISTENT: tl.constexpr,
     SUBTILES: tl.constexpr,
@@ -164,11 +167,11 @@ def tuned_matmul_portable(
         acc = _zeros(ROWS, COLUMNS, HALVES, INTEGERS)
         if isinstance(a, tl.tensor):
             acc = _sum_by_pointer(
-                (a, a_strides), (b, b_strides), acc, at, sizes, span, k, DEPTH, A_TRANSPOSED, B_TRANSPOSED, TF32
+                (a, a_strides), (b, b_strides), acc, at, sizes, span, k, DEPTH, A_TRANSPOSED, B_TRANSPOSED, FAST_SUMS
             )
         else:
             acc = _sum_by_descriptor(
-                (a, a_strides), (b, b_strides), acc, at, sizes, span, DEPTH, A_TRANSPOSED, B_TRANSPOSED, TF32
+                (a, a_strides), (b, b_strides), acc, at, sizes, span, DEPTH, A_TRANSPOSED, B_TRANSPOSED, FAST_SUMS
             )
         if partial is None:
             terms = (bias, bias_strides), (gate, gate_strides), (residual, residual_strides)
