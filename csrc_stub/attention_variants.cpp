@@ -106,7 +106,10 @@ std::optional<Attended> by_fused_kernel(const Call& call) {
           at::_scaled_dot_product_cudnn_attention(query, key, value, {}, true, 0, causal, false, call.scale));
     case at::SDPBackend::flash_attention:
       if (query.is_cpu()) {
-        return first_two(at::_scaled_dot_product_flash_attention_for_cpu(query, key, value, 0, causal, {}, call.scale));
+        // In 16 bits, x86's kernel takes a rough exponential, which would show in the float32 log-sum-exp.
+        const auto wide = c10::promoteTypes(query.scalar_type(), at::kFloat);
+        return first_two(at::_scaled_dot_product_flash_attention_for_cpu(query.to(wide), key.to(wide), value.to(wide),
+                                                                         0, causal, {}, call.scale));
       }
       return first_two(at::_scaled_dot_product_flash_attention(query, key, value, 0.0, causal, false, call.scale));
     default:

@@ -39,7 +39,8 @@ class EveryOp(torch.nn.Module):
 
     def forward(self, x, modulation, angles, keep):
         heads = x.unflatten(-1, (HEADS, HEAD_DIM)).transpose(1, 2)
-        wide, mask, cos, sin = heads.float(), keep[:, None, None], angles.cos(), angles.sin()
+        wide = heads.to(torch.promote_types(x.dtype, torch.float32))
+        mask, cos, sin = keep[:, None, None], angles.cos(), angles.sin()
         q, shared, per_head = heads.transpose(1, 2), heads[:, :1].transpose(1, 2), self.gain[:HEADS]
         windowed = tt.flash_attn_func(
             q, shared, shared, 0.0, 0.3, True, (3, 0), softcap=2.0, bias=mask.to(x.dtype), alibi_slopes=per_head.abs()
