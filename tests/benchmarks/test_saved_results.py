@@ -2,22 +2,25 @@ import pytest
 
 from benchmarks import results as store
 from benchmarks.attention import command as attention
+from benchmarks.eight_bit import command as eight_bit
 from benchmarks.fused import command as fused
 from benchmarks.results import RESULTS
 from benchmarks.step import command as step
 
 
 @pytest.mark.parametrize(
-    ("command", "suffix", "texts"),
+    ("command", "name", "texts"),
     [
-        (attention, "", ["Geometric mean", "the mask costs", "the same"]),
-        (fused, "-fused", ["Geometric mean", "(PyTorch's)"]),
-        (step, "-step", ["Wan 1.3B", "hopper_fp8"]),
-        (step, "-step-others", ["SDXL without CUDA graphs"]),
+        (attention, "h200", ["Geometric mean", "the mask costs", "the same"]),
+        (fused, "h200-fused", ["Geometric mean", "(PyTorch's)"]),
+        (step, "h200-step", ["Wan 1.3B", "hopper_fp8"]),
+        (step, "h200-step-others", ["SDXL without CUDA graphs"]),
+        (eight_bit, "h100-80gb-hbm3-eight-bit", ["Qwen-Image", "Against torchao"]),
+        (fused, "h100-80gb-hbm3-fused", ["Geometric mean", "Long sums"]),
     ],
 )
-def test_published_results_hold_no_details_and_can_be_shown(command, suffix, texts, tmp_path, capsys):
-    text = (RESULTS / f"nvidia-h200{suffix}.json").read_text()
+def test_published_results_hold_no_details_and_can_be_shown(command, name, texts, tmp_path, capsys):
+    text = (RESULTS / f"nvidia-{name}.json").read_text()
     assert [name for name in command.REPORT.details if f'"{name}":' in text] == []
     (tmp_path / "copy.json").write_text(text)  # Beside the original, the docs' chart would be drawn again.
     assert command.main(["--report", str(tmp_path / "copy.json")]) == 0
