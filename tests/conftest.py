@@ -1,5 +1,7 @@
 """Set-up shared by every test. Without a GPU, kernels run in Triton's interpreter."""
 
+import gc
+import logging
 import os
 import tempfile
 
@@ -16,6 +18,9 @@ if not HAS_GPU:
 
     interpreter.speed_up()
     interpreter.round_e4m3_as_a_gpu_does()
+
+# Or else Inductor tries each of the CPU's instruction sets on a program of its own, in a new process.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 hypothesis.settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("repeatable")
@@ -42,6 +47,14 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+def pytest_collection_finish():
+    # Or else each full collection would walk through the millions of objects that the imports have made.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    # pytest listens to loggers that do not propagate, and PyTorch dumps every graph to this one if anyone listens.
+    logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture(scope="session")

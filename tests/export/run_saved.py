@@ -9,6 +9,7 @@ from tests import interpreter
 from tests.export.model import traced
 
 if __name__ == "__main__":
+    interpreter.speed_up()
     interpreter.round_e4m3_as_a_gpu_does()
     folder = Path(sys.argv[1])
     results = {}

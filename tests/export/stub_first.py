@@ -37,6 +37,7 @@ def main(library, folder, device):
     from tests import interpreter
     from tests.export.model import traced  # Imports the package.
 
+    interpreter.speed_up()
     interpreter.round_e4m3_as_a_gpu_does()
     found["afterwards"] = registered(), kernel_sources(), traced(program, *args)
     torch.save(found, folder / "found.pt")

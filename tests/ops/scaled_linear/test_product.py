@@ -113,7 +113,7 @@ def over_several_waves(kernel, device, precision, activation, terms, dtype="bflo
     m, n = several_waves(kernel, device, narrow=activation == "swiglu" or dtype == "float8_e4m3fn")
     n = n // 32 * 16 if activation == "swiglu" else n
     call = make(device, precision, (SAMPLES, m), n, 528 if device == "cpu" else 4112, activation, terms)
-    task = dispatcher_for("scaled_linear").describe(*call.rounded(), dtype)
+    task = dispatcher_for("scaled_linear").describe(*call.rounded(), dtype, True)
     assert last_wave_of(task, kernel) == kernel.options["last_wave"]
     return run(kernel, call, dtype), call.exact_after_rounding()
 
@@ -155,4 +155,4 @@ def test_an_8_bit_result_over_several_waves(hopper, short_parts, device, options
 )
 def test_the_hopper_kernel_passes_a_searchs_checks(hopper, device, precision, activation, terms, dtype):
     call = make(device, precision, (2, 40), 48, 144, activation, terms)
-    dispatcher_for("scaled_linear").describe(*call.rounded(), dtype).trial().check(hopper.config)
+    dispatcher_for("scaled_linear").describe(*call.rounded(), dtype, True).trial().check(hopper.config)

@@ -4,6 +4,7 @@ import math
 from functools import partial
 from random import Random
 
+import numpy as np
 import pytest
 import torch
 
@@ -106,8 +107,10 @@ def test_head_dims(dims, dtype, device):
     check(qkv(device, 33, 70, dtype, batch=(1,), heads=(3, 1), dims=dims))
 
 
-def test_the_gradients_of_float32_scores_cancel_over_one_key(device):
+def test_the_gradients_of_float32_scores_cancel_over_one_key(device, monkeypatch):
     """Their exact value is zero. Row sums that round otherwise than the products leave about 1e-5."""
+    # A GPU sums every entry of a product in the same order. The interpreter's BLAS, on x86, does not.
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a.astype(float) @ b.astype(float)).astype(dtype))
     call = {name: x.requires_grad_() for name, x in qkv(device, 63, 1, torch.float32, (1,), heads=(4, 2)).items()}
     with tt.settings(native="never"):
         out, _ = ours(**call)
