@@ -144,3 +144,17 @@ def test_a_single_stream_block_as_comfyui_writes_it_is_rewritten_whole():
 def test_matrices_and_divisions_that_would_add_a_pass_are_declined(function, reason):
     decisions = decide(function)
     assert not applied(decisions) and reason in declined(decisions)
+
+
+@pytest.mark.parametrize(
+    ("k", "fast", "pays"), [(WIDTH, False, True), (4 * WIDTH, True, True), (4 * WIDTH, False, False)]
+)
+def test_a_long_product_without_fast_accumulation_stays_with_cublas(k, fast, pays):
+    def product(x, w, g):
+        a, b = (x.new_empty(rows, k, dtype=torch.float8_e4m3fn) for rows in (4096, WIDTH))
+        one = x.new_ones((), dtype=torch.float32)
+        return x[0] + torch._scaled_mm(a, b.t(), one, one, out_dtype=x.dtype, use_fast_accum=fast)
+
+    decisions = decide(product)
+    assert applied(decisions) == ["8-bit linear + residual"] * pays
+    assert pays or "fast accumulation" in declined(decisions)

@@ -12,6 +12,7 @@ from torch_tunedops.arch import detect
 from torch_tunedops.compiler import calls
 from torch_tunedops.compiler.graph import Graph
 from torch_tunedops.compiler.values import elements, example
+from torch_tunedops.library.checks import estimate
 
 LEAST_ELEMENTS = {
     "activation": 2**22,
@@ -22,6 +23,7 @@ LEAST_ELEMENTS = {
 }
 """The smallest result for which each kind of fusion gains."""
 
+_LONGEST_PROMOTED_SUM = 6144
 _FUSED_BY_INDUCTOR = (*calls.POINTWISE, *calls.COPIES)
 
 
@@ -61,4 +63,10 @@ def slow_product(node: Node) -> str | None:
         return "cuBLAS is faster in float32"
     if not detect(value.device).has_wgmma:
         return "on this GPU the fused linear is not known to beat Inductor"
+    return None
+
+
+def long_promoted_sum(input: Node) -> str | None:
+    if estimate(example(input).shape[-1]) > _LONGEST_PROMOTED_SUM:
+        return "without fast accumulation, cuBLAS gains more on so long a sum than the epilogue saves"
     return None

@@ -56,6 +56,7 @@ def test_without_fast_accumulation_a_long_sum_of_one_sign_is_right(kernel, devic
     """With it, Hopper loses a fifth of such a sum."""
     kernel = kernel.but(columns=128) if kernel.implementation == "hopper" else kernel
     m, k = (2100, 15360) if device == "cuda" else (150, 400)
+    m = 150 if kernel.options.get("splits", 1) > 1 else m  # Only a small result is split.
     call = make(device, "fp8", rows_for(kernel, m), 8 * m // 15 // 16 * 16, k, activation, terms)
     call = call._replace(input=call.input.abs(), weight=call.weight.float().abs().to(call.weight.dtype))
     assert error(run(kernel, call, fast_accum=False)[0], call.exact_after_rounding()) < ROUNDINGS

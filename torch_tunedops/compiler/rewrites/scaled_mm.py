@@ -26,6 +26,8 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
         yield reason
         return
     objection = payoff.slow_product(node) or payoff.too_small(node, "activation")
+    if not call.use_fast_accum:
+        objection = objection or payoff.long_promoted_sum(call.input)
     view = graph.sole_reader(node)
     if view is not None and (leading := _leading_sizes(view, node)):
         yield from with_epilogues(graph, view, "8-bit ", functools.partial(_build, call, node, leading), objection)
