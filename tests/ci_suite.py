@@ -1,10 +1,11 @@
-"""A pytest plugin for `.ci/run`: `--suite NAME` leaves out the tests that `.ci/once.txt` gives to the other suite."""
+"""A pytest plugin for `.ci/run`: `--suite NAME` leaves out the tests that `.ci/once.txt` does not give to that suite."""
 
 import pytest
 
 from tests.subprocesses import ROOT
 
 SUITES = ("oldest", "newest")
+OWNERS = (*SUITES, "neither")
 LISTING = ROOT / ".ci" / "once.txt"
 
 
@@ -21,20 +22,21 @@ def pytest_collection_modifyitems(session, config, items):
 
 
 def left_out(suite, listing, tests):
-    """Return the ids among `tests` that `suite` does not run. A line that is stale or overlaps another is an error."""
+    """Return the ids among `tests` that `suite` does not run. The first line that matches a test decides."""
     owners = {}
     for number, line in enumerate(listing.splitlines(), 1):
         if not (words := line.partition("#")[0].split()):
             continue
         owner, *pattern = words
         where = f"{LISTING.name}, line {number}"
-        if owner not in SUITES or len(pattern) != 1:
-            raise pytest.UsageError(f"{where}: expected {' or '.join(SUITES)} and then one pattern, but got {line!r}")
+        if owner not in OWNERS or len(pattern) != 1:
+            raise pytest.UsageError(f"{where}: expected {', '.join(OWNERS)} and then one pattern, but got {line!r}")
         prefix, _, suffix = pattern[0].partition("*")
-        matches = [test for test in tests if test.startswith(prefix) and suffix in test[len(prefix) :]]
+        matches = [x for x in tests if x not in owners and x.startswith(prefix) and suffix in x[len(prefix) :]]
         if not matches:
-            raise pytest.UsageError(f"{where}: no test matches {pattern[0]}")
-        if twice := owners.keys() & matches:
-            raise pytest.UsageError(f"{where}: an earlier line lists {min(twice)} too")
+            raise pytest.UsageError(f"{where}: no further test matches {pattern[0]}")
         owners |= dict.fromkeys(matches, owner)
+    functions = {test.partition("[")[0] for test in tests}
+    if lost := functions - {test.partition("[")[0] for test in tests if owners.get(test) != "neither"}:
+        raise pytest.UsageError(f"{LISTING.name} leaves no case of {min(lost)} to run")
     return {test for test, owner in owners.items() if owner != suite}

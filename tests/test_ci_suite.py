@@ -14,14 +14,21 @@ def test_a_listed_test_runs_in_one_suite_and_any_other_in_both():
     assert left_out("newest", listing, TESTS) == {TESTS[0]}
 
 
+def test_some_cases_of_a_test_may_run_in_neither():
+    listing = "neither tests/b.py*[sm80]\nnewest tests/b.py\n"
+    assert left_out("oldest", listing, TESTS) == set(TESTS[1:3])
+    assert left_out("newest", listing, TESTS) == {TESTS[1]}
+
+
 @pytest.mark.parametrize(
     ("listing", "complaint"),
     [
-        ("older tests/a/", "line 1: expected oldest or newest"),
-        ("oldest", "line 1: expected oldest or newest"),
+        ("older tests/a/", "line 1: expected oldest, newest"),
+        ("oldest", "line 1: expected oldest, newest"),
         ("oldest tests/a/ tests/b.py", "one pattern"),
-        ("oldest tests/gone.py", "no test matches tests/gone.py"),
-        ("oldest tests/b.py\nnewest tests/b.py*sm90", r"line 2: an earlier line lists .*sm90"),
+        ("oldest tests/gone.py", "no further test matches tests/gone.py"),
+        ("oldest tests/b.py\nnewest tests/b.py*sm90", "line 2: no further test matches"),
+        ("neither tests/b.py", "no case of tests/b.py::test_two"),
     ],
 )
 def test_a_bad_line_is_refused(listing, complaint):

@@ -33,9 +33,13 @@ CASES |= {name: case | {"implementation": "portable"} for name, case in PORTABLE
 
 
 @pytest.fixture(scope="module")
-def compiled():
-    printed = run_compiling("tests.ops.attention.cross_compile", json.dumps(list(CASES.values())))
-    return dict(zip(CASES, json.loads(printed), strict=True))
+def compiled(request):
+    """One process compiles the cases of the selected tests, and the two that are compared with each other."""
+    tests = [test for test in request.session.items if test.path == request.path and hasattr(test, "callspec")]
+    wanted = {"gfx942-d64", "gfx942-options", *(test.callspec.params.get("name") for test in tests)}
+    cases = {name: case for name, case in CASES.items() if name in wanted}
+    printed = run_compiling("tests.ops.attention.cross_compile", json.dumps(list(cases.values())))
+    return dict(zip(cases, json.loads(printed), strict=True))
 
 
 @pytest.mark.parametrize("name", CASES)
