@@ -1,4 +1,4 @@
-"""A pytest plugin for `.ci/run`: `--suite NAME` leaves out the tests that `.ci/once.txt` does not give to that suite."""
+"""A pytest plugin for `.ci/run`: `--suite NAME` leaves out the tests that `.ci/once.txt` gives elsewhere."""
 
 import pytest
 

@@ -1,6 +1,6 @@
 """Compile the rows of some architectures' tables for their targets, and print what each needs, as JSON.
 
-python -m tests.arch.compile_tables gfx942 sm89
+python -m tests.arch.compile_tables gfx942:0 sm89:2
 """
 
 import itertools
@@ -65,10 +65,10 @@ def heaviest_calls(arch, row):
         yield from itertools.islice((task for task in tasks if row.matches(task.key())), 1)
 
 
-def compile_table(name):
-    """Describe each row's kernel, or give None for a row that the op refuses on this Triton."""
+def compile_third(name, third):
+    """Describe the kernel of every third row, or give None for a row that the op refuses on this Triton."""
     found, compiled = {}, {}
-    for number, row in our_rows(name).items():
+    for number, row in list(our_rows(name).items())[int(third) :: 3]:
         config = config_of(row)
         task = next((task for task in heaviest_calls(ARCHES[name], row) if task.accepts(config)), None)
         if task is None:
@@ -85,4 +85,4 @@ def compile_table(name):
 
 
 if __name__ == "__main__":
-    print(json.dumps({name: compile_table(name) for name in sys.argv[1:]}, indent=1))
+    print(json.dumps({part: compile_third(*part.split(":")) for part in sys.argv[1:]}, indent=1))

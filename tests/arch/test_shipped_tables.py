@@ -92,17 +92,17 @@ def test_an_unmeasured_table_covers_every_call_and_puts_pytorch_before_inherited
 
 @pytest.fixture(scope="module")
 def compiled(request):
-    """One process compiles the tables of all the selected tests, and no others."""
+    """One process compiles the rows of all the selected tests, and no others."""
     tests = [test for test in request.session.items if test.path == request.path and "compiled" in test.fixturenames]
-    return json.loads(run_compiling("tests.arch.compile_tables", *(test.callspec.params["name"] for test in tests)))
+    return json.loads(run_compiling("tests.arch.compile_tables", *(test.callspec.params["part"] for test in tests)))
 
 
-@pytest.mark.parametrize("name", ARCHES)
-def test_every_row_fits_uses_matrix_instructions_and_spills_little(compiled, name):
-    kernels, rows = compiled[name], our_rows(name)
+@pytest.mark.parametrize("part", [f"{name}:{third}" for name in ARCHES for third in range(3)])
+def test_every_row_fits_uses_matrix_instructions_and_spills_little(compiled, part):
+    kernels, name = compiled[part], part.partition(":")[0]
     assert any(kernels.values())
-    for number, row in rows.items():
-        kernel = kernels[str(number)]
+    for number, kernel in kernels.items():
+        row = our_rows(name)[int(number)]
         if kernel is None:
             # What the Hopper kernel takes depends on Triton's release. What the portable one takes does not.
             assert row.implementation == "hopper", f"row {number} can serve no call"
