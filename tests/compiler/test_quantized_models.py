@@ -138,6 +138,16 @@ def test_scaled_mm_accumulates_fast_only_if_it_is_asked_to(args, asked):
     assert SCALED_PRODUCT.describe(*spy.call_args.args).problem.promotes == (not asked.get("use_fast_accum"))
 
 
+def test_scaled_mm_into_float16_keeps_its_precision_and_its_range(args):
+    def product(x, weight, scale):
+        return F.relu(torch._scaled_mm(x, weight.t(), scale, scale, out_dtype=torch.float16))
+
+    operands = args[0][0].to(E4M3), args[1].to(E4M3), args[0].new_ones((), dtype=torch.float32)
+    compiled, decisions = rewritten(product)
+    assert torch.equal(compiled(*operands), product(*operands))
+    assert not applied(decisions) and "float16" in declined(decisions)
+
+
 class FeedForward(torch.nn.Module):
     def __init__(self, device, hook=apply_layerwise_casting):
         super().__init__()

@@ -62,6 +62,17 @@ def test_without_fast_accumulation_a_long_sum_of_one_sign_is_right(kernel, devic
     assert error(run(kernel, call, fast_accum=False)[0], call.exact_after_rounding()) < ROUNDINGS
 
 
+def test_without_fast_accumulation_the_bias_is_added_before_any_rounding(kernel, device):
+    kernel = kernel.but(columns=128) if kernel.implementation == "hopper" else kernel
+    call = make(device, "fp8", rows_for(kernel, 70), 64, 128)
+    a, b = torch.zeros_like(call.input), torch.zeros_like(call.weight, dtype=torch.float32)
+    a[:, 0], a[:, 1], b[:, 0], b[:, 1] = 32, 0.75, 32, 1
+    one = torch.ones((), device=device)
+    call = call._replace(weight=b.to(call.weight.dtype), weight_scale=one, bias=torch.full_like(call.bias, -1024))
+    (out,) = run(kernel, call, rows=(a.to(call.weight.dtype), one), fast_accum=False)
+    assert (out == 0.75).all()
+
+
 @each_precision
 def test_a_float16_result_whose_unscaled_sums_are_beyond_float16(kernel, device, precision):
     call = make(device, precision, rows_for(kernel, 70), 64, 512, dtype=torch.float16)
@@ -110,13 +121,13 @@ def test_int8_sums_are_signed_and_exact(hopper, device):
     assert run(hopper, call, rows=(small, torch.ones((), device=device)))[0].unique().tolist() == [127]
 
 
-def over_several_waves(kernel, device, precision, activation, terms, dtype="bfloat16"):
+def over_several_waves(kernel, device, precision, activation, terms, dtype="bfloat16", fast_accum=True):
     m, n = several_waves(kernel, device, narrow=activation == "swiglu" or dtype == "float8_e4m3fn")
     n = n // 32 * 16 if activation == "swiglu" else n
     call = make(device, precision, (SAMPLES, m), n, 528 if device == "cpu" else 4112, activation, terms)
-    task = dispatcher_for("scaled_linear").describe(*call.rounded(), dtype, True)
+    task = dispatcher_for("scaled_linear").describe(*call.rounded(), dtype, fast_accum)
     assert last_wave_of(task, kernel) == kernel.options["last_wave"]
-    return run(kernel, call, dtype), call.exact_after_rounding()
+    return run(kernel, call, dtype, fast_accum=fast_accum), call.exact_after_rounding()
 
 
 each_way_to_tile = pytest.mark.parametrize(
@@ -138,6 +149,15 @@ def test_the_hopper_kernel_over_several_waves(hopper, short_parts, device, preci
     out, exact = out.flatten(0, 1), exact.flatten(0, 1)
     for dim in (0, 1):
         assert ((out - exact).norm(dim=dim) <= 4 * ROUNDINGS * exact.norm(dim=dim)).all()
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("options", [{}, dict(last_wave="split"), dict(rows=64)], ids=str)
+@pytest.mark.parametrize(("activation", "terms"), [(None, "bgr"), ("swiglu", "s")])
+def test_promoted_sums_over_several_waves(hopper, short_parts, device, options, activation, terms):
+    kernel = hopper.but(columns=128, subtiles=2, **options)
+    (out,), exact = over_several_waves(kernel, device, "fp8", activation, terms, fast_accum=False)
+    assert error(out, exact) < ROUNDINGS
 
 
 @pytest.mark.hopper

@@ -40,6 +40,8 @@ def _unknown_form(call: SimpleNamespace, node: Node) -> str | None:
         return "a factor is not float8_e4m3fn"
     if call.scale_result is not None or not is_float(node):
         return "its result is scaled or 8-bit"
+    if example(node).dtype == torch.float16:
+        return "its result is float16, and our sums may pass through bfloat16"
     for scale, shape in (example(call.scale_a), (m, 1)), (example(call.scale_b), (1, n)):
         if scale.dtype != torch.float32 or not (same(scale.numel(), 1) or same_shape(scale.shape, shape)):
             return "a factor has a scale for each block"

@@ -1,8 +1,9 @@
 """A warpgroup's finished rows: how they are held in registers, and how a subtile of them is written out.
 
 `terms` holds the output, the saved pre-activation and the residual, each as its descriptor and buffers, then the bias
-and the gate, each as its pointer and strides, and the pointer for partial sums. The last is for 8-bit factors: their
-scales and steps, their bias, and the scales of an 8-bit result. A missing one is an empty tuple.
+and the gate, each as its pointer and strides, and the pointer for partial sums. The next is for 8-bit factors: their
+scales and steps, their bias, and the scales of an 8-bit result. The last has the scales and steps instead, if they are
+applied before the sums are held. A missing one is an empty tuple.
 """
 
 from triton.experimental import gluon
@@ -33,6 +34,24 @@ def request_bias(
 ) -> gl.tensor:
     halves, columns = _one_each(COLUMNS) // (COLUMNS // HALVES), column + _one_each(COLUMNS) % (COLUMNS // HALVES)
     return gl.load(addresses(bias, 0, 1, 0, halves * n + columns), columns < n)
+
+
+@gluon.jit
+def request_scales(
+    scales: gl.tuple, at: gl.tuple, sizes: gl.tuple, COLUMNS: gl.constexpr, HALVES: gl.constexpr
+) -> gl.tuple:
+    """Start to load the scales of a whole tile's rows and columns."""
+    of_a, of_b, steps = scales
+    rows = gl.arange(0, ROWS, gl.SliceLayout(1, accumulator_layout(COLUMNS)))
+    halves, columns = _one_each(COLUMNS) // (COLUMNS // HALVES), at[2] + _one_each(COLUMNS) % (COLUMNS // HALVES)
+    for_columns = gl.load(of_b + (halves * sizes[2] + columns) * steps[1], columns < sizes[2])
+    return (row_scales(of_a, steps[0], at, sizes, rows),), (for_columns,)
+
+
+@gluon.jit
+def scale_tile(sums: gl.tensor, scales: gl.tuple) -> gl.tensor:
+    sums = gl.convert_layout(sums, accumulator_layout(sums.shape[1]), assert_trivial=True)
+    return _scaled(sums, scales[0], scales[1])
 
 
 @gluon.constexpr_function
@@ -110,7 +129,7 @@ def write_subtile(
     HALVES: gl.constexpr,
 ) -> gl.tuple:
     """Write the first of `held`, and return the rest with their place. `more` says whether any is left."""
-    out, saved, residual, _bias, gate, _partial, scaling = terms
+    out, saved, residual, _bias, gate, _partial, scaling, _early = terms
     dtype: gl.constexpr = _held(operand)
     WIDTH: gl.constexpr = 2 * held[0].shape[1]
     layout: gl.constexpr = accumulator_layout(WIDTH)

@@ -45,6 +45,8 @@ class Hopper(Implementation[Problem]):
             return False
         if p.scaling and (p.a.transposed or not p.b.transposed):  # 8-bit products read both factors along K.
             return False
+        if p.promotes and p.quantizes:
+            return False
         return self.arch.has_wgmma and not p.is_float32 and p.addressable and (p.halves == 1 or p.b.transposed)
 
     def fits(self, options: Options) -> bool:

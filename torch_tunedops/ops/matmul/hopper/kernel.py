@@ -4,7 +4,8 @@ A warpgroup does not stop for a tile's epilogue. It rounds the sums to 16 bits, 
 on the next tile. It then writes the held subtiles one at a time, spread over that tile's steps, each while a product
 runs. So both warpgroups share every block of `b` that is loaded, which two that took turns on tiles could not.
 
-Sums of 8-bit factors are held in bf16 as they are. Their scales and their bias wait until a subtile is written.
+Sums of 8-bit factors are held in bf16 as they are. Their scales and their bias wait until a subtile is written,
+unless the sums are promoted to float32, which leaves the registers to apply both first.
 """
 
 from triton.experimental import gluon
@@ -88,13 +89,17 @@ def _compute_tile(
     at = epilogue.request_subtile(terms, corner, sizes, GROUP, HALVES, gl.to_tensor(True))
     if len(terms[3]):
         bias = epilogue.request_bias(terms[3], column, sizes[2], acc.shape[1], HALVES)
+    if PROMOTES:
+        scales = epilogue.request_scales(terms[7], corner, sizes, acc.shape[1], HALVES)
     acc, turn = pipeline.multiply(acc, turn, done, steps, b, ring, GROUP, A_TRANSPOSED, B_TRANSPOSED, PROMOTES)
     if len(terms[3]):
         bias = epilogue.spread(bias)
     acc = warpgroup_mma_wait(0, deps=[acc])
     pipeline.release(ring, turn[2])
 
-    sums = acc + bias.to(gl.float32) if len(terms[3]) else acc
+    sums = epilogue.scale_tile(acc, scales) if PROMOTES else acc
+    if len(terms[3]):
+        sums += bias.to(gl.float32)
     held = epilogue.hold(sums, b.dtype, terms[0][1].shape[4], HALVES)
     if acc.shape[1] == COLUMNS:
         return acc, (turn, held, at, gl.to_tensor(SUBTILES), phase)
@@ -223,12 +228,13 @@ def tuned_matmul_hopper(
         ()
         if residual is None
         else (residual, pipeline.allocate(residual, GROUPS), warpgroups.arrival_barriers(GROUPS, 1), batched[2]),
-        () if bias is None or a_scale is not None else (bias, bias_strides),
+        () if bias is None or (a_scale is not None and not PROMOTES) else (bias, bias_strides),
         () if gate is None else (gate, gate_strides),
         () if partial is None else (partial,),
         ()
-        if a_scale is None
+        if a_scale is None or PROMOTES
         else (a_scale, b_scale, scale_steps, late_bias, () if out_scale is None else (out_scale,)),
+        (a_scale, b_scale, scale_steps) if PROMOTES else (),
     )
     shared = (factors, ring, terms, (batch, m, n), walk, work)
     WIDTH: gl.constexpr = COLUMNS // HALVES
