@@ -17,10 +17,18 @@ FLUX |= dict(hidden_size=128, num_heads=2, mlp_ratio=1.0, depth=1, depth_single_
 FLUX |= dict(theta=10000, qkv_bias=True, guidance_embed=False)
 
 
-def tiny_flux():
-    from comfy import model_patcher, supported_models
+def flux_config(**changes):
+    from comfy import supported_models
+    from comfy.ldm.flux.model import FluxParams
 
-    config = supported_models.FluxSchnell(FLUX)
+    newer = {"txt_ids_dims": []} if "txt_ids_dims" in FluxParams.__annotations__ else {}
+    return supported_models.FluxSchnell(FLUX | newer | changes)
+
+
+def tiny_flux():
+    from comfy import model_patcher
+
+    config = flux_config()
     config.set_inference_dtype(torch.bfloat16, None)
     model = config.get_model({})
     torch.manual_seed(0)

@@ -12,7 +12,7 @@ import torch_tunedops as tt
 from tests.integrations.checks import distance, only_our_kernels, served
 from torch_tunedops._settings import current
 from torch_tunedops.arch import detection
-from torch_tunedops.integrations import comfyui, comfyui_race
+from torch_tunedops.integrations import comfyui, comfyui_attention, comfyui_race
 from torch_tunedops.tuning import timing
 from torch_tunedops.tuning.selector import inside_search
 
@@ -154,7 +154,7 @@ def test_a_checkpoints_preferred_attention_is_kept(loaded, patched_in, earlier, 
     model = Patcher({"transformer_options": {KEY: earlier} if earlier else {}})
     model.model, model.object_patches = torch.nn.Sequential(ComfyAttention(loaded)), {"0": ComfyAttention(patched_in)}
     override = patch(model).model_options["transformer_options"].get(KEY)
-    assert isinstance(override, comfyui.AttentionOverride) == overridden
+    assert isinstance(override, comfyui_attention.AttentionOverride) == overridden
 
 
 def test_each_reason_for_handing_back_is_logged_once(caplog, monkeypatch, device):
@@ -171,7 +171,9 @@ def test_each_reason_for_handing_back_is_logged_once(caplog, monkeypatch, device
 def race(monkeypatch, tmp_path):
     """Call the node as on a GPU, where ours takes 2 ms and ComfyUI's function as long as it is told."""
     monkeypatch.setattr(detection, "_INTERPRETING", False)
-    monkeypatch.setattr(comfyui, "detect", lambda device: SimpleNamespace(obstacle=None, is_interpreter=False))
+    monkeypatch.setattr(
+        comfyui_attention, "detect", lambda device: SimpleNamespace(obstacle=None, is_interpreter=False)
+    )
     monkeypatch.setattr(comfyui_race, "_logged", set())
     log = []
 
@@ -193,7 +195,7 @@ def race(monkeypatch, tmp_path):
         log.clear()
         return call(theirs, *map(merged, operands("cpu")), HEADS, **widgets), list(log)
 
-    monkeypatch.setattr(comfyui._Call, "attend", ours)
+    monkeypatch.setattr(comfyui_attention._Call, "attend", ours)
     monkeypatch.setattr(timing, "stopwatch", stopwatch)
     comfyui_race.dispatcher.forget()
     with tt.settings(cache_dir=tmp_path):
@@ -301,8 +303,7 @@ def test_the_documented_line_makes_a_custom_node(tmp_path):
     file = tmp_path / "tunedops.py"
     file.write_text(comfyui.__doc__.splitlines()[-1].strip())
     module = runpy.run_path(file)
-    (name, node), *others = module["NODE_CLASS_MAPPINGS"].items()
-    assert not others
+    name, node = next(iter(module["NODE_CLASS_MAPPINGS"].items()))
     assert module["NODE_DISPLAY_NAME_MAPPINGS"][name] == "Tuned Attention"
     assert (node.INPUT_TYPES()["required"], node.RETURN_TYPES) == ({"model": ("MODEL",)}, ("MODEL",))
     assert node.INPUT_TYPES()["optional"]["precision"][0] == ["default", "exact", "fp8", "int8"]

@@ -13,6 +13,11 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Return the parameters and buffers that are not a child's, several times sooner than the public methods do."""
+    return {name: x for name, x in (*module._parameters.items(), *module._buffers.items()) if x is not None}
+
+
 def is_compiled(module: torch.nn.Module) -> bool:
     """Say whether this is a result of `torch.compile`, or has had its `compile` called."""
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules
@@ -29,11 +34,11 @@ def without_mode(kind: type) -> AbstractContextManager[object]:
     return torch.overrides._pop_mode_temporarily() if isinstance(innermost, kind) else nullcontext()
 
 
-def compile_error() -> type[Exception]:
-    """Return the base of what Dynamo and its backends raise when they cannot compile."""
-    from torch._dynamo.exc import TorchDynamoException
+def compile_errors() -> tuple[type[Exception], ...]:
+    """Return the bases of what Dynamo and its backends raise when they cannot compile."""
+    from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
-    return TorchDynamoException
+    return TorchDynamoException, FailOnRecompileLimitHit
 
 
 def is_full(code: CodeType) -> bool:

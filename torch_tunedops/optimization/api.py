@@ -33,15 +33,12 @@ def optimize(pipeline_or_model: T, *, precision: str = "exact", compile: bool = 
     Raises:
         TypeError, ValueError: for a bad argument, or a model that is in another 8-bit precision. Nothing changes then.
     """
-    if not isinstance(precision, str) or precision not in ("exact", *PRECISIONS):
-        raise ValueError(f"precision must be 'exact', {' or '.join(map(repr, PRECISIONS))}, but is {precision!r}")
-    if not isinstance(compile, bool):
-        raise TypeError(f"compile must be True or False, but is {compile!r}")
+    check_arguments(precision, compile)
     denoisers, vaes = parts_of(pipeline_or_model)
     for name, model in denoisers.items():
         check_precision(name, model, precision)
 
-    if obstacle := _obstacle() if denoisers or vaes else "the pipeline has no denoiser or VAE that we know by name":
+    if obstacle := gpu_obstacle() if denoisers or vaes else "the pipeline has no denoiser or VAE that we know by name":
         say(f"nothing is changed, because {obstacle}", logging.WARNING)
         return pipeline_or_model
     for name, model in denoisers.items():
@@ -51,7 +48,14 @@ def optimize(pipeline_or_model: T, *, precision: str = "exact", compile: bool = 
     return pipeline_or_model
 
 
-def _obstacle() -> str | None:
+def check_arguments(precision: object, compile: object) -> None:
+    if not isinstance(precision, str) or precision not in ("exact", *PRECISIONS):
+        raise ValueError(f"precision must be 'exact', {' or '.join(map(repr, PRECISIONS))}, but is {precision!r}")
+    if not isinstance(compile, bool):
+        raise TypeError(f"compile must be True or False, but is {compile!r}")
+
+
+def gpu_obstacle() -> str | None:
     """The models may still be on the CPU, so ask about the GPU that they will go to."""
     if torch.cuda.is_available():
         return detect(torch.device("cuda")).obstacle

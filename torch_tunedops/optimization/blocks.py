@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -18,8 +18,7 @@ class Compiled(Routed):
 
     def __init__(self, block: nn.Module, precision: str, options: Options = ()) -> None:
         super().__init__(precision)
-        kind: Any = type(block), tuple(tuple(x.shape) for x in block.parameters() if not is_lazy(x))
-        self._graphs = graphs_for(type(block).__name__, kind, (("attention_precision", precision), *options))
+        self._graphs = graphs_for(type(block).__name__, kind_of(block), (("attention_precision", precision), *options))
         self._layers = list(block.modules())[1:]
 
     def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -37,6 +36,12 @@ class Compiled(Routed):
             if "_diffusers_hook" in state and "group_offloading" in state["_diffusers_hook"].hooks:
                 return True
         return False
+
+
+def kind_of(block: nn.Module) -> Hashable:
+    """Blocks of one class and one width can share their graphs."""
+    kind: Any = type(block)
+    return kind, tuple(tuple(x.shape) for x in block.parameters() if not is_lazy(x))
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:

@@ -30,9 +30,9 @@ def set_up(model: nn.Module, blocks: Sequence[nn.Module], precision: str, option
         adapt(module, wanted[module])
 
     if foreign := [module for module in {*wanted, *blocks} if not can_adapt(module)]:
-        outcome.left.append(f"other code has replaced the forward of {_counted(foreign)}")
+        outcome.left.append(f"other code has replaced the forward of {counted(foreign)}")
     if compiled:
-        outcome.done.append(f"{_counted(list(compiled))} to be compiled in the first call")
+        outcome.done.append(f"{counted(list(compiled))} to be compiled in the first call")
     if any(adapter.offloads_layers() for adapter in compiled.values()):
         outcome.left.append("blocks run eagerly for as long as their layers are offloaded one by one")
     if any(map(can_adapt, wanted)):
@@ -45,6 +45,6 @@ def _compiled(block: nn.Module, precision: str, options: Options) -> Compiled:
     return old if isinstance(old, Compiled) and old.precision == precision else Compiled(block, precision, options)
 
 
-def _counted(modules: Sequence[nn.Module]) -> str:
+def counted(modules: Sequence[nn.Module]) -> str:
     counts = Counter(type(module).__name__ for module in modules)
     return " and ".join(f"{count} {name}" for name, count in sorted(counts.items()))

@@ -25,9 +25,12 @@ _living: weakref.WeakValueDictionary[Hashable, Graphs] = weakref.WeakValueDictio
 _serials = itertools.count()
 
 
-def graphs_for(title: str, kind: Hashable, options: Options) -> Graphs:
-    """Equal work shares its graphs, also between two models, or a model and its copy."""
-    return _living.setdefault((title, kind, options), Graphs(title, kind, options))
+def graphs_for(title: str, kind: Hashable, options: Options, whole: bool = False) -> Graphs:
+    """Equal work shares its graphs, also between two models, or a model and its copy.
+
+    `whole` allows no graph break. Then nothing has run when compiling fails, so the work may write to its inputs.
+    """
+    return _living.setdefault((title, kind, options, whole), Graphs(title, kind, options, whole))
 
 
 @functools.cache
@@ -41,14 +44,14 @@ class Graphs:
     Otherwise the blocks of a class would share one limit across all widths, and only a process-wide setting raises it.
     """
 
-    def __init__(self, title: str, kind: Hashable, options: Options) -> None:
-        self._title, self._kind, self._options = title, kind, options
+    def __init__(self, title: str, kind: Hashable, options: Options, whole: bool) -> None:
+        self._title, self._kind, self._options, self._whole = title, kind, options, whole
         self._name = f"{title}_{next(_serials)}"
         self._entry: tuple[FunctionType, Callable[..., Any]] | None = None
         self._renewals, self._failed = RENEWALS, False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return graphs_for, (self._title, self._kind, self._options)
+        return graphs_for, (self._title, self._kind, self._options, self._whole)
 
     def run(self, function: Callable[..., Any], eager: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run `function` compiled or, if it cannot be compiled, `eager`."""
@@ -57,7 +60,7 @@ class Graphs:
         try:
             with unrouted():
                 return self._compiled()(function, *args, **kwargs)
-        except calling.compile_error() as error:
+        except calling.compile_errors() as error:
             reason = summarise(error)
         result = eager(*args, **kwargs)  # If the call itself is wrong, this raises PyTorch's own error.
         self._failed = True
@@ -71,7 +74,8 @@ class Graphs:
 
             self._renewals -= entry is not None
             function = FunctionType(_enter.__code__.replace(co_name=self._name), globals())
-            entry = self._entry = function, torch.compile(function, backend=tuned, options=dict(self._options))
+            compiled = torch.compile(function, backend=tuned, fullgraph=self._whole, options=dict(self._options))
+            entry = self._entry = function, compiled
         return entry[1]
 
 
