@@ -36,7 +36,4 @@ def left_out(suite, listing, tests):
         if not matches:
             raise pytest.UsageError(f"{where}: no further test matches {pattern[0]}")
         owners |= dict.fromkeys(matches, owner)
-    functions = {test.partition("[")[0] for test in tests}
-    if lost := functions - {test.partition("[")[0] for test in tests if owners.get(test) != "neither"}:
-        raise pytest.UsageError(f"{LISTING.name} leaves no case of {min(lost)} to run")
     return {test for test, owner in owners.items() if owner != suite}

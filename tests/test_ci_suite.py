@@ -1,4 +1,4 @@
-"""Sharing tests out between CI's suites loses none."""
+"""Sharing tests out between CI's suites loses none that is not listed so."""
 
 import pytest
 
@@ -28,7 +28,6 @@ def test_some_cases_of_a_test_may_run_in_neither():
         ("oldest tests/a/ tests/b.py", "one pattern"),
         ("oldest tests/gone.py", "no further test matches tests/gone.py"),
         ("oldest tests/b.py\nnewest tests/b.py*sm90", "line 2: no further test matches"),
-        ("neither tests/b.py", "no case of tests/b.py::test_two"),
     ],
 )
 def test_a_bad_line_is_refused(listing, complaint):

@@ -33,20 +33,23 @@ def test_blackwell_is_offered_descriptors_only_from_triton_3_7_on(name):
     assert any(x.as_dict().get("descriptors") for x in offered) == (not triton.__version__.startswith("3.6."))
 
 
-@pytest.fixture(scope="module")
-def kernels():
+@pytest.fixture(scope="module", params=["hopper", "others"])
+def kernels(request):
     """All rows on all targets take minutes to compile. So sm90 takes all of its own, and the others a third."""
     thirds = [f"{name}:{','.join(map(str, range(i % 3, len(served(name)), 3)))}" for i, name in enumerate(ARCHES)]
-    return json.loads(run_compiling("tests.ops.matmul.cross_compile", "sm90", *thirds))
+    parts = ["sm90"] if request.param == "hopper" else thirds
+    found = json.loads(run_compiling("tests.ops.matmul.cross_compile", *parts))
+    assert {kernel["name"].split()[0] for kernel in found} == {part.partition(":")[0] for part in parts}
+    return found
 
 
 def test_rows_fit_use_matrix_instructions_and_spill_little(kernels):
-    assert {kernel["name"].split()[0] for kernel in kernels} == set(ARCHES)
     for kernel in kernels:
         assert kernel["fits"] and kernel["spilled_bytes"] <= HARMLESS_SPILL, kernel
         assert not kernel["lacks_matrix_instructions"], kernel
 
 
+@pytest.mark.parametrize("kernels", ["hopper"], indirect=True)
 def test_the_hopper_kernel_stores_while_a_product_runs(kernels):
     orders = [kernel["order"] for kernel in kernels if kernel["order"]]
     assert orders
