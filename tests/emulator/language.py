@@ -75,6 +75,7 @@ def maximum(a, b, propagate_nan=PropagateNan.NONE):
 
 
 minimum = _pairwise(np.fmin)
+sqrt = _unary(np.sqrt)
 abs, exp2, log2, sum, max, min = map(_unary, (np.abs, np.exp2, np.log2, np.sum, np.fmax.reduce, np.fmin.reduce))
 
 
@@ -116,6 +117,7 @@ _ASSEMBLY = {
     "cvt.rn.f16x2.f32 $0, $2, $1;": lambda *parts: _pack(torch.float16, parts),
     "cvt.rn.bf16x2.f32 $0, $2, $1;": lambda *parts: _pack(torch.bfloat16, parts),
     "cvt.pack.sat.u8.s32.b32 $0, b, a, high;": lambda *parts: _pack(torch.uint8, parts),
+    "cvt.rn.tf32.f32": lambda x: x.like((x.data.view(np.int32) + 0x1000 & ~0x1FFF).view(np.float32)),
     "rcp.approx.ftz.f32": lambda x: 1 / x,
     "griddepcontrol": lambda: None,
 }

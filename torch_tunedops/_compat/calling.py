@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from types import CodeType
 
@@ -44,12 +43,3 @@ def compile_errors() -> tuple[type[Exception], ...]:
 def is_full(code: CodeType) -> bool:
     """Say whether Dynamo would refuse to compile this code once more. Dynamo must have been imported."""
     return len(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code)) >= torch._dynamo.config.recompile_limit
-
-
-def with_dynamic(x: torch.Tensor, dims: Iterable[int]) -> torch.Tensor:
-    """Return an alias of `x` whose sizes in `dims` are symbols from the first compile on."""
-    from torch._dynamo import maybe_mark_dynamic
-
-    alias = x.detach()  # A view would bring guards on the sizes of its base.
-    maybe_mark_dynamic(alias, list(dims))
-    return alias

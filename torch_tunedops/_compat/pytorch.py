@@ -188,9 +188,9 @@ def switch(name: str) -> tuple[Callable[[], Any], Callable[..., None]]:
     return getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}")
 
 
-def allows_tf32() -> bool:
+def allows_tf32(op: str = "matmul") -> bool:
     """This getter, unlike `allow_tf32`, answers whichever of PyTorch's switches was used."""
-    return _C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+    return _C._get_fp32_precision_getter("cuda", op) == "tf32"
 
 
 # DTensor, whose module is slow to import.

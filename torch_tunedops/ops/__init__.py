@@ -2,6 +2,7 @@
 
 import torch_tunedops.ops.attention.op
 import torch_tunedops.ops.attention.with_lse
+import torch_tunedops.ops.conv.op
 import torch_tunedops.ops.matmul.op
 import torch_tunedops.ops.scaled_linear.op
 import torch_tunedops.ops.vector.elementwise.op

@@ -15,7 +15,6 @@ from torch_tunedops.optimization.attention import Routed
 from torch_tunedops.optimization.graphs import compiles_on
 from torch_tunedops.optimization.report import Outcome
 from torch_tunedops.optimization.wan.chunk import Chunk
-from torch_tunedops.optimization.wan.passes import Passes
 from torch_tunedops.optimization.wan.structure import foreign_layer, hooked_layer
 from torch_tunedops.tuning.progress import summarise
 
@@ -29,27 +28,25 @@ class Chunked(Routed):
 
     is_traceable = True
 
-    def __init__(self, compile: bool) -> None:
+    def __init__(self) -> None:
         super().__init__("exact")
-        self.passes = Passes(compile)
 
     def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         call = _arguments(*args, **kwargs)
         if call is None or not _suits(module, call[0]):
             return super().run(module, *args, **kwargs)
         x, cache, cursor, is_first = call
-        return Chunk(self.passes, cache, cursor, is_first).through(module, x)
+        return Chunk(cache, cursor, is_first).through(module, x)
 
 
 def optimize_wan(vae: nn.Module, coders: list[nn.Module], compile: bool) -> Outcome:
+    """Nothing here needs `torch.compile`."""
     if obstacle := _obstacle(vae, coders):
         return Outcome(left=[obstacle])
     for coder in coders:
-        if not (isinstance(old := adapter_of(coder), Chunked) and old.passes.compile == compile):
-            adapt(coder, Chunked(compile))
-    outcome = Outcome(["channels-last", "2-D convolutions for a first frame", "exact attention"])
-    if compile:
-        outcome.done.append("norms and residuals to be compiled in the first call")
+        if not isinstance(adapter_of(coder), Chunked):
+            adapt(coder, Chunked())
+    outcome = Outcome(["channels-last", "norms and residuals fused", "exact attention"])
     if any(map(hooked_layer, coders)):
         outcome.left.append("it runs diffusers' code for as long as its layers have hooks, such as those of offloading")
     return outcome
@@ -106,7 +103,7 @@ def _coder_agrees(coder: Any, frames: int, side: int) -> bool:
     for index in range(_CHUNKS):
         x = torch.randn(1, coder.conv_in.in_channels, frames if index else 1, side, side, dtype=torch.float64)
         wanted = coder(x, theirs, [0], **{"first_chunk": index == 0} if marks_first else {})
-        got = Chunk(Passes(compile=False), ours, [0], index == 0).through(coder, x)
+        got = Chunk(ours, [0], index == 0).through(coder, x)
         if got.shape != wanted.shape or not torch.allclose(got, wanted, rtol=1e-4, atol=1e-4):
             return False
     return True

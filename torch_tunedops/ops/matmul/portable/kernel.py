@@ -12,7 +12,7 @@ from torch_tunedops.ops.matmul.tiles import locate
 
 
 @triton.jit
-def _round_to_tf32(x: tl.tensor) -> tl.tensor:
+def round_to_tf32(x: tl.tensor) -> tl.tensor:
     """The tensor cores would cut the low bits off, which shrinks every product and doubles cuBLAS's error."""
     bits = (x.to(tl.uint32, bitcast=True) + 0x1000) >> 13 << 13
     return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
@@ -28,7 +28,7 @@ def _multiply(a: tl.tensor, b: tl.tensor, acc: tl.tensor, FAST_SUMS: tl.constexp
     elif a.dtype != tl.float32:
         return dot(a, b, acc)
     elif FAST_SUMS:
-        return tl.dot(_round_to_tf32(a), _round_to_tf32(b), acc, input_precision="tf32")
+        return tl.dot(round_to_tf32(a), round_to_tf32(b), acc, input_precision="tf32")
     else:
         return tl.dot(a, b, acc, input_precision="ieee")
 

@@ -1,0 +1,136 @@
+"""Which configs the Hopper kernel takes, and how they become launches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from triton import cdiv
+
+from torch_tunedops.library.implementation import Implementation, Options
+from torch_tunedops.ops.conv.problem import FRAMES, WIDEST_NORM, Problem
+from torch_tunedops.ops.conv.weights import tuned_conv_weights
+from torch_tunedops.primitives.pdl import with_pdl
+from torch_tunedops.runtime.launch import Descriptor, Launch, Pointer, Scalar
+from torch_tunedops.runtime.layout import ALIGNMENT, dense
+from torch_tunedops.runtime.program import Program
+
+_PIXELS, _DEPTH_BYTES = 64, 64  # Of a line in a step.
+_COLUMNS = (8, 32, 64, 96, 128, 160, WIDEST_NORM)
+_MOST_SUMS = {1: 384, 2: 384, 3: 192}
+"""The columns of all of a warpgroup's lines that its registers hold, by the number of warpgroups."""
+_MOST_STAGES = 6
+_SMALL_BUFFERS = 1024
+
+
+class Hopper(Implementation[Problem]):
+    """Each of the `warpgroups` sums so many `lines` of 64 pixels, for so many `columns` of the output's channels."""
+
+    name = "hopper"
+    space: ClassVar = {
+        "warpgroups": (1, 2, 3),
+        "lines": (1, 2, 3, 4),
+        "columns": _COLUMNS,
+        "mode": ("registers", "shared", "waiting"),
+        "depth": (64, 128),
+    }
+
+    def fits(self, options: Options) -> bool:
+        outputs = self.problem.results.shape[-1]
+        whole = options["columns"] >= outputs or outputs > WIDEST_NORM
+        return (
+            whole
+            and options["lines"] * options["columns"] <= _MOST_SUMS[options["warpgroups"]]
+            and self._stages(options) >= 2
+        )
+
+    def configs(self, exhaustive: bool) -> Iterable[Options]:
+        outputs = self.problem.results.shape[-1]
+        if outputs <= WIDEST_NORM:
+            columns = min(x for x in _COLUMNS if x >= outputs)
+        else:
+            columns = min((192, 160, 128), key=lambda x: cdiv(outputs, x) * x)
+        return [self.named((*tile, columns, "registers", 64)) for tile in [(2, 2)]]
+
+    def program(self, options: Options) -> Program:
+        # Gluon is imported only where it is used, so that a Triton without it still has the other kernels.
+        from triton.experimental.gluon.language import NVMMASharedLayout
+
+        from torch_tunedops.ops.conv.kernel import tuned_conv_hopper
+        from torch_tunedops.primitives.warpgroups import check_numbering
+
+        p, results, dtype = self.problem, self.problem.results, self.problem.results.dtype
+        batch, frames, height, width, outputs = results.shape
+        groups, columns, band = options["warpgroups"], options["columns"], options["warpgroups"] * options["lines"]
+        depth, vector = options["depth"] // dtype.itemsize, ALIGNMENT // dtype.itemsize
+        run, chunks, column_tiles = min(vector, columns // 4), cdiv(p.channels, depth), cdiv(outputs, columns)
+
+        # Lines run along the width, or along the height if fewer tiles then cover a frame.
+        ways = (height, width, width, 1, *p.weight_strides[3:]), (width, height, 1, width, *p.weight_strides[:2:-1])
+        way = min(ways, key=lambda x: cdiv(x[0], band) * cdiv(x[1], _PIXELS))
+        walk = column_tiles, frames, cdiv(way[0], band), cdiv(way[1], _PIXELS)
+        tiles, weight_rows = batch * math.prod(walk), column_tiles * p.taps * 9 * chunks * columns
+
+        def described(name: str, shape: tuple[int, ...], strides: tuple[int, ...], rows: int) -> Descriptor:
+            layout = NVMMASharedLayout(options["depth"], 8 * dtype.itemsize, rank=4)
+            return Descriptor(name, dtype, shape, strides, (1, 1, rows, depth), layout)
+
+        def source(name: str, count: int) -> Descriptor:
+            strides = (*(x * p.channels for x in (height * width, *way[2:4])), 1)
+            return described(name, (batch * count, *way[:2], p.channels), strides, _PIXELS)
+
+        def weights(rows: int) -> Descriptor | None:
+            packed = dense((1, 1, weight_rows, depth), dtype)
+            return described("packed", packed.shape, packed.strides, rows) if rows else None
+
+        buffers, wide = results.buffers(), 1 << columns.bit_length() - 1
+        given = {"bias": True, "residual": results.has_residual, "gamma": results.activates}
+        given |= {name: name in buffers for name in ("sum", "early", "late")}
+        # What a call lacks is never touched, so another tensor stands in for it.
+        arguments: dict[str, Any] = {name: Pointer(name if x else "bias", dtype, True) for name, x in given.items()}
+        arguments |= {
+            name: source(name, x) if x else source("later", p.frames[-1])
+            for name, x in zip(FRAMES, p.frames, strict=True)
+        }
+        arguments |= {
+            "wide": weights(wide),
+            "narrow": weights(columns - wide),
+            "flags": Scalar(
+                (int(results.has_residual), int(results.keeps_sum), int(results.activates), results.early_frames)
+            ),
+            "walk": Scalar((*walk, tiles)),
+            "frame": Scalar(way[:4]),
+            "channels": Scalar(outputs, divisor=1 if outputs % vector else vector),
+            "work": Scalar((*p.frames, p.taps, chunks)),
+            "GROUPS": groups,
+            "LINES": options["lines"],
+            "STAGES": self._stages(options),
+            "RUN": run,
+            "MODE": options["mode"],
+        }
+        packing = {
+            "weight": Pointer("weight", dtype),
+            "packed": Pointer("packed", dtype, True),
+            "strides": Scalar((*p.weight_strides[:3], *way[4:])),
+            "outputs": Scalar(outputs),
+            "channels": Scalar(p.channels),
+            "span": Scalar(p.span),
+            "taps": Scalar(p.taps),
+            "COLUMNS": columns,
+            "DEPTH": depth,
+            "RUN": run,
+        }
+        compiler_options = {"num_warps": 4, "maxnreg": 168 if groups == 2 else 128, "launch_pdl": True}
+        blocks = min(tiles, self.arch.processors * (2 if groups == 1 else 1))
+        launches = [
+            with_pdl(self.arch, tuned_conv_weights, column_tiles * columns // 8 * p.taps * chunks, packing, {}),
+            Launch(tuned_conv_hopper, blocks, arguments, compiler_options, check_numbering),
+        ]
+        buffers["packed"] = dense((weight_rows, depth), dtype)
+        return Program((*FRAMES, "weight", "bias", "residual", "gamma"), buffers, launches, lambda found: found[:-1])
+
+    def _stages(self, options: Options) -> int:
+        rows = _PIXELS * (options["warpgroups"] * options["lines"] + 2) + 3 * options["columns"]
+        room = self.arch.shared_memory // (2 if options["warpgroups"] == 1 else 1) - _SMALL_BUFFERS
+        return int(min(room // (options["depth"] * rows), _MOST_STAGES))

@@ -1,0 +1,69 @@
+"""A layer's result, left uncomputed until the next layer says what it needs. One kernel then writes just that."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torch_tunedops.arch import detect
+from torch_tunedops.ops.conv.epilogue import CONV_EPILOGUE
+from torch_tunedops.ops.conv.op import CAUSAL_CONV, convolve, obstacle
+from torch_tunedops.ops.conv.problem import WIDEST_NORM
+from torch_tunedops.optimization.adapters import is_traced
+
+Tensor = torch.Tensor
+
+
+class Features:
+    """The sum of a tensor or a convolution, a bias and a residual. Computing it lets go of the terms, so it is done once.
+
+    `source` is the tensor, or the arguments of `_causal_conv` up to the weight.
+    """
+
+    def __init__(self, source: Any, bias: Tensor | None = None) -> None:
+        self._source, self._bias = source, bias
+        self._residual: Tensor | None = None
+
+    @classmethod
+    def convolved(cls, conv: Any, pieces: Sequence[Tensor], past: Tensor | None = None) -> Features:
+        """Apply a layer whose stride is 1, and which pads its frames to keep their size."""
+        weight = conv.weight if conv.weight.dim() == 5 else conv.weight.unsqueeze(2)
+        if not _has_kernels(weight) or obstacle(detect(weight.device), weight):
+            return cls(convolve(past, pieces, weight), conv.bias)
+        return cls((past, pieces[0] if len(pieces) == 2 else None, pieces[-1], weight), conv.bias)
+
+    def plus(self, other: Features) -> Features:
+        """Add the result of a shortcut to that of a layer."""
+        if self._residual is not None or self._bias is None:
+            return Features(self.settled() + other.settled())
+        if isinstance(other._source, Tensor) and other._bias is not None and other._residual is None:
+            self._residual, self._bias = other._source, self._bias + other._bias
+        else:
+            self._residual = other.settled()
+        return self
+
+    def settled(self) -> Tensor:
+        return self._take(None, True)[0]
+
+    def activated(self, norm: Any, keeps_sum: bool = False) -> list[Tensor]:
+        """Return the sum if it is wanted, and then its norm's SiLU in the pieces that `_conv_epilogue` makes."""
+        return self._take(norm.gamma.flatten(), keeps_sum)
+
+    def _take(self, gamma: Tensor | None, keeps_sum: bool) -> list[Tensor]:
+        x, bias, residual = self._source, self._bias, self._residual
+        self._source = self._residual = None
+        if not isinstance(x, Tensor):
+            if gamma is None or len(gamma) <= WIDEST_NORM:
+                return CAUSAL_CONV.opaque(*x, bias, residual, gamma, keeps_sum)
+            x, bias, residual = CAUSAL_CONV.opaque(*x, bias, residual, None, True)[0], None, None
+        epilogue = CONV_EPILOGUE.opaque if _has_kernels(x) else CONV_EPILOGUE.reference
+        if bias is not None:
+            return epilogue(x, bias, residual, gamma, keeps_sum)
+        return ([x] if keeps_sum else []) + ([] if gamma is None else epilogue(x, None, None, gamma, False))
+
+
+def _has_kernels(x: Tensor) -> bool:
+    """A user's compiler is shown PyTorch's ops, which it can fuse."""
+    return not is_traced() and x.dtype != torch.float64
