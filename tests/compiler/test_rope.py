@@ -49,6 +49,14 @@ def by_wide_complex(x, cos, sin, dtype=torch.float32):
     return torch.view_as_real(numbers * table).flatten(3).type_as(x)
 
 
+def moved(move, dtype=torch.float32):
+    def rotated(x, cos, sin):
+        numbers = torch.view_as_complex(x.to(dtype).unflatten(-1, (-1, 2)))
+        return move(torch.view_as_real(numbers * torch.complex(cos[:, None, :8], sin[:, None, :8])).flatten(3), x)
+
+    return rotated
+
+
 def sliced_twice(x, cos, sin):
     first, second, cos, sin = x[..., ::2], x[..., 1::2], cos[:, None], sin[:, None]
     results = first * cos[..., ::2] - second * sin[..., 1::2], first * sin[..., 1::2] + second * cos[..., ::2]
@@ -86,6 +94,8 @@ FORMS = {
     "Lumina 2": by_wide_complex,
     "all in float64": lambda x, cos, sin: by_wide_complex(x, cos, sin, torch.float64),
     "tables in float64": lambda x, cos, sin: assigned(x, cos.double(), sin.double()),
+    "SANA-WM": moved(lambda y, x: y.permute(0, 1, 3, 2).type_as(x)),
+    "viewed in float64": moved(lambda y, x: y.transpose(1, 2).flatten(2).type_as(x), torch.float64),
     "Helios": sliced_twice,
     "HiDream": by_matrices(by_columns),
     "ComfyUI": by_matrices(accumulated),
@@ -99,6 +109,10 @@ NEAR_MISSES = {
     "tables crossed": lambda x, cos, sin: by_halves(x, cos, sin, crossed=True),
     "one angle for a row": lambda x, cos, sin: rotate_half(x, cos[:, :1], sin[:, :1]),
     "left in float64": lambda x, cos, sin: rotate_half(x, cos.double(), sin.double()),
+    "moved and left wide": moved(lambda y, x: y.transpose(1, 2)),
+    "moved and cast to another range": moved(lambda y, x: y.transpose(1, 2).bfloat16().type_as(x)),
+    "moved and read twice": moved(lambda y, x: ((z := y.transpose(1, 2)).type_as(x), z * 2)),
+    "scaled before the cast": moved(lambda y, x: (y.transpose(1, 2) * 2).type_as(x)),
     "columns crossed": by_matrices(lambda m, x: m[..., 0] * x[..., 1] + m[..., 1] * x[..., 0]),
     "one column twice": by_matrices(lambda m, x: m[..., 0] * x[..., 0] + m[..., 0] * x[..., 0]),
     "one matrix for a row": by_matrices(by_columns, (1, 2, 2)),

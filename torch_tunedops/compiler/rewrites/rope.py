@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -40,14 +41,18 @@ class _Rotation:
 
 
 def propose(graph: Graph, node: Node) -> Iterator[Offer]:
-    if not is_float(node):
+    if not is_real(node):
         return
     last = _before_narrowing(graph, node)
     forms = _by_swapping, _by_pairs, _by_complex_numbers, _by_matrices
     rotation = next(filter(None, (form(graph, last) for form in forms)), None)
     if rotation is None:
         return
-    end = node if rotation.fills else chains.settled(graph, node)
+    later = [] if rotation.fills else _views_and_cast(graph, node, example(rotation.input).dtype)
+    if not (later or is_float(node)):
+        return
+    ends = [node, *later] if later or rotation.fills else [chains.settled(graph, node)]
+    end = ends[-1]
     steps = graph.between([end, *rotation.fills], [rotation.input, *rotation.tables])
     if any(graph.is_written(step, until=(end, *rotation.fills)[-1]) for step in steps - {end}):
         yield "a step of the rotation is changed in place"
@@ -55,7 +60,7 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
 
     def proposal(norm: rms_norm.Norm | None) -> Proposal:
         covers, objection = "rms_norm + rope" if norm else "rope", _objection(graph, rotation, end, norm)
-        build = functools.partial(_build, rotation, norm, end)
+        build = functools.partial(_build_with_steps, rotation, norm, ends)
         return Proposal(covers, end, build, objection, rotation.fills, may_copy=not rotation.has_matrices)
 
     norm = rms_norm.ending_at(graph, rotation.input)
@@ -73,6 +78,27 @@ def _objection(graph: Graph, rotation: _Rotation, end: Node, norm: rms_norm.Norm
     if example(end).requires_grad:
         return "gradients are recorded, for which the op would copy the matrices into tables"
     return payoff.fuses_onward(graph, end) or payoff.fuses_operand(graph, (norm or rotation).input, end)
+
+
+def _views_and_cast(graph: Graph, node: Node, dtype: torch.dtype) -> list[Node]:
+    """List the steps, if a widened result is only viewed and then cast back to `dtype`. Rounding can come first."""
+    steps: list[Node] = []
+    while (step := graph.sole_reader(node)) and is_real(step) and example(step).device == example(node).device:
+        before, after = example(node).dtype, example(step).dtype
+        if steps and calls.read(step, "cast") and after == dtype and before.itemsize > after.itemsize:
+            return [*steps, step]
+        if not calls.read(step, "reshape", "permute") or after != before:
+            break
+        steps.append(node := step)
+    return []
+
+
+def _build_with_steps(rotation: _Rotation, norm: rms_norm.Norm | None, steps: list[Node], editor: Editor) -> Node:
+    """`steps` are the rotation's last node, and then any `_views_and_cast`."""
+    result = _build(rotation, norm, steps[0], editor)
+    for before, step in itertools.pairwise(steps):
+        result = editor.repeat(step, {before: result})
+    return result
 
 
 def _build(rotation: _Rotation, norm: rms_norm.Norm | None, end: Node, editor: Editor) -> Node:
