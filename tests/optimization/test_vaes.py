@@ -8,11 +8,17 @@ import torch.nn.functional as F
 from diffusers.models.autoencoders import autoencoder_kl_wan
 
 import torch_tunedops as tt
+from tests.emulator.fixture import emulating
 from tests.integrations.checks import distance, require
 from tests.optimization.vaes import noise, vae
 from tests.optimization.watching import attention_calls
+from torch_tunedops.arch import detect
 from torch_tunedops.optimization.adapters import adapter_of
-from torch_tunedops.optimization.wan import passes
+from torch_tunedops.tuning.dispatch import Dispatcher
+
+UNWATCHED = Dispatcher.__call__
+
+emulated = emulating("causal_conv")
 
 
 @pytest.fixture(autouse=True)
@@ -67,12 +73,6 @@ def test_16_bits_stay_and_are_as_accurate(device):
     assert distance(got, exact) < 1.5 * distance(theirs.decode(z).sample, exact)
 
 
-def test_a_zero_row_stays_zero_and_a_large_one_finite():
-    x = torch.tensor([[[0.0] * 4, [6e4] * 4]], dtype=torch.float16)
-    got = passes.activate(x, torch.zeros_like(x[0, 0]), torch.ones_like(x[0, 0]))
-    torch.testing.assert_close(got, F.silu(x.sign()))
-
-
 def test_convolutions_are_channels_last_and_2d_for_an_image(device, convolutions):
     model = tt.optimize(vae("qwen", device), compile=False)
     cache = [None] * 99
@@ -85,13 +85,19 @@ def test_convolutions_are_channels_last_and_2d_for_an_image(device, convolutions
     assert sum(any(padding) for _, padding in convolutions) > 20
 
 
-def test_no_chunk_tile_or_resolution_compiles_again(device, graphs):
-    (ours, theirs), counts = pair("narrow", device, compile=True), []
-    for shape in [(3, 2, 3), (5, 4, 3), (1, 2, 2)]:
-        z = noise(device, 1, 4, *shape)
-        assert_same(ours.decode(z).sample, theirs.decode(z).sample)
-        counts.append(len(graphs))
-    assert counts == [7] * 3  # Two norms at two widths, one sum, and two enlargements.
+@pytest.mark.hopper
+def test_our_kernels_serve_a_decoder_and_nothing_is_compiled(device, graphs, monkeypatch):
+    if not detect(torch.device(device)).has_wgmma:
+        pytest.skip("needs a Hopper GPU")
+    z, (ours, theirs) = noise(device, 1, 4, 2, 1, 2, dtype=torch.float16), pair("narrow", device, torch.float16, True)
+    for model in (ours, theirs):
+        del model.decoder.mid_block.attentions[:], model.decoder.mid_block.resnets[1:]  # Less to emulate.
+        del model.decoder.up_blocks[0].resnets[:], model.decoder.up_blocks[1].resnets[1:]
+    with monkeypatch.context() as patch, tt.settings(native="never"), tt.trace() as calls:
+        patch.setattr(Dispatcher, "__call__", UNWATCHED)
+        got = ours.decode(z).sample
+    assert distance(got, theirs.float().decode(z.float()).sample) < 0.01
+    assert {call.implementation for call in calls} == {"hopper", "rows"} and not graphs
 
 
 def test_the_users_own_compile_finds_no_graph_break(device):

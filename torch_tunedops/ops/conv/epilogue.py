@@ -36,6 +36,8 @@ Tensor = torch.Tensor
 HISTORY = 2
 """The frames before a chunk that a causal convolution reads."""
 
+TERMS = ("bias", "residual", "gamma")
+
 _LEAST_NORM = tl.constexpr(1e-12)
 """That of `F.normalize`. It bounds the root, where `rms_norm` adds an epsilon under it."""
 
@@ -71,7 +73,8 @@ def tuned_conv_epilogue(
 ) -> None:
     """A program takes some pixels of one frame."""
     follow_predecessor(EARLY)
-    tiles, dtype = tl.cdiv(pixels, ROWS), input.dtype.element_ty
+    dtype: tl.constexpr = input.dtype.element_ty
+    tiles = tl.cdiv(pixels, ROWS)
     number, rows = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
     columns = tl.arange(0, COLUMNS)[None, :]
     at, inside = rows[:, None] * CHANNELS + columns, (rows[:, None] < pixels) & (columns < CHANNELS)
@@ -196,7 +199,7 @@ class ConvEpilogue(OpaqueOp):
         if input.dim() != 5:
             raise RuntimeError(f"input must have 5 dims, but has shape {tuple(input.shape)}")
         checks.check_floating(input=input)
-        checks.check_devices(input=input, bias=terms[0], residual=terms[1], gamma=terms[2])
+        checks.check_devices(input=input, **dict(zip(TERMS, terms, strict=False)))
         return list(Results.of(input.shape, input.dtype, *terms).buffers().values())
 
     def reference(

@@ -67,18 +67,19 @@ class Hopper(Implementation[Problem]):
         run, chunks, column_tiles = min(vector, columns // 4), cdiv(p.channels, depth), cdiv(outputs, columns)
 
         # Lines run along the width, or along the height if fewer tiles then cover a frame.
+        scale = 2 if p.upsamples else 1
         ways = (height, width, width, 1, *p.weight_strides[3:]), (width, height, 1, width, *p.weight_strides[:2:-1])
-        way = min(ways, key=lambda x: cdiv(x[0], band) * cdiv(x[1], _PIXELS))
-        walk = column_tiles, frames, cdiv(way[0], band), cdiv(way[1], _PIXELS)
-        tiles, weight_rows = batch * math.prod(walk), column_tiles * p.taps * 9 * chunks * columns
+        way = min(ways, key=lambda x: cdiv(x[0], band) * cdiv(x[1], scale * _PIXELS))
+        walk = scale * column_tiles, frames, cdiv(way[0], band), cdiv(way[1], scale * _PIXELS)
+        tiles, weight_rows = batch * math.prod(walk), walk[0] * p.taps * (4 - scale) * chunks * 3 * columns
 
         def described(name: str, shape: tuple[int, ...], strides: tuple[int, ...], rows: int) -> Descriptor:
             layout = NVMMASharedLayout(options["depth"], 8 * dtype.itemsize, rank=4)
             return Descriptor(name, dtype, shape, strides, (1, 1, rows, depth), layout)
 
         def source(name: str, count: int) -> Descriptor:
-            strides = (*(x * p.channels for x in (height * width, *way[2:4])), 1)
-            return described(name, (batch * count, *way[:2], p.channels), strides, _PIXELS)
+            strides = (*(x * p.channels for x in (height * width // scale**2, *(cdiv(x, scale) for x in way[2:4]))), 1)
+            return described(name, (batch * count, way[0] // scale, way[1] // scale, p.channels), strides, _PIXELS)
 
         def weights(rows: int) -> Descriptor | None:
             packed = dense((1, 1, weight_rows, depth), dtype)
@@ -99,7 +100,7 @@ class Hopper(Implementation[Problem]):
             "flags": Scalar(
                 (int(results.has_residual), int(results.keeps_sum), int(results.activates), results.early_frames)
             ),
-            "walk": Scalar((*walk, tiles)),
+            "walk": Scalar((*walk, tiles, scale - 1)),
             "frame": Scalar(way[:4]),
             "channels": Scalar(outputs, divisor=1 if outputs % vector else vector),
             "work": Scalar((*p.frames, p.taps, chunks)),
@@ -119,6 +120,7 @@ class Hopper(Implementation[Problem]):
             "taps": Scalar(p.taps),
             "COLUMNS": columns,
             "DEPTH": depth,
+            "UPSAMPLES": p.upsamples,
             "RUN": run,
         }
         compiler_options = {"num_warps": 4, "maxnreg": 168 if groups == 2 else 128, "launch_pdl": True}
@@ -128,7 +130,9 @@ class Hopper(Implementation[Problem]):
             Launch(tuned_conv_hopper, blocks, arguments, compiler_options, check_numbering),
         ]
         buffers["packed"] = dense((weight_rows, depth), dtype)
-        return Program((*FRAMES, "weight", "bias", "residual", "gamma"), buffers, launches, lambda found: found[:-1])
+        return Program(
+            (*FRAMES, "weight", "upsamples", "bias", "residual", "gamma"), buffers, launches, lambda found: found[:-1]
+        )
 
     def _stages(self, options: Options) -> int:
         rows = _PIXELS * (options["warpgroups"] * options["lines"] + 2) + 3 * options["columns"]

@@ -7,7 +7,11 @@ for all three taps across the lines.
 
 A tile's columns are one or two parts, each a power of two, such as 96 = 64 + 32.
 
-`walk` counts the tiles along the columns, the frames, the lines and their length, and then in all. `sizes` has a frame's
+To upsample, each line is loaded twice, and a tile has only the even or the odd pixels of its lines. Their three taps along
+a line meet two pixels of the input, so there are two shifts, with summed weights.
+
+`walk` counts the tiles along the weights, the frames, the lines and their length, and then in all. It ends with 1 to
+upsample, or else 0. `sizes` has a frame's
 lines and their length, the elements between two lines and between two of a line's pixels, and the output's channels.
 `work` has the frames of each of the input's tensors, the taps in time, and the chunks of channels.
 """
@@ -25,11 +29,11 @@ from torch_tunedops.primitives.warpgroups import accumulator_layout
 
 @gluon.jit
 def _place(tile: gl.tensor, walk: gl.tuple, HEIGHT: gl.constexpr) -> gl.tuple:
-    """Return the sample, the frame, the first line, the first pixel along it, and the number of the tile's columns."""
-    columns, rest = tile % walk[0], tile // walk[0]
+    """Return the sample, the frame, the first line, the first pixel along it, the weights' number, and the parity."""
+    number, rest = tile % walk[0], tile // walk[0]
     frame, rest = rest % walk[1], rest // walk[1]
     band, rest = rest % walk[2], rest // walk[2]
-    return rest // walk[3], frame, band * HEIGHT, rest % walk[3] * ROWS, columns
+    return rest // walk[3], frame, band * HEIGHT, rest % walk[3] * ROWS, number, number & walk[5]
 
 
 @gluon.jit
@@ -45,6 +49,7 @@ def _load_frame(
     at: gl.tuple,
     step: gl.tensor,
     chunks: gl.tensor,
+    doubles: gl.tensor,
     weights: gl.tuple,
     ring: gl.tuple,
     slot: gl.tensor,
@@ -54,13 +59,13 @@ def _load_frame(
     COUNT: gl.constexpr = lines.shape[0] // full.shape[0]
     DEPTH: gl.constexpr = lines.shape[4]
     COLUMNS: gl.constexpr = parts[0].shape[3] + (parts[1].shape[3] if len(parts) == 2 else 0)
-    for shift in range(3):
+    for shift in range(3 - doubles):
         for chunk in range(chunks):
             warpgroups.wait(STAGE_FREE + slot, THREADS)
             arrived, row = full.index(slot), (step + shift * chunks + chunk) * (3 * COLUMNS)
             mbarrier.expect(arrived, source.block_type.nbytes // ROWS * (COUNT * ROWS + 3 * COLUMNS))
             for line in gl.static_range(COUNT):
-                corner = [number, at[2] + line - 1, at[3] + shift - 1, chunk * DEPTH]
+                corner = [number, (at[2] + line - 1) >> doubles, at[3] + at[5] + shift - 1, chunk * DEPTH]
                 tma_load(source, corner, arrived, lines.index(slot * COUNT + line))
             for tap in gl.static_range(3):
                 for part in gl.static_range(len(parts)):
@@ -79,11 +84,11 @@ def _produce(
     for tile in range(gl.program_id(0), walk[4], gl.num_programs(0)):
         at = _place(tile, walk, ring[0].shape[0] // STAGES - 2)
         for tap in range(_first_tap(at[1], work), taps):
-            frame, step = work[0] + at[1] + tap + 1 - taps, (at[4] * taps + tap) * 3 * chunks
+            frame, step = work[0] + at[1] + tap + 1 - taps, (at[4] * taps + tap) * (3 - walk[5]) * chunks
             for i in gl.static_range(3):
                 if (frame >= 0) & (frame < work[i]):
                     slot = _load_frame(
-                        sources[i], at[0] * work[i] + frame, at, step, chunks, weights, ring, slot, THREADS
+                        sources[i], at[0] * work[i] + frame, at, step, chunks, walk[5], weights, ring, slot, THREADS
                     )
                 frame -= work[i]
 
@@ -151,10 +156,10 @@ def _as_sums(x: gl.tensor, RUN: gl.constexpr, BITS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _pixels(at: gl.tuple, line: gl.constexpr, sizes: gl.tuple, RUN: gl.constexpr) -> gl.tuple:
+def _pixels(at: gl.tuple, line: gl.constexpr, doubles: gl.tensor, sizes: gl.tuple, RUN: gl.constexpr) -> gl.tuple:
     """Return where a line's pixels are in their frame, and which of them exist."""
     rows = gl.arange(0, ROWS, gl.SliceLayout(1, _runs_layout(RUN)))[:, None]
-    along = at[3] + (rows % 32 // 8 * 16 + rows // 32 * 8 + rows % 8)
+    along = ((at[3] + (rows % 32 // 8 * 16 + rows // 32 * 8 + rows % 8)) << doubles) + at[5]
     return ((at[2] + line) * sizes[2] + along * sizes[3]) * sizes[4], (at[2] + line < sizes[0]) & (along < sizes[1])
 
 
@@ -177,10 +182,10 @@ def _frame(tensor: gl.tensor, number: gl.tensor, sizes: gl.tuple) -> gl.tensor:
 def _start(at: gl.tuple, shared: gl.tuple, FIRST: gl.constexpr, LINES: gl.constexpr, RUN: gl.constexpr) -> gl.tuple:
     """The sums start from the bias and the residual, all of which can be in flight while the registers are free."""
     ring, terms, _outputs, flags, walk, sizes, _work = shared
-    channels, residual = _channels(at[4], ring[1], RUN), _frame(terms[1], at[0] * walk[1] + at[1], sizes)
+    channels, residual = _channels(at[4] >> walk[5], ring[1], RUN), _frame(terms[1], at[0] * walk[1] + at[1], sizes)
     sums: gl.tuple = ()
     for line in gl.static_range(LINES):
-        offsets, exist = _pixels(at, FIRST + line, sizes, RUN)
+        offsets, exist = _pixels(at, FIRST + line, walk[5], sizes, RUN)
         for part in gl.static_range(len(channels)):
             inside = channels[part] < sizes[4]
             x = gl.load(residual + offsets + channels[part], exist & inside & (flags[0] != 0), 0).to(gl.float32)
@@ -194,11 +199,11 @@ def _finish(sums: gl.tuple, at: gl.tuple, shared: gl.tuple, FIRST: gl.constexpr,
     ring, terms, outputs, flags, walk, sizes, _work = shared
     PARTS: gl.constexpr = len(ring[1])
     dtype: gl.constexpr = ring[0].dtype
-    channels, early_frames = _channels(at[4], ring[1], RUN), flags[3]
+    channels, early_frames = _channels(at[4] >> walk[5], ring[1], RUN), flags[3]
     if flags[1] != 0:
         target = _frame(outputs[0], at[0] * walk[1] + at[1], sizes)
         for line in gl.static_range(len(sums) // PARTS):
-            offsets, exist = _pixels(at, FIRST + line, sizes, RUN)
+            offsets, exist = _pixels(at, FIRST + line, walk[5], sizes, RUN)
             for part in gl.static_range(PARTS):
                 x = _as_runs(sums[line * PARTS + part], RUN).to(dtype)
                 gl.store(target + offsets + channels[part], x, exist & (channels[part] < sizes[4]))
@@ -209,7 +214,7 @@ def _finish(sums: gl.tuple, at: gl.tuple, shared: gl.tuple, FIRST: gl.constexpr,
             target = _frame(outputs[2], at[0] * (walk[1] - early_frames) + at[1] - early_frames, sizes)
         root = gl.sqrt(sizes[4].to(gl.float32))
         for line in gl.static_range(len(sums) // PARTS):
-            offsets, exist = _pixels(at, FIRST + line, sizes, RUN)
+            offsets, exist = _pixels(at, FIRST + line, walk[5], sizes, RUN)
             squares = 0.0
             for part in gl.static_range(PARTS):
                 x = _as_runs(sums[line * PARTS + part], RUN)
@@ -239,7 +244,7 @@ def _consume(
     for tile in range(gl.program_id(0), walk[4], gl.num_programs(0)):
         at = _place(tile, walk, ring[0].shape[0] // STAGES - 2)
         sums = _start(at, shared, GROUP * LINES, LINES, RUN)
-        for _step in range((work[3] - _first_tap(at[1], work)) * 3 * work[4]):
+        for _step in range((work[3] - _first_tap(at[1], work)) * (3 - walk[5]) * work[4]):
             mbarrier.wait(ring[2].index(slot), phase)
             sums = _multiply(sums, ring, slot, GROUP, MODE)
             warpgroups.arrive(STAGE_FREE + slot, THREADS)

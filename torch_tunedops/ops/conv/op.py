@@ -1,7 +1,7 @@
 """The private op `_causal_conv`: a 3 x 3 convolution of each frame and those before it, followed by `_conv_epilogue`.
 
 The frames are those of `earlier` and then `later`. `past` holds frames before them, and any before those are zero, as is
-the border. `weight` is that of `conv3d`, with a stride of 1.
+the border. `weight` is that of `conv3d`, with a stride of 1. With `upsamples`, each pixel is first doubled both ways.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from torch_tunedops.library import checks, registry
 from torch_tunedops.library.opaque import OpaqueOp
 from torch_tunedops.library.trial import Expected, Sample
 from torch_tunedops.library.tunable import Tunable
-from torch_tunedops.ops.conv.epilogue import CONV_EPILOGUE, Results, require_dense
+from torch_tunedops.ops.conv.epilogue import CONV_EPILOGUE, TERMS, Results, require_dense
 from torch_tunedops.ops.conv.implementation import Hopper
 from torch_tunedops.ops.conv.problem import FRAMES, WIDEST_NORM, Problem
 from torch_tunedops.runtime.layout import ALIGNMENT, HALVES, Layout, dense, dtype_name
@@ -44,14 +44,21 @@ def obstacle(arch: Arch, weight: Tensor) -> str | None:
     return None
 
 
-def convolve(past: Tensor | None, pieces: Sequence[Tensor], weight: Tensor) -> Tensor:
+def convolve(past: Tensor | None, earlier: Tensor | None, later: Tensor, weight: Tensor, upsamples: bool) -> Tensor:
     """The convolution alone, for any odd height and width of the weight. To cuDNN it is channels-last."""
-    batch, _, height, width, channels = pieces[0].shape
-    frames, known = sum(x.shape[1] for x in pieces), [*pieces] if past is None else [past, *pieces]
+    batch, frames, height, width, channels = later.shape
+    frames += 0 if earlier is None else earlier.shape[1]
+    known = [x for x in (past, earlier, later) if x is not None]
     taps, border = min(weight.shape[2], sum(x.shape[1] for x in known)), (weight.shape[3] // 2, weight.shape[4] // 2)
     if missing := frames + taps - 1 - sum(x.shape[1] for x in known):
-        known.insert(0, pieces[0].new_zeros(batch, missing, height, width, channels))
+        known.insert(0, later.new_zeros(batch, missing, height, width, channels))
     x = join(known)
+    if upsamples:
+        x = (
+            x[:, :, :, None, :, None]
+            .expand(-1, -1, -1, 2, -1, 2, -1)
+            .reshape(batch, -1, 2 * height, 2 * width, channels)
+        )
     if taps == 1:
         y = F.conv2d(x.flatten(0, 1).permute(0, 3, 1, 2), weight[:, :, -1], None, 1, border)
         return y.permute(0, 2, 3, 1).contiguous().unflatten(0, (batch, frames))
@@ -71,23 +78,26 @@ class ConvTunable(Tunable[Problem]):
         p = self.problem
         batch, frames, height, width, outputs = p.results.shape
         sizes = {"inputs": p.channels, "outputs": outputs, "pixels": bucket(batch * frames * height * width)}
-        return {"dtype": dtype_name(p.results.dtype), "taps": p.taps, **sizes}
+        return {"dtype": dtype_name(p.results.dtype), "taps": p.taps, "upsamples": p.upsamples, **sizes}
 
     def samples(self) -> list[Sample]:
         """The first is timed. The second is small enough for float64, and has every term and ragged edges."""
         p, (batch, frames, height, width, outputs) = self.problem, self.problem.results.shape
         kept = 1 if self.arch.is_interpreter else _TIMED_PIXELS // (batch * frames * width)
-        timed = replace(p.results, shape=(batch, frames, max(min(height, kept), 1), width, outputs))
-        whole = Results((1, 3, 9, 67, outputs), p.results.dtype, True, True, outputs <= WIDEST_NORM, True)
+        timed = replace(p.results, shape=(batch, frames, min(height, max(kept // 2 * 2, 2)), width, outputs))
+        whole = Results((1, 3, 10, 66, outputs), p.results.dtype, True, True, outputs <= WIDEST_NORM, True)
         return [self._sample(p.frames, timed, False), self._sample((p.span - 1, 1, 2), whole, True)]
 
     def _sample(self, frames: tuple[int, ...], results: Results, checked: bool) -> Sample:
         p, generator = self.problem, torch.Generator(self.device).manual_seed(0)
         batch, _, height, width, outputs = results.shape
-        pieces = [dense((batch, count, height, width, p.channels), results.dtype) for count in frames]
+        pieces = [
+            dense((batch, count, height >> p.upsamples, width >> p.upsamples, p.channels), results.dtype)
+            for count in frames
+        ]
         weight = Layout((outputs, p.channels, p.span, 3, 3), p.weight_strides, results.dtype)
         args = [x.noise(generator) if x.shape[1] else None for x in pieces]
-        args += [weight.noise(generator, (9 * p.span * p.channels) ** -0.5), *results.noise(generator)]
+        args += [weight.noise(generator, (9 * p.span * p.channels) ** -0.5), p.upsamples, *results.noise(generator)]
         exact = self.op.reference(*(x.double() if isinstance(x, Tensor) else x for x in args)) if checked else []
         eps = max(torch.finfo(results.dtype).eps, _TF32_EPS)
         expected = [Expected(x, 2 * eps * float(x.abs().max()), i, order=math.inf) for i, x in enumerate(exact)]
@@ -96,8 +106,8 @@ class ConvTunable(Tunable[Problem]):
 
 class CausalConv(OpaqueOp):
     schema = (
-        "_causal_conv(Tensor? past, Tensor? earlier, Tensor later, Tensor weight, Tensor bias, Tensor? residual,"
-        " Tensor? gamma, bool keeps_sum) -> Tensor[]"
+        "_causal_conv(Tensor? past, Tensor? earlier, Tensor later, Tensor weight, bool upsamples, Tensor bias,"
+        " Tensor? residual, Tensor? gamma, bool keeps_sum) -> Tensor[]"
     )
     implementations = (Hopper,)
     conditions = (Condition("cudnn", lambda device: torch.backends.cudnn.version() or 0),)
@@ -108,28 +118,30 @@ class CausalConv(OpaqueOp):
     def outputs(self, *args: Any) -> list[Layout]:
         return list(self._results(*args).buffers().values())
 
-    def reference(self, past: Tensor | None, earlier: Tensor | None, later: Tensor, weight: Tensor, *terms: Any) -> Any:
-        return CONV_EPILOGUE.reference(convolve(past, [later] if earlier is None else [earlier, later], weight), *terms)
+    def reference(self, *args: Any) -> Any:
+        return CONV_EPILOGUE.reference(convolve(*args[:5]), *args[5:])
 
-    def native(self, past: Tensor | None, earlier: Tensor | None, later: Tensor, weight: Tensor, *terms: Any) -> Any:
+    def native(self, *args: Any) -> Any:
         """cuDNN gets one pass of ours after it, in place of PyTorch's several."""
-        return CONV_EPILOGUE.run(convolve(past, [later] if earlier is None else [earlier, later], weight), *terms)
+        return CONV_EPILOGUE.run(convolve(*args[:5]), *args[5:])
 
     def describe(self, arch: Arch, device: torch.device, *args: Any) -> ConvTunable:
         pieces, weight, results = args[:3], args[3], self._results(*args)
         if reason := obstacle(arch, weight):
             raise Unsupported(reason)
-        require_dense(*pieces, *args[4:7])
+        require_dense(*pieces, *args[5:8])
         if results.activates and len(weight) > WIDEST_NORM:
             raise Unsupported(f"the kernel normalises up to {WIDEST_NORM} channels")
         if math.prod(results.shape[2:]) >= 2**30 or Layout.of(weight).extent >= 2**28:
             raise Unsupported("the kernel takes frames of less than 2**30 elements, and weights of less than 2**28")
         frames = tuple(0 if x is None else x.shape[1] for x in pieces)
-        return ConvTunable(self, arch, device, Problem(frames, *weight.shape[1:3], weight.stride(), results))
+        return ConvTunable(self, arch, device, Problem(frames, *weight.shape[1:3], weight.stride(), args[4], results))
 
-    def _results(self, past: Any, earlier: Any, later: Tensor, weight: Tensor, *terms: Any) -> Results:
+    def _results(self, past: Any, earlier: Any, later: Tensor, weight: Tensor, upsamples: bool, *terms: Any) -> Results:
         checks.check_floating(later=later)
-        checks.check_devices(**dict(zip(self.parameters[:7], (past, earlier, later, weight, *terms), strict=False)))
+        checks.check_devices(
+            later=later, past=past, earlier=earlier, weight=weight, **dict(zip(TERMS, terms, strict=False))
+        )
         if weight.dim() != 5 or weight.dtype != later.dtype or not weight.shape[3] % 2 == weight.shape[4] % 2 == 1:
             raise RuntimeError(f"weight must be a {later.dtype} weight of conv3d, with an odd height and width")
         like = (*later.shape[:1], *later.shape[2:4], weight.shape[1])
@@ -139,7 +151,9 @@ class CausalConv(OpaqueOp):
         if past is not None and past.shape[1] >= weight.shape[2]:
             raise RuntimeError(f"past must have fewer than {weight.shape[2]} frames, but has {past.shape[1]}")
         frames = later.shape[1] + (0 if earlier is None else earlier.shape[1])
-        return Results.of((like[0], frames, *like[1:3], len(weight)), later.dtype, *terms)
+        return Results.of(
+            (like[0], frames, *(2 * x if upsamples else x for x in like[1:3]), len(weight)), later.dtype, *terms
+        )
 
 
 CAUSAL_CONV = registry.register(CausalConv())

@@ -21,6 +21,7 @@ class Problem:
     channels: int
     span: int
     weight_strides: tuple[int, ...]
+    upsamples: bool
     results: Results
 
     @property

@@ -81,16 +81,14 @@ class Chunk:
         return Features.convolved(conv, pieces, past)
 
     def _upsample(self, layer: Any, x: Features) -> Features:
-        small = x.settled()
-        batch, _, height, width, channels = small.shape
+        frames = x.settled()
         if layer.mode == "upsample3d":
             if self._cache[self._cursor[0]] is None:
                 self._cache[self._next_slot()] = _SKIPPED
             else:  # It doubles the channels, whose halves are two frames.
-                small = self._causal(layer.time_conv, _pieces(small)).settled()
-        parts = small.view(-1, height, 1, width, 1, small.shape[-1] // channels, channels).movedim(5, 1)
-        large = parts.expand(-1, -1, -1, 2, -1, 2, -1).reshape(batch, -1, 2 * height, 2 * width, channels)
-        return Features.convolved(layer.resample[1], [large.contiguous()])
+                halves = self._causal(layer.time_conv, _pieces(frames)).settled().unflatten(-1, (2, -1))
+                frames = halves.movedim(4, 2).contiguous().flatten(1, 2)
+        return Features.convolved(layer.resample[1], [frames], upsamples=True)
 
     def _downsample(self, layer: Any, x: Features) -> Features:
         border, conv = layer.resample

@@ -19,7 +19,7 @@ Tensor = torch.Tensor
 class Features:
     """The sum of a tensor or a convolution, a bias and a residual. Computing it lets go of the terms, so it is done once.
 
-    `source` is the tensor, or the arguments of `_causal_conv` up to the weight.
+    `source` is the tensor, or the arguments of `_causal_conv` before the bias.
     """
 
     def __init__(self, source: Any, bias: Tensor | None = None) -> None:
@@ -27,12 +27,14 @@ class Features:
         self._residual: Tensor | None = None
 
     @classmethod
-    def convolved(cls, conv: Any, pieces: Sequence[Tensor], past: Tensor | None = None) -> Features:
+    def convolved(
+        cls, conv: Any, pieces: Sequence[Tensor], past: Tensor | None = None, upsamples: bool = False
+    ) -> Features:
         """Apply a layer whose stride is 1, and which pads its frames to keep their size."""
         weight = conv.weight if conv.weight.dim() == 5 else conv.weight.unsqueeze(2)
-        if not _has_kernels(weight) or obstacle(detect(weight.device), weight):
-            return cls(convolve(past, pieces, weight), conv.bias)
-        return cls((past, pieces[0] if len(pieces) == 2 else None, pieces[-1], weight), conv.bias)
+        arguments = past, pieces[0] if len(pieces) == 2 else None, pieces[-1], weight, upsamples
+        can_wait = _has_kernels(weight) and obstacle(detect(weight.device), weight) is None
+        return cls(arguments if can_wait else convolve(*arguments), conv.bias)
 
     def plus(self, other: Features) -> Features:
         """Add the result of a shortcut to that of a layer."""
