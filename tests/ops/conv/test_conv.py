@@ -106,10 +106,10 @@ def test_a_weight_is_read_in_its_own_layout_and_afresh_in_each_call(hopper, devi
 
 
 @pytest.mark.hopper
-def test_a_search_checks_the_kernel_beside_cudnn(hopper, device, tmp_path):
+def test_a_search_finds_every_config_right(hopper, device, tmp_path):
     with tt.settings(tune="quick", cache_dir=tmp_path):
         found = CAUSAL_CONV.dispatcher.tune(CAUSAL_CONV.task(*call(device, (0, 0, 1), up=True)))
-    assert found.entry.config.implementation == "hopper" and found.entry.native_microseconds and not found.rejected
+    assert found.entry.config.implementation == "hopper" and found.searched and not found.rejected
 
 
 @pytest.mark.hopper
