@@ -118,6 +118,7 @@ _ASSEMBLY = {
     "cvt.rn.bf16x2.f32 $0, $2, $1;": lambda *parts: _pack(torch.bfloat16, parts),
     "cvt.pack.sat.u8.s32.b32 $0, b, a, high;": lambda *parts: _pack(torch.uint8, parts),
     "cvt.rn.tf32.f32": lambda x: x.like((x.data.view(np.int32) + 0x1000 & ~0x1FFF).view(np.float32)),
+    "tanh.approx.f32": _unary(np.tanh),
     "rcp.approx.ftz.f32": lambda x: 1 / x,
     "griddepcontrol": lambda: None,
 }

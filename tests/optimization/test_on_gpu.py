@@ -10,6 +10,7 @@ from tests.integrations import tiny_pipelines
 from tests.integrations.checks import distance, served
 from tests.integrations.tiny_models import randomised
 from tests.optimization.vaes import noise, vae
+from torch_tunedops.arch import detect
 
 pytestmark = pytest.mark.gpu
 
@@ -32,17 +33,18 @@ def test_a_pipeline_gives_its_picture(name, offload):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_wans_real_decoder_is_right_needs_no_more_memory_and_compiles_once(dtype):
+def test_wans_real_decoder_is_right_needs_no_more_memory_and_compiles_no_graph(dtype):
     def decoded(z):
         torch.cuda.reset_peak_memory_stats()
         return model.decode(z).sample.cpu(), torch.cuda.max_memory_allocated()
 
     model, z = randomised(diffusers.AutoencoderKLWan(), "cuda", dtype), noise("cuda", 1, 16, 4, 30, 52, dtype=dtype)
     expected, memory = decoded(z)
-    tt.optimize(model).decode(z)
     graphs = counters["stats"]["unique_graphs"]
-    got, our_memory = decoded(z)
-    decoded(z[..., :20, :24])
+    tt.optimize(model).decode(z[..., :20, :24])
+    with tt.trace() as calls:
+        got, our_memory = decoded(z)
+    assert served(calls)["causal_conv" if detect(z.device).has_wgmma else "conv_epilogue"] >= 4 * 30
     assert distance(got, expected) < (0.01 if dtype == torch.float32 else 0.05)
     assert our_memory <= memory and counters["stats"]["unique_graphs"] == graphs
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -39,10 +39,15 @@ _Call = tuple[OpaqueOp, tuple[Any, ...], torch.device]
 
 
 def start(module: GraphModule) -> None:
+    submit(upcoming(module))
+
+
+def submit(programs: Iterable[tuple[Program, Any]]) -> None:
+    """Start to compile each program for its target, if there are cores to spare."""
     count = min(compiler.compile_processes(), usable_cpus() - 1, _MOST_WORKERS)
     if count < 2:
         return
-    for program, target in upcoming(module):
+    for program, target in programs:
         workers.allow()
         _pool(count).submit(_prepare, program, target)
 

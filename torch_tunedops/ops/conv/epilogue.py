@@ -1,8 +1,8 @@
 """The private op `_conv_epilogue`: all that follows a convolution, in one pass over its result.
 
-Tensors are contiguous, of shape (batch, frames, height, width, channels). The results are the sum of the input, the bias
-and the residual, if `keeps_sum`, and then that sum's activation, if there is a `gamma`. The activation's last `HISTORY`
-frames are a tensor of their own, which a caller can keep for the next chunk without a copy, and without the others.
+Tensors are contiguous, of shape (batch, frames, height, width, channels). The results are the sum of the input, the
+bias and the residual, if `keeps_sum`, and then SiLU of that sum's RMS norm, if there is a `gamma`. This activation's
+last `HISTORY` frames are a tensor of their own, which a caller can keep for the next chunk without the others.
 """
 
 from __future__ import annotations
@@ -45,12 +45,9 @@ _WIDEST = 4096
 
 
 @triton.jit
-def activated(
-    x: tl.tensor, squares: tl.tensor, root: tl.tensor, gamma: tl.tensor, FAST_MATH: tl.constexpr
-) -> tl.tensor:
-    """`squares` is a column of the rows' sums of squares, and `root` is the root of their length."""
-    scale = root / tl.maximum(tl.sqrt(squares), _LEAST_NORM, propagate_nan=tl.PropagateNan.ALL)
-    return activate(x * scale * gamma, "silu", FAST_MATH)
+def norm_scale(squares: tl.tensor, root: tl.tensor) -> tl.tensor:
+    """Return the factors of some rows, given their sums of squares and the root of their length."""
+    return root / tl.maximum(tl.sqrt(squares), _LEAST_NORM, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -88,7 +85,9 @@ def tuned_conv_epilogue(
         tl.store(sum + number * size + at, narrow(x, dtype), inside)
     if gamma is not None:
         factors = tl.load(gamma + columns, columns < CHANNELS, 0).to(tl.float32)
-        y = narrow(activated(x, tl.sum(x * x, 1)[:, None], CHANNELS**0.5, factors, FAST_MATH), dtype)
+        y = narrow(
+            activate(x * norm_scale(tl.sum(x * x, 1)[:, None], CHANNELS**0.5) * factors, "silu", FAST_MATH), dtype
+        )
         sample, frame = number // frames, number % frames
         if frame < early_frames:
             tl.store(early + (sample * early_frames + frame) * size + at, y, inside)
@@ -150,7 +149,10 @@ def require_dense(*tensors: Tensor | None) -> None:
 
 class Rows(Implementation[Results]):
     name = "rows"
-    space: ClassVar = {"block": (2048, 4096)}
+    space: ClassVar = {"block": (2048, 1024, 4096)}
+
+    def configs(self, exhaustive: bool) -> list[Options]:
+        return [{"block": block} for block in self.space["block"][: None if exhaustive else 1]]
 
     def program(self, options: Options) -> Program:
         p, buffers = self.problem, self.problem.buffers()

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from triton import cdiv
@@ -17,9 +17,10 @@ from torch_tunedops.runtime.layout import ALIGNMENT, dense
 from torch_tunedops.runtime.program import Program
 
 _PIXELS, _DEPTH_BYTES = 64, 64  # Of a line in a step.
-_COLUMNS = (8, 32, 64, 96, 128, 160, WIDEST_NORM)
-_MOST_SUMS = {1: 384, 2: 384, 3: 192}
-"""The columns of all of a warpgroup's lines that its registers hold, by the number of warpgroups."""
+_TILES = {8: (2, 4), 32: (2, 4), 64: (3, 2), 96: (3, 2), 128: (2, 2), 160: (3, 1), WIDEST_NORM: (3, 1)}
+"""The usual warpgroups and lines for each number of columns."""
+_MOST_SUMS = {2: 288, 3: 192}
+"""The columns of all of a warpgroup's lines, by the number of warpgroups. With more, ptxas waits for every product."""
 _MOST_STAGES = 6
 _SMALL_BUFFERS = 1024
 
@@ -28,30 +29,22 @@ class Hopper(Implementation[Problem]):
     """Each of the `warpgroups` sums so many `lines` of 64 pixels, for so many `columns` of the output's channels."""
 
     name = "hopper"
-    space: ClassVar = {
-        "warpgroups": (1, 2, 3),
-        "lines": (1, 2, 3, 4),
-        "columns": _COLUMNS,
-        "mode": ("registers", "shared", "waiting"),
-        "depth": (64, 128),
-    }
+    space: ClassVar = {"warpgroups": (2, 3), "lines": (1, 2, 3, 4), "columns": tuple(_TILES)}
 
     def fits(self, options: Options) -> bool:
-        outputs = self.problem.results.shape[-1]
-        whole = options["columns"] >= outputs or outputs > WIDEST_NORM
-        return (
-            whole
-            and options["lines"] * options["columns"] <= _MOST_SUMS[options["warpgroups"]]
-            and self._stages(options) >= 2
-        )
+        outputs, columns = self.problem.results.shape[-1], options["columns"]
+        can_normalise = columns >= outputs or outputs > WIDEST_NORM
+        return can_normalise and options["lines"] * columns <= _MOST_SUMS[options["warpgroups"]]
 
-    def configs(self, exhaustive: bool) -> Iterable[Options]:
+    def configs(self, exhaustive: bool) -> list[Options]:
+        """Tiles differ by a few percent and take seconds to compile, so a quick search sets one against cuDNN."""
         outputs = self.problem.results.shape[-1]
         if outputs <= WIDEST_NORM:
-            columns = min(x for x in _COLUMNS if x >= outputs)
+            widths = [min(x for x in _TILES if x >= outputs)]
         else:
-            columns = min((192, 160, 128), key=lambda x: cdiv(outputs, x) * x)
-        return [self.named((*tile, columns, "registers", 64)) for tile in [(2, 2)]]
+            widths = sorted((128, 160, 192), key=lambda x: cdiv(outputs, x) * x)
+        others = itertools.product(self.space["warpgroups"], self.space["lines"], widths) if exhaustive else ()
+        return [self.named(values) for values in [(*_TILES[widths[0]], widths[0]), *others]]
 
     def program(self, options: Options) -> Program:
         # Gluon is imported only where it is used, so that a Triton without it still has the other kernels.
@@ -63,7 +56,7 @@ class Hopper(Implementation[Problem]):
         p, results, dtype = self.problem, self.problem.results, self.problem.results.dtype
         batch, frames, height, width, outputs = results.shape
         groups, columns, band = options["warpgroups"], options["columns"], options["warpgroups"] * options["lines"]
-        depth, vector = options["depth"] // dtype.itemsize, ALIGNMENT // dtype.itemsize
+        depth, vector = _DEPTH_BYTES // dtype.itemsize, ALIGNMENT // dtype.itemsize
         run, chunks, column_tiles = min(vector, columns // 4), cdiv(p.channels, depth), cdiv(outputs, columns)
 
         # Lines run along the width, or along the height if fewer tiles then cover a frame.
@@ -74,7 +67,7 @@ class Hopper(Implementation[Problem]):
         tiles, weight_rows = batch * math.prod(walk), walk[0] * p.taps * (4 - scale) * chunks * 3 * columns
 
         def described(name: str, shape: tuple[int, ...], strides: tuple[int, ...], rows: int) -> Descriptor:
-            layout = NVMMASharedLayout(options["depth"], 8 * dtype.itemsize, rank=4)
+            layout = NVMMASharedLayout(_DEPTH_BYTES, 8 * dtype.itemsize, rank=4)
             return Descriptor(name, dtype, shape, strides, (1, 1, rows, depth), layout)
 
         def source(name: str, count: int) -> Descriptor:
@@ -108,7 +101,6 @@ class Hopper(Implementation[Problem]):
             "LINES": options["lines"],
             "STAGES": self._stages(options),
             "RUN": run,
-            "MODE": options["mode"],
         }
         packing = {
             "weight": Pointer("weight", dtype),
@@ -124,7 +116,7 @@ class Hopper(Implementation[Problem]):
             "RUN": run,
         }
         compiler_options = {"num_warps": 4, "maxnreg": 168 if groups == 2 else 128, "launch_pdl": True}
-        blocks = min(tiles, self.arch.processors * (2 if groups == 1 else 1))
+        blocks = min(tiles, self.arch.processors)
         launches = [
             with_pdl(self.arch, tuned_conv_weights, column_tiles * columns // 8 * p.taps * chunks, packing, {}),
             Launch(tuned_conv_hopper, blocks, arguments, compiler_options, check_numbering),
@@ -136,5 +128,4 @@ class Hopper(Implementation[Problem]):
 
     def _stages(self, options: Options) -> int:
         rows = _PIXELS * (options["warpgroups"] * options["lines"] + 2) + 3 * options["columns"]
-        room = self.arch.shared_memory // (2 if options["warpgroups"] == 1 else 1) - _SMALL_BUFFERS
-        return int(min(room // (options["depth"] * rows), _MOST_STAGES))
+        return int(min((self.arch.shared_memory - _SMALL_BUFFERS) // (_DEPTH_BYTES * rows), _MOST_STAGES))

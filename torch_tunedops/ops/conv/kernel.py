@@ -1,30 +1,32 @@
-"""The kernel: an implicit product in persistent blocks of one loading warp and up to three warpgroups.
+"""The kernel: an implicit product in persistent blocks of one loading warp and two or three warpgroups.
 
 A line is 64 adjacent pixels of a frame, along its width or its height. A tile is some adjacent lines, of which each
 warpgroup sums `LINES`. A step takes one frame, one shift along the lines and one chunk of channels. It loads the tile's
-lines and one more on each side, which TMA fills with zeros beyond the border. A line then passes through registers once,
-for all three taps across the lines.
+lines and one more on each side, which TMA fills with zeros beyond the border. A line then passes through registers
+once, for all three taps across the lines. A tile's columns are one or two powers of two, such as 96 = 64 + 32.
 
-A tile's columns are one or two parts, each a power of two, such as 96 = 64 + 32.
-
-To upsample, each line is loaded twice, and a tile has only the even or the odd pixels of its lines. Their three taps along
-a line meet two pixels of the input, so there are two shifts, with summed weights.
+To upsample, each line is loaded twice, and a tile has only the even or the odd pixels of its lines. Their three taps
+along a line meet two pixels of the input, so there are two shifts, with summed weights.
 
 `walk` counts the tiles along the weights, the frames, the lines and their length, and then in all. It ends with 1 to
-upsample, or else 0. `sizes` has a frame's
-lines and their length, the elements between two lines and between two of a line's pixels, and the output's channels.
-`work` has the frames of each of the input's tensors, the taps in time, and the chunks of channels.
+upsample, or else 0. `sizes` has an output frame's lines and their length, the pixels from one line to the next and from
+one of a line's pixels to the next, and the channels. `work` has the frames of each of the input's tensors, the taps in
+time, and the chunks of channels.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
-from torch_tunedops.ops.conv.epilogue import activated
+from torch_tunedops._compat.triton import COPIES_REGISTER_OPERANDS
+from torch_tunedops.ops.conv.epilogue import norm_scale
 from torch_tunedops.ops.matmul.hopper.pipeline import ROWS, STAGE_FREE, allocate, matrix, tma_load
 from torch_tunedops.primitives import warpgroups
+from torch_tunedops.primitives.activations import activate
 from torch_tunedops.primitives.pdl import follow_predecessor
 from torch_tunedops.primitives.warpgroups import accumulator_layout
+
+_COPIES_OPERANDS = gl.constexpr(COPIES_REGISTER_OPERANDS)
 
 
 @gluon.jit
@@ -105,36 +107,38 @@ def _replaced(items: gl.tuple, INDEX: gl.constexpr, item: gl.tensor) -> gl.tuple
     return found
 
 
+@gluon.constexpr_function
+def _left_layout(columns: int, bits: int) -> gl.DotOperandLayout:
+    return gl.DotOperandLayout(0, accumulator_layout(columns, bits), 32 // bits)
+
+
 @gluon.jit
-def _multiply(sums: gl.tuple, ring: gl.tuple, slot: gl.tensor, GROUP: gl.constexpr, MODE: gl.constexpr) -> gl.tuple:
-    """Add a step's products to the sums of each line and part. The other warpgroups' products fill the wait at its end."""
+def _awaited(sums: gl.tuple) -> gl.tuple:
+    done = warpgroup_mma_wait(0, deps=sums)
+    return done if len(sums) > 1 else (done,)
+
+
+@gluon.jit
+def _multiply(sums: gl.tuple, ring: gl.tuple, slot: gl.tensor, GROUP: gl.constexpr) -> gl.tuple:
+    """Add a step's products to the sums of each line and part. Other warpgroups' products fill the wait at its end."""
     lines, parts, full = ring
     PARTS: gl.constexpr = len(parts)
     LINES: gl.constexpr = len(sums) // PARTS
     BITS: gl.constexpr = lines.dtype.primitive_bitwidth
     for line in gl.static_range(LINES + 2):
         buffer = matrix(lines.index(slot * (lines.shape[0] // full.shape[0]) + (GROUP * LINES + line)))
-        if MODE != "shared":
-            left = buffer.load(gl.DotOperandLayout(0, accumulator_layout(parts[0].shape[3], BITS), 32 // BITS))
-            if BITS == 32:  # The tensor cores would cut the low bits off.
-                left = gl.inline_asm_elementwise("cvt.rn.tf32.f32 $0, $1;", "=r,r", [left], gl.float32, True, 1)
+        pixels = buffer.load(_left_layout(parts[0].shape[3], BITS))
+        if BITS == 32:  # The tensor cores would cut the low bits off.
+            pixels = gl.inline_asm_elementwise("cvt.rn.tf32.f32 $0, $1;", "=r,r", [pixels], gl.float32, True, 1)
         for tap in gl.static_range(max(line - LINES + 1, 0), min(line + 1, 3)):
             for part in gl.static_range(PARTS):
                 right = matrix(parts[part].index(slot * 3 + tap)).permute((1, 0))
-                if MODE != "shared":
-                    factor = gl.convert_layout(
-                        left,
-                        gl.DotOperandLayout(0, accumulator_layout(right.shape[1], BITS), 32 // BITS),
-                        assert_trivial=True,
-                    )
-                else:
-                    factor = buffer
-                running = warpgroup_mma(factor, right, sums[(line - tap) * PARTS + part], is_async=True)
+                left = gl.convert_layout(pixels, _left_layout(right.shape[1], BITS), assert_trivial=True)
+                running = warpgroup_mma(left, right, sums[(line - tap) * PARTS + part], is_async=True)
                 sums = _replaced(sums, (line - tap) * PARTS + part, running)
-        if MODE == "waiting" and line % 2 == 1 and line <= LINES:
-            sums = warpgroup_mma_wait(0, deps=sums)
-    done = warpgroup_mma_wait(0, deps=sums)
-    return done if len(sums) > 1 else (done,)
+            if _COPIES_OPERANDS:  # A whole step's copies would not fit the registers.
+                sums = _awaited(sums)
+    return _awaited(sums)
 
 
 @gluon.constexpr_function
@@ -195,6 +199,16 @@ def _start(at: gl.tuple, shared: gl.tuple, FIRST: gl.constexpr, LINES: gl.conste
 
 
 @gluon.jit
+def _silu(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """The unit for special functions sets the epilogue's time. Its tanh takes one turn of it, and suffices for bf16."""
+    if dtype == gl.bfloat16:
+        half = 0.5 * x
+        return half + half * gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half], gl.float32, True, 1)
+    else:
+        return activate(x, "silu", True)
+
+
+@gluon.jit
 def _finish(sums: gl.tuple, at: gl.tuple, shared: gl.tuple, FIRST: gl.constexpr, RUN: gl.constexpr) -> None:
     ring, terms, outputs, flags, walk, sizes, _work = shared
     PARTS: gl.constexpr = len(ring[1])
@@ -219,10 +233,11 @@ def _finish(sums: gl.tuple, at: gl.tuple, shared: gl.tuple, FIRST: gl.constexpr,
             for part in gl.static_range(PARTS):
                 x = _as_runs(sums[line * PARTS + part], RUN)
                 squares += gl.sum(x * x, 1)[:, None]
+            scale = norm_scale(squares, root)
             for part in gl.static_range(PARTS):
                 inside = channels[part] < sizes[4]
                 gamma = gl.load(terms[2] + channels[part], inside, 0).to(gl.float32)
-                y = activated(_as_runs(sums[line * PARTS + part], RUN), squares, root, gamma, True)
+                y = _silu(_as_runs(sums[line * PARTS + part], RUN) * scale * gamma, dtype)
                 gl.store(target + offsets + channels[part], y.to(dtype), exist & inside)
 
 
@@ -233,7 +248,6 @@ def _consume(
     LINES: gl.constexpr,
     RUN: gl.constexpr,
     THREADS: gl.constexpr,
-    MODE: gl.constexpr,
 ) -> None:
     ring, _terms, _outputs, _flags, walk, _sizes, work = shared
     STAGES: gl.constexpr = ring[2].shape[0]
@@ -246,7 +260,7 @@ def _consume(
         sums = _start(at, shared, GROUP * LINES, LINES, RUN)
         for _step in range((work[3] - _first_tap(at[1], work)) * (3 - walk[5]) * work[4]):
             mbarrier.wait(ring[2].index(slot), phase)
-            sums = _multiply(sums, ring, slot, GROUP, MODE)
+            sums = _multiply(sums, ring, slot, GROUP)
             warpgroups.arrive(STAGE_FREE + slot, THREADS)
             slot, phase = warpgroups.advance((slot, phase), STAGES)
         # Otherwise the addresses of `_start` would be kept in registers through all steps.
@@ -276,7 +290,6 @@ def tuned_conv_hopper(
     LINES: gl.constexpr,
     STAGES: gl.constexpr,
     RUN: gl.constexpr,
-    MODE: gl.constexpr,
 ) -> None:
     """`flags` says whether there is a residual, a sum and an activation, and counts the activation's early frames.
 
@@ -292,31 +305,22 @@ def tuned_conv_hopper(
     sources = past, earlier, later
     THREADS: gl.constexpr = 128 * GROUPS + 32
     follow_predecessor(True)
-    if GROUPS == 1:
+    if GROUPS == 2:
         gl.warp_specialize(
             [
-                (_consume, (shared, 0, LINES, RUN, THREADS, MODE)),
-                (_produce, (sources, weights, ring, walk, work, THREADS)),
-            ],
-            [1],
-            [32],
-        )
-    elif GROUPS == 2:
-        gl.warp_specialize(
-            [
-                (_consume, (shared, 0, LINES, RUN, THREADS, MODE)),
-                (_consume, (shared, 1, LINES, RUN, THREADS, MODE)),
+                (_consume, (shared, 0, LINES, RUN, THREADS)),
+                (_consume, (shared, 1, LINES, RUN, THREADS)),
                 (_produce, (sources, weights, ring, walk, work, THREADS)),
             ],
             [4, 1],
-            [240, 24],
+            [232, 40],
         )
     else:
         gl.warp_specialize(
             [
-                (_consume, (shared, 0, LINES, RUN, THREADS, MODE)),
-                (_consume, (shared, 1, LINES, RUN, THREADS, MODE)),
-                (_consume, (shared, 2, LINES, RUN, THREADS, MODE)),
+                (_consume, (shared, 0, LINES, RUN, THREADS)),
+                (_consume, (shared, 1, LINES, RUN, THREADS)),
+                (_consume, (shared, 2, LINES, RUN, THREADS)),
                 (_produce, (sources, weights, ring, walk, work, THREADS)),
             ],
             [4, 4, 1],

@@ -1,6 +1,6 @@
 """The private op `_causal_conv`: a 3 x 3 convolution of each frame and those before it, followed by `_conv_epilogue`.
 
-The frames are those of `earlier` and then `later`. `past` holds frames before them, and any before those are zero, as is
+The frames are those of `earlier` and then `later`. `past` holds frames before them. Any before those are zero, as is
 the border. `weight` is that of `conv3d`, with a stride of 1. With `upsamples`, each pixel is first doubled both ways.
 """
 
@@ -26,6 +26,7 @@ from torch_tunedops.ops.conv.problem import FRAMES, WIDEST_NORM, Problem
 from torch_tunedops.runtime.layout import ALIGNMENT, HALVES, Layout, dense, dtype_name
 from torch_tunedops.tuning.conditions import Condition
 from torch_tunedops.tuning.contract import Key, Unsupported, bucket
+from torch_tunedops.tuning.tabulate import Region, meta
 
 Tensor = torch.Tensor
 
@@ -96,7 +97,7 @@ class ConvTunable(Tunable[Problem]):
             for count in frames
         ]
         weight = Layout((outputs, p.channels, p.span, 3, 3), p.weight_strides, results.dtype)
-        args = [x.noise(generator) if x.shape[1] else None for x in pieces]
+        args: list[Any] = [x.noise(generator) if x.shape[1] else None for x in pieces]
         args += [weight.noise(generator, (9 * p.span * p.channels) ** -0.5), p.upsamples, *results.noise(generator)]
         exact = self.op.reference(*(x.double() if isinstance(x, Tensor) else x for x in args)) if checked else []
         eps = max(torch.finfo(results.dtype).eps, _TF32_EPS)
@@ -135,7 +136,29 @@ class CausalConv(OpaqueOp):
         if math.prod(results.shape[2:]) >= 2**30 or Layout.of(weight).extent >= 2**28:
             raise Unsupported("the kernel takes frames of less than 2**30 elements, and weights of less than 2**28")
         frames = tuple(0 if x is None else x.shape[1] for x in pieces)
-        return ConvTunable(self, arch, device, Problem(frames, *weight.shape[1:3], weight.stride(), args[4], results))
+        problem = Problem(frames, weight.shape[1], weight.shape[2], weight.stride(), args[4], results)
+        return ConvTunable(self, arch, device, problem)
+
+    def table_shapes(self, arch: Arch, device: torch.device) -> list[Region]:
+        """The layers of Wan's decoder at 480p."""
+
+        def task(dtype: torch.dtype, height: int, inputs: int, outputs: int) -> Any:
+            x = meta(1, 2, height, height * 26 // 15, inputs, dtype=dtype)
+            weight, bias = meta(outputs, inputs, 3, 3, 3, dtype=dtype), meta(outputs, dtype=dtype)
+            return self.task_on(arch, device, x, x, x, weight, False, bias, None, None, True)
+
+        layers = [({"max": 8}, 480, 96, 3), (96, 480, 96, 96), (192, 240, 192, 192), (384, 120, 384, 384)]
+        dtypes = (torch.bfloat16, torch.float32) if pytorch.allows_tf32("conv") else (torch.bfloat16,)
+        return [
+            Region("default", {"outputs": when}, [task(dtype, *sizes) for dtype in dtypes], {})
+            for when, *sizes in layers
+            if arch.has_wgmma
+        ]
+
+    def flops(self, *shapes: Any, out_shape: Sequence[Sequence[int]]) -> int:
+        _, earlier, later, weight, *_ = shapes
+        frames = later[1] + (0 if earlier is None else earlier[1])
+        return 2 * later[0] * frames * math.prod(out_shape[0][2:4]) * math.prod(weight)
 
     def _results(self, past: Any, earlier: Any, later: Tensor, weight: Tensor, upsamples: bool, *terms: Any) -> Results:
         checks.check_floating(later=later)

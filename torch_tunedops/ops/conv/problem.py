@@ -15,7 +15,7 @@ FRAMES = ("past", "earlier", "later")
 
 @dataclass(frozen=True)
 class Problem:
-    """`frames` counts those of each tensor in `FRAMES`. `channels` are the input's, and `span` is the weight's length."""
+    """`frames` counts those of each tensor in `FRAMES`. `channels` are the input's, and `span` the weight's frames."""
 
     frames: tuple[int, ...]
     channels: int

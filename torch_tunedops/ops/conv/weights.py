@@ -1,4 +1,4 @@
-"""The pass that lays a weight out as the blocks that the kernel loads. It runs in each call, so no copy can be stale."""
+"""Lays a weight out as the blocks that the kernel loads. It runs in each call, so no copy can be stale."""
 
 import triton
 import triton.language as tl

@@ -15,6 +15,7 @@ from torch_tunedops.optimization.attention import Routed
 from torch_tunedops.optimization.graphs import compiles_on
 from torch_tunedops.optimization.report import Outcome
 from torch_tunedops.optimization.wan.chunk import Chunk
+from torch_tunedops.optimization.wan.features import kernels_for
 from torch_tunedops.optimization.wan.structure import foreign_layer, hooked_layer
 from torch_tunedops.tuning.progress import summarise
 
@@ -30,12 +31,18 @@ class Chunked(Routed):
 
     def __init__(self) -> None:
         super().__init__("exact")
+        self._has_run = False
 
     def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         call = _arguments(*args, **kwargs)
         if call is None or not _suits(module, call[0]):
             return super().run(module, *args, **kwargs)
         x, cache, cursor, is_first = call
+        if not is_traced() and not self._has_run and _settings.current().native != "always":
+            from torch_tunedops.compiler import prefetch
+
+            self._has_run = True
+            prefetch.submit(kernels_for(module))
         return Chunk(cache, cursor, is_first).through(module, x)
 
 

@@ -1,7 +1,7 @@
 """One chunk of frames on its way through an encoder or a decoder.
 
-Tensors here are contiguous, of shape (batch, frames, height, width, channels). The weights are read from the module's own
-layers, which are not called.
+Tensors here are contiguous, of shape (batch, frames, height, width, channels). The weights are read from the module's
+own layers, which are not called.
 """
 
 from __future__ import annotations
@@ -110,7 +110,7 @@ class Chunk:
 
 
 def _pieces(x: Tensor) -> list[Tensor]:
-    """Divide frames as an activation's are. The last piece is a copy, which neither keeps `x` alive nor changes with it."""
+    """Divide frames as an activation's are. The last piece is a copy, since the cache outlives `x`."""
     last = x[:, -HISTORY:].clone(memory_format=torch.contiguous_format)
     return [x[:, :-HISTORY].contiguous(), last] if x.shape[1] > HISTORY else [last]
 

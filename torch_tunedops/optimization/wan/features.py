@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
 from torch_tunedops.arch import detect
 from torch_tunedops.ops.conv.epilogue import CONV_EPILOGUE
 from torch_tunedops.ops.conv.op import CAUSAL_CONV, convolve, obstacle
 from torch_tunedops.ops.conv.problem import WIDEST_NORM
 from torch_tunedops.optimization.adapters import is_traced
+from torch_tunedops.runtime.program import Program
 
 Tensor = torch.Tensor
 
 
 class Features:
-    """The sum of a tensor or a convolution, a bias and a residual. Computing it lets go of the terms, so it is done once.
+    """The sum of a tensor or a convolution, a bias and a residual. It is computed once, and drops its terms.
 
     `source` is the tensor, or the arguments of `_causal_conv` before the bias.
     """
@@ -31,7 +33,7 @@ class Features:
         cls, conv: Any, pieces: Sequence[Tensor], past: Tensor | None = None, upsamples: bool = False
     ) -> Features:
         """Apply a layer whose stride is 1, and which pads its frames to keep their size."""
-        weight = conv.weight if conv.weight.dim() == 5 else conv.weight.unsqueeze(2)
+        weight = _weight(conv)
         arguments = past, pieces[0] if len(pieces) == 2 else None, pieces[-1], weight, upsamples
         can_wait = _has_kernels(weight) and obstacle(detect(weight.device), weight) is None
         return cls(arguments if can_wait else convolve(*arguments), conv.bias)
@@ -64,6 +66,23 @@ class Features:
         if bias is not None:
             return epilogue(x, bias, residual, gamma, keeps_sum)
         return ([x] if keeps_sum else []) + ([] if gamma is None else epilogue(x, None, None, gamma, False))
+
+
+def kernels_for(coder: nn.Module) -> Iterator[tuple[Program, Any]]:
+    """Yield a program for each kind of layer that our convolution takes, with its target. Sizes change no kernel."""
+    layers = [x for x in coder.modules() if isinstance(x, nn.Conv2d | nn.Conv3d) and max(x.stride) == 1]
+    served = [x for x in layers if obstacle(detect(x.weight.device), _weight(x)) is None]
+    for conv in {(x.out_channels, type(x)): x for x in served}.values():
+        arch, weight = detect(conv.weight.device), _weight(conv).to("meta")
+        if arch.target is not None:
+            x, bias = weight.new_empty(1, 1, 2, 2, conv.in_channels), weight.new_empty(conv.out_channels)
+            arguments = None, None, x, weight, isinstance(conv, nn.Conv2d), bias, None, None, True
+            task = CAUSAL_CONV.describe(arch, conv.weight.device, *arguments)
+            yield task.program(task.configs(False)[0]), arch.target
+
+
+def _weight(conv: Any) -> Tensor:
+    return conv.weight if conv.weight.dim() == 5 else conv.weight.unsqueeze(2)
 
 
 def _has_kernels(x: Tensor) -> bool:
