@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from diffusers.models.embeddings import apply_rotary_emb
+from diffusers.models.transformers.transformer_ltx2 import apply_split_rotary_emb
 
 from tests.compiler.harness import check, check_gradients, tensors
 
@@ -57,6 +58,20 @@ def moved(move, dtype=torch.float32):
     return rotated
 
 
+def updated(x, cos, sin, signs=(-1, 1), sources=(1, 0), between=lambda y: None):
+    halves, cos, sin = x.unflatten(-1, (2, 8)).float(), *(t[:, None, :8].unsqueeze(-2) for t in (cos, sin))
+    y = halves * cos
+    y[..., :1, :].addcmul_(-sin if signs[0] < 0 else sin, halves[..., sources[0] : sources[0] + 1, :])
+    seen = between(y)
+    y[..., 1:, :].addcmul_(-sin if signs[1] < 0 else sin, halves[..., sources[1] : sources[1] + 1, :])
+    return y.flatten(-2).type_as(x), *[seen] * torch.is_tensor(seen)
+
+
+def by_split_heads(x, cos, sin):
+    tables = (table[None, :, None, :8].expand(2, 5, 3, 8).swapaxes(1, 2) for table in (cos, sin))
+    return apply_split_rotary_emb(x.flatten(2), tuple(tables))
+
+
 def sliced_twice(x, cos, sin):
     first, second, cos, sin = x[..., ::2], x[..., 1::2], cos[:, None], sin[:, None]
     results = first * cos[..., ::2] - second * sin[..., 1::2], first * sin[..., 1::2] + second * cos[..., ::2]
@@ -96,6 +111,8 @@ FORMS = {
     "tables in float64": lambda x, cos, sin: assigned(x, cos.double(), sin.double()),
     "SANA-WM": moved(lambda y, x: y.permute(0, 1, 3, 2).type_as(x)),
     "viewed in float64": moved(lambda y, x: y.transpose(1, 2).flatten(2).type_as(x), torch.float64),
+    "LTX-2": by_split_heads,
+    "updated in place": updated,
     "Helios": sliced_twice,
     "HiDream": by_matrices(by_columns),
     "ComfyUI": by_matrices(accumulated),
@@ -113,6 +130,13 @@ NEAR_MISSES = {
     "moved and cast to another range": moved(lambda y, x: y.transpose(1, 2).bfloat16().type_as(x)),
     "moved and read twice": moved(lambda y, x: ((z := y.transpose(1, 2)).type_as(x), z * 2)),
     "scaled before the cast": moved(lambda y, x: (y.transpose(1, 2) * 2).type_as(x)),
+    "updated with the signs swapped": lambda *args: updated(*args, signs=(1, -1)),
+    "each half updated from itself": lambda *args: updated(*args, sources=(0, 1)),
+    "changed between the updates": lambda *args: updated(*args, between=lambda y: y.mul_(2).dim()),
+    "read between the updates": lambda *args: updated(*args, between=torch.clone),
+    "the input changed between the updates": lambda x, *tables: updated(
+        y := x.float(), *tables, between=lambda _: y.neg_().dim()
+    ),
     "columns crossed": by_matrices(lambda m, x: m[..., 0] * x[..., 1] + m[..., 1] * x[..., 0]),
     "one column twice": by_matrices(lambda m, x: m[..., 0] * x[..., 0] + m[..., 0] * x[..., 0]),
     "one matrix for a row": by_matrices(by_columns, (1, 2, 2)),
@@ -159,6 +183,15 @@ def test_a_block_that_turns_autocast_off_divides_a_chain_only_if_it_was_on(is_on
     with torch.autocast(device, torch.float16, enabled=is_on):
         expected = ["rms_norm", "rope"] if is_on else ["rms_norm + rope"]
         check(block, (*args, *tensors(device, (16,), dtype=torch.float16)), expected)
+
+
+def test_updated_halves_at_any_size_and_with_gradients(args):
+    def block(x, cos, sin):
+        return apply_split_rotary_emb(x.flatten(2), (cos.swapaxes(1, 2), sin.swapaxes(1, 2)))
+
+    tables = [table[None, :, None, :8].repeat(2, 1, 3, 1) for table in args[1:]]
+    check(block, (args[0], *tables), ["rope"], dynamic=True)
+    check_gradients(block, (args[0].float(), *tables), ["rope"])
 
 
 def test_a_norm_that_is_read_elsewhere_stays(args, device):

@@ -103,7 +103,7 @@ _define("view_as_complex", lambda input: None, "view_as_complex")
 _define("view_as_real", lambda input: None, "view_as_real")
 # What these do is read from their results.
 _define("reshape", lambda input, *_, **__: None, "reshape", "view", "flatten", "unflatten", "unsqueeze", "squeeze")
-_define("permute", lambda input, *_, **__: None, "permute", "transpose")
+_define("permute", lambda input, *_, **__: None, "permute", "transpose", "swapaxes")
 _define("cast", lambda input, *_, **__: None, "to", "type", "type_as", "double", "float", "half", "bfloat16")
 _define("contiguous", lambda input, memory_format=None: None, "contiguous")
 

@@ -31,7 +31,7 @@ class Proposal:
         covers: the steps that it replaces, in words.
         build: adds the new nodes, and returns the last.
         objection: why it would not be faster, if so.
-        fills: the assignments that fill `end`, where that is an empty tensor.
+        fills: the writes in place that fill `end`, or a step before it.
         may_copy: whether it still pays if its result has to be copied to the layout of `end`.
     """
 
@@ -146,15 +146,15 @@ def require_ordinary(graph: Graph, node: Node) -> None:
 def apply(graph: Graph, anchor: Node, proposal: Proposal, force: bool, keep_rounding: bool) -> None:
     """Replace the chain from `anchor` to the proposal's end, or raise `Declined` and leave the graph as it was."""
     end = proposal.end
-    place = proposal.fills[-1] if proposal.fills else end
+    last = sorted([end, *proposal.fills], key=graph.position.__getitem__)
     if proposal.objection and not force:
         raise Declined(proposal.objection)
     require_ordinary(graph, end)
-    editor = Editor(graph, anchor, place)
+    editor = Editor(graph, anchor, last[-1])
     with attempt(graph, editor):
         built = proposal.build(editor)
         result = _conform(editor, built, end)
-        chain = _undisturbed_chain(graph, editor.added, [end, *proposal.fills])
+        chain = _undisturbed_chain(graph, editor.added, last)
         _require_no_other_view(graph, chain, end)
         _require_nothing_more_saved(graph, editor, chain, result, end)
         if keep_rounding and any(_rounds(graph, node) for node in chain if not _is_result(graph, node, end)):

@@ -76,6 +76,24 @@ def in_rows(graph: Graph, node: Any) -> Node | None:
     return graph.origin(call.input) if fits and known(after[-1] == 2) else None
 
 
+def half(node: Any, paired: Node) -> int | None:
+    """If `node` is `paired[..., :1, :]` or `paired[..., 1:, :]`, for a shape that ends in (2, n), say which."""
+    item = calls.read(node, "getitem")
+    cut = slice_of(item.index, paired) if item and item.input is paired else None
+    if cut is None or cut.dim != example(paired).dim() - 2 or cut.step != 1:
+        return None
+    return next((which for which in (0, 1) if same(cut.start, which) and known(cut.stop == which + 1)), None)
+
+
+def for_both_halves(node: Any) -> Node | None:
+    """If `node` is a tensor with a dim of size 1 put before its last, return that tensor."""
+    call = calls.read(node, "reshape")
+    if call is None or not is_real(node) or example(call.input).dtype != example(node).dtype:
+        return None
+    before = example(call.input).shape
+    return call.input if before and same_shape((*before[:-1], 1, before[-1]), example(node).shape) else None
+
+
 def column(graph: Graph, node: Any) -> tuple[Node, int] | None:
     """If `node` is `x[..., 0]` or `x[..., 1]`, return `x` and the index."""
     item = calls.read(node, "getitem")

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_tunedops.compiler import calls, chains, pairs, payoff
+from torch_tunedops.compiler import calls, chains, effects, pairs, payoff
 from torch_tunedops.compiler.editing import Editor, Offer, Proposal
 from torch_tunedops.compiler.graph import Graph
 from torch_tunedops.compiler.rewrites import rms_norm
@@ -44,17 +44,20 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
     if not is_real(node):
         return
     last = _before_narrowing(graph, node)
-    forms = _by_swapping, _by_pairs, _by_complex_numbers, _by_matrices
+    forms = _by_swapping, _by_pairs, _by_updating_halves, _by_complex_numbers, _by_matrices
     rotation = next(filter(None, (form(graph, last) for form in forms)), None)
     if rotation is None:
         return
-    later = [] if rotation.fills else _views_and_cast(graph, node, example(rotation.input).dtype)
+    is_filled = bool(rotation.fills) and graph.position[rotation.fills[-1]] > graph.position[node]
+    later = [] if is_filled else _views_and_cast(graph, node, example(rotation.input).dtype)
     if not (later or is_float(node)):
         return
-    ends = [node, *later] if later or rotation.fills else [chains.settled(graph, node)]
+    ends = [node, *later] if later or is_filled else [chains.settled(graph, node)]
     end = ends[-1]
     steps = graph.between([end, *rotation.fills], [rotation.input, *rotation.tables])
-    if any(graph.is_written(step, until=(end, *rotation.fills)[-1]) for step in steps - {end}):
+    updated = {key for fill in rotation.fills for key in effects.storages(fill)}
+    unchanged = [step for step in steps - {end} if updated.isdisjoint(effects.storages(step))]
+    if any(graph.is_written(step, until=rotation.fills[-1] if is_filled else end) for step in unchanged):
         yield "a step of the rotation is changed in place"
         return
 
@@ -160,6 +163,33 @@ def _by_pairs(graph: Graph, node: Node) -> _Rotation | None:
                 continue
             if any((second, cos) in _factors(graph, a) and (first, sin) in _factors(graph, b) for a, b in terms):
                 return _Rotation(x, (cos, sin), joined.interleaved, joined.fills)
+    return None
+
+
+def _by_updating_halves(graph: Graph, node: Node) -> _Rotation | None:
+    """Match `y = halves * cos`, with `-sin * second` and `sin * first` then added to its halves in place."""
+    y = pairs.merged(node, interleaved=False)
+    views = [x for x in graph.readers(y) if x is not node] if y and calls.either_way(y, "mul") else []
+    updates = {pairs.half(view, y): graph.sole_reader(view) for view in views if y}
+    if len(views) != 2 or updates.keys() != {0, 1}:
+        return None
+    factors = []
+    for which in (0, 1):
+        fill: Any = updates[which]
+        call = calls.read(fill, "addcmul")
+        if (
+            not (call and call.inplace and call.input in views)
+            or fill.users
+            or graph.position[fill] > graph.position[node]
+        ):
+            return None
+        factors.append([(call.tensor1, call.tensor2), (call.tensor2, call.tensor1)])
+    for (halves, cos), (minus, second), (sin, first) in itertools.product(calls.either_way(y, "mul"), *factors):
+        x, negated = pairs.in_pairs(graph, halves, False), calls.read(minus, "neg")
+        tables: Any = pairs.for_both_halves(cos), pairs.for_both_halves(sin)
+        crossed = (pairs.half(first, halves), pairs.half(second, halves)) == (0, 1)
+        if x and is_float(x) and crossed and negated and negated.input is sin and _are_tables(node, *tables):
+            return _Rotation(x, tables, False, tuple(sorted(updates.values(), key=graph.position.__getitem__)))
     return None
 
 
