@@ -23,6 +23,8 @@ class Case:
     """`model` is one of `torch_tunedops.cli.models`. With `graphs`, every compiled contender uses CUDA graphs.
 
     Unless the case `descends`, max-autotune leaves out its coordinate descent, which compiles one candidate at a time.
+    `by_block` compiles only the repeated blocks. `blocks` and `pixels` replace the model's usual size. A case with
+    `further_pixels` also times the first step at that size, after its warm start.
     """
 
     name: str
@@ -31,6 +33,10 @@ class Case:
     training: bool = False
     descends: bool = True
     contenders: tuple[str, ...] = EXACT
+    by_block: bool = False
+    blocks: int | None = None
+    pixels: int | None = None
+    further_pixels: int | None = None
 
 
 FLUX = Case("FLUX.1", "flux")
@@ -38,7 +44,12 @@ SD35 = Case("SD3.5 large", "sd35")
 WAN = Case("Wan 1.3B", "wan", contenders=(*EXACT, FP8))
 SDXL = Case("SDXL", "sdxl", graphs=True, descends=False)
 STEPS = (FLUX, SD35, WAN, SDXL)
+_RIVALS = ("compile", "tuned")
 OTHERS = (
-    Case("SDXL without CUDA graphs", "sdxl", contenders=("compile", "tuned")),
-    Case("SD3.5 large, forward and backward", "sd35", training=True, contenders=("compile", "tuned")),
+    Case("SD3.5 large, forward and backward", "sd35", training=True, contenders=_RIVALS),
+    Case("Host: SDXL whole", "sdxl", contenders=_RIVALS),
+    Case("Host: SDXL by block", "sdxl", contenders=("eager", "patched", *_RIVALS), by_block=True, blocks=10),
+    Case("Host: SD 1.5 by block", "sd15", contenders=("eager", "patched", *_RIVALS), by_block=True),
+    Case("Host: small FLUX.1 by block", "flux", contenders=_RIVALS, by_block=True, pixels=512),
+    Case("First call: FLUX.1 by block", "flux", contenders=_RIVALS, by_block=True, further_pixels=768),
 )

@@ -19,7 +19,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--contenders", nargs="+", choices=cases.LABELS, default=list(cases.LABELS), help="default: all")
     add("--fp8-everywhere", action="store_true", help=f"run {cases.FP8} on the four models, and not only on Wan")
-    add("--others", action="store_true", help="also training, and SDXL without CUDA graphs")
+    add("--others", action="store_true", help="also training, steps that the host limits, and the first call")
     add("--together", action="store_true", help="start the contenders side by side; needs many cores and over 100 GiB")
     add("--timeout", type=positive_int, default=1800, help="seconds for one contender's start (default: %(default)s)")
     add("--profile", action="store_true", help="also list the kernels that take longest")

@@ -82,6 +82,8 @@ def _start(entrants: list[_Entrant], kind: str, options: Options, plan: Plan, st
             print(
                 f"  {entrant.case.name}, {entrant.name}: {kind} start in {seconds:.0f} s", file=sys.stderr, flush=True
             )
+            if kind == "warm" and entrant.case.further_pixels:
+                entrant.figures["resized_start_s"] = entrant.process.ask("resize", timeout=plan.timeout)
         if kind == "warm":
             entrant.process.close()
 
@@ -134,8 +136,9 @@ def _row(team: list[_Entrant]) -> Json:
     found = {entrant.name: entrant.figures for entrant in team}
     for name, figures in found.items():
         baseline = found.get("eager" if name in ("eager", "patched") else "compile", {})
-        if "us" in figures and "us" in baseline:
-            figures.setdefault("speedup", baseline["us"] / figures["us"])
+        if "us" in figures and "us" in baseline:  # The host's speed drifts, so each round is compared by itself.
+            rounds = zip(baseline["samples_us"], figures["samples_us"], strict=False)
+            figures.setdefault("speedup", statistics.median(theirs / ours for theirs, ours in rounds))
         for ratio, of in [("memory_ratio", "peak_bytes"), ("error_ratio", "error")]:
             if figures.get(of) and baseline.get(of):
                 figures[ratio] = figures[of] / baseline[of]

@@ -39,7 +39,8 @@ def _ratio(entry: Json, field: str) -> str:
 
 
 def _start(entry: Json) -> str:
-    return " / ".join(f"{entry[key]:.1f}" for key in ("cold_start_s", "warm_start_s") if key in entry)
+    keys = ("cold_start_s", "warm_start_s", "resized_start_s")
+    return " / ".join(f"{entry[key]:.1f}" for key in keys if key in entry)
 
 
 def listed(counts: Mapping[str, int]) -> str:
@@ -77,7 +78,7 @@ def _steps(rows: list[Json]) -> str:
         _by_contender(rows, "A step, ms", "us", _time),
         _by_contender(rows, "Error against float32", "error", _error),
         _by_contender(rows, "Peak memory, MiB", "peak_bytes", _memory),
-        _by_contender(rows, "First call, s: cold / warm", "cold_start_s", _start),
+        _by_contender(rows, "First call, s: cold / warm / new size", "cold_start_s", _start),
         calls_table(rows, {name: LABELS[name] for name in SEARCHING}),
         *kernel_tables(rows, LABELS, _KERNELS_SHOWN),
     ]

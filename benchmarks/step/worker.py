@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
 from typing import Any
 
@@ -22,10 +23,12 @@ class Contender(Worker):
     def __init__(self, case: Case, name: str, device: str, smoke: bool, lock: str) -> None:
         super().__init__(device, lock)
         self._case, self._name = case, name
+        size = dict(tiny=True, dtype=torch.float16) if smoke else dict(blocks=case.blocks)
+        self._build = functools.partial(models.build, case.model, device, **size)  # type: ignore[arg-type]
         models.build(case.model, "meta", tiny=True)  # Imports take seconds, and need no turn.
         torch.zeros((), device=device)
         with self._alone():  # Weights are drawn in float32, for which not all contenders have room at once.
-            self._denoiser = models.build(case.model, device, tiny=smoke, dtype=torch.float16 if smoke else None)
+            self._denoiser = self._build(pixels=case.pixels)
             torch.cuda.empty_cache()
         self._model = self._denoiser.model.requires_grad_(case.training)
         self._timestep = torch.tensor(500.0, device=device)
@@ -33,6 +36,8 @@ class Contender(Worker):
             tt.settings(attention_precision="fp8")
         if name == "patched":
             self._patch = tt.patch_sdpa()
+        elif name in COMPILED and case.by_block:
+            self._model.compile_repeated_blocks(fullgraph=True, **self._compile_arguments())  # type: ignore[operator]
         elif name in COMPILED:
             self._denoiser.model = torch.compile(self._model, fullgraph=True, **self._compile_arguments())  # type: ignore[assignment]
 
@@ -65,6 +70,12 @@ class Contender(Worker):
             synchronize(self._device)
             torch.cuda.empty_cache()
         return {"title": self._denoiser.title, **figures}
+
+    def resize(self) -> float:
+        """Return the seconds of the first step at the case's further size."""
+        model, self._denoiser = self._denoiser.model, self._build(pixels=self._case.further_pixels)
+        self._denoiser.model = model
+        return float(self.first_step()["start_s"])
 
     def pairs(self, count: int) -> list[float]:
         """Time neighbouring steps without and with the patch, in either order. Return the ratios."""

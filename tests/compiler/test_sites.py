@@ -10,7 +10,7 @@ from torch._inductor.utils import run_and_get_code
 import torch_tunedops as tt
 from tests.compiler.harness import assert_close, tensors
 from torch_tunedops.library import opaque
-from torch_tunedops.library.sites import Site
+from torch_tunedops.library.sites import GraphPlans, Site
 
 FLOAT = torch.finfo(torch.float32).eps
 
@@ -56,7 +56,7 @@ def test_a_misaligned_tensor_does_not_get_the_plan_of_an_aligned_one(device):
     memory, w = tensors(device, (70 * 32 + 1,), (48, 32), dtype=torch.float16)
     with mock.patch.object(opaque, "signature", wraps=opaque.signature) as read:
         for x in memory[:-1].view(70, 32), memory[1:].view(70, 32):
-            assert_close(site(x, w, None, "gelu", None, None), activated(x, w), 2**-10)
+            assert_close(site(GraphPlans(), None, x, w, None, "gelu", None, None), activated(x, w), 2**-10)
     assert read.call_count == 1
 
 
@@ -70,3 +70,21 @@ def test_a_backward_graph_has_sites_and_the_default_backend_has_none(device):
 
     assert ["tuned.sites[" in code for code in code_of(tuned(loss))] == [True, True]
     assert not any("tuned.sites[" in code for code in code_of(torch.compile(loss)))
+
+
+def test_a_known_call_writes_into_inductors_buffer_and_pytorchs_result_takes_its_place(device):
+    def chain(x, w):
+        return activated(activated(activated(x, w), w), w)
+
+    compiled, (x, w) = tuned(chain), tensors(device, (5, 32), (32, 32))
+    w /= 8
+    (code,) = run_and_get_code(compiled, x, w)[1]
+    assert code.count("sites.enter()") == 1 and "# reuse" in code
+    for native in "never", "always":
+        with tt.settings(native=native):
+            results = [compiled(x * factor, w) for factor in (1, 2, 3)]
+        for factor, result in enumerate(results, 1):
+            assert_close(result, chain(x * factor, w), 4 * FLOAT)
+    site, out = Site("_linear_infer", "some layouts", (0, 1), ()).function(), torch.empty_like(x)
+    assert [site(GraphPlans(), out, x, w, None, "gelu", None, None) is out for _ in range(2)] == [False, True]
+    assert_close(out, activated(x, w), FLOAT)

@@ -13,6 +13,8 @@ from torch.fx import Node
 
 __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
 
+_ENTERED = "tuned_plans"
+
 
 def inductor(mode: str | None, options: dict[str, Any], **others: Any) -> Any:
     """Return the default backend, as `torch.compile` would set it up. Its `config` holds the options that differ."""
@@ -95,11 +97,15 @@ class Operand(NamedTuple):
     is_fixed: bool
 
 
-def rename_calls(op: OpOverload, rename: Callable[[list[Operand]], str | None]) -> None:
-    """Let Inductor's Python wrapper call the expression that `rename` gives, if any, in place of `op`."""
+def rename_calls(op: OpOverload, rename: Callable[[list[Operand]], str | None], entry: str) -> None:
+    """Let Inductor's Python wrapper call the expression that `rename` gives, if any, in place of `op`.
+
+    It gets two arguments before the op's. The first is the value of the expression `entry`, which each run of a graph
+    evaluates once. The second is a buffer of Inductor's that it may fill and return, or None if `op` has more results.
+    """
     from torch._inductor import ir
     from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
-    from torch._inductor.codegen.wrapper import ExternKernelAllocLine
+    from torch._inductor.codegen.wrapper import AllocateLine, ExternKernelAllocLine
     from torch._inductor.virtualized import V
 
     def operand(x: Any) -> Operand:
@@ -110,9 +116,19 @@ def rename_calls(op: OpOverload, rename: Callable[[list[Operand]], str | None]) 
 
     def generate(node: Any, writeline: Callable[[Any], None]) -> None:
         args, kwargs = node.unflatten_args(node.inputs, node.constant_args)
-        if not (kwargs or V.graph.cpp_wrapper or V.graph.fx_wrapper or any(isinstance(x, list | tuple) for x in args)):
-            node.python_kernel_name = rename([operand(x) for x in args]) or node.python_kernel_name
-        writeline(ExternKernelAllocLine(V.graph.wrapper_code, node))
+        wrapper = V.graph.wrapper_code  # Each subgraph and partition has its own.
+        odd = kwargs or V.graph.cpp_wrapper or V.graph.fx_wrapper or any(isinstance(x, list | tuple) for x in args)
+        if odd or (callee := rename([operand(x) for x in args])) is None:
+            return writeline(ExternKernelAllocLine(wrapper, node))
+        if not hasattr(wrapper, _ENTERED):
+            setattr(wrapper, _ENTERED, True)
+            writeline(f"{_ENTERED} = {entry}")
+        out = None
+        if isinstance(op._schema.returns[0].type, torch.TensorType) and len(op._schema.returns) == 1:
+            (result,) = node.outputs or [node]
+            out = result.get_name()
+            writeline(AllocateLine(wrapper, result))
+        writeline(f"{node.get_name()} = {callee}({_ENTERED}, {out}, {', '.join(node.codegen_args())})")
 
     CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = CustomCodegen(python=generate)
 

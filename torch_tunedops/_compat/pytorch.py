@@ -62,6 +62,11 @@ def unwatched() -> bool:
     )
 
 
+def watched_beside_dispatch() -> bool:
+    """Say whether something would notice such a call that a `recogniser` does not see in the dispatch keys."""
+    return in_function_mode() or profiler._is_profiler_enabled or forward_ad._current_level >= 0
+
+
 def hidden_from_dynamo(function: F) -> F:
     """Keep Dynamo out of a kernel that eager code calls inside `torch.compile`, as after a graph break in a loop.
 
@@ -145,7 +150,10 @@ def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
 
 
 def recogniser(*tensors: torch.Tensor) -> Callable[..., bool]:
-    """Return a quick test for tensors with the type, dtype, device, sizes, strides and `requires_grad` of these."""
+    """Return a quick test for tensors with the type, dtype, device, sizes, strides and `requires_grad` of these.
+
+    It also fails under other dispatch keys, as in a dispatch mode, a transform, a tracer or autocast.
+    """
     sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
     return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 

@@ -44,15 +44,21 @@ class Denoiser:
 
 
 def build(
-    name: str, device: str, *, tiny: bool = False, dtype: torch.dtype | None = None, blocks: int | None = None
+    name: str,
+    device: str,
+    *,
+    tiny: bool = False,
+    dtype: torch.dtype | None = None,
+    blocks: int | None = None,
+    pixels: int | None = None,
 ) -> Denoiser:
     """Build a model in `dtype`, by default the one it is served in. Every dtype rounds the same seeded values.
 
-    `blocks` replaces the number of transformer blocks of each kind.
+    `blocks` replaces the number of transformer blocks of each kind, and `pixels` a real picture's height.
     """
     builder, usual_dtype = _BUILDERS[name]
     torch.manual_seed(0)
-    return builder(device, dtype or usual_dtype, tiny, blocks)
+    return builder(device, dtype or usual_dtype, tiny, blocks, pixels)
 
 
 def _model(cls: Any, device: str, dtype: torch.dtype, **config: Any) -> torch.nn.Module:
@@ -70,13 +76,17 @@ def _random(device: str, dtype: torch.dtype, *shape: int) -> torch.Tensor:
     return torch.randn(shape, device=device).to(dtype)
 
 
-def _wan(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None) -> Denoiser:
+def _square(pixels: int) -> str:
+    return f"{pixels} x {pixels}"
+
+
+def _wan(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None, pixels: int | None) -> Denoiser:
     if tiny:
         title, latent_shape, text = "a tiny Wan", (3, 10, 10), (12, 32)
         size = dict(num_attention_heads=2, attention_head_dim=32, ffn_dim=64, num_layers=blocks or 2)
     else:
-        title = f"Wan 1.3B, {blocks or 6} of 30 blocks, 81 frames of 832 x 480"
-        latent_shape, text = (21, 60, 104), (512, 4096)
+        title = f"Wan 1.3B, {blocks or 6} of 30 blocks, 81 frames of 832 x {(pixels := pixels or 480)}"
+        latent_shape, text = (21, pixels // 8, 104), (512, 4096)
         size = dict(num_attention_heads=12, attention_head_dim=128, ffn_dim=8960, num_layers=blocks or 6)
     return Denoiser(
         title,
@@ -88,7 +98,7 @@ def _wan(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None) -> Den
     )
 
 
-def _flux(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None) -> Denoiser:
+def _flux(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None, pixels: int | None) -> Denoiser:
     size: dict[str, Any]
     if tiny:
         title, side, text = "a tiny FLUX", 8, (13, 32)
@@ -96,7 +106,8 @@ def _flux(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None) -> De
         size |= dict(num_layers=blocks or 1, num_single_layers=blocks or 2)
     else:
         size = dict(num_layers=blocks or 2, num_single_layers=blocks or 4)
-        title, side, text = f"FLUX.1, {sum(size.values())} of 57 blocks, 1024 x 1024", 64, (512, 4096)
+        side, text = (pixels or 1024) // 16, (512, 4096)
+        title = f"FLUX.1, {sum(size.values())} of 57 blocks, {_square(16 * side)}"
     positions = torch.cartesian_prod(torch.arange(1), torch.arange(side), torch.arange(side))
     return Denoiser(
         title,
@@ -114,14 +125,14 @@ def _flux(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None) -> De
     )
 
 
-def _qwen(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None) -> Denoiser:
+def _qwen(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None, pixels: int | None) -> Denoiser:
     size: dict[str, Any]
     if tiny:
         title, side, text = "a tiny Qwen-Image", 7, (5, 32)
         size = dict(num_attention_heads=2, attention_head_dim=64, axes_dims_rope=(16, 24, 24), num_layers=blocks or 2)
     else:
-        title, side, text = f"Qwen-Image, {blocks or 6} of 60 blocks, 1328 x 1328", 83, (57, 3584)
-        size = dict(num_layers=blocks or 6)
+        side, text = (pixels or 1328) // 16, (57, 3584)
+        title, size = f"Qwen-Image, {blocks or 6} of 60 blocks, {_square(16 * side)}", dict(num_layers=blocks or 6)
     return Denoiser(
         title,
         _model(diffusers.QwenImageTransformer2DModel, device, dtype, joint_attention_dim=text[1], **size),
@@ -133,12 +144,13 @@ def _qwen(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None) -> De
     )
 
 
-def _sd35(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None) -> Denoiser:
+def _sd35(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None, pixels: int | None) -> Denoiser:
     layers = blocks or (2 if tiny else 6)
     if tiny:
         title, side, text, heads = "a tiny SD3.5", 12, (9, 32), 1
     else:
-        title, side, text, heads = f"SD3.5 large, {layers} of 38 blocks, 1024 x 1024", 128, (333, 4096), 38
+        side, text, heads = (pixels or 1024) // 8, (333, 4096), 38
+        title = f"SD3.5 large, {layers} of 38 blocks, {_square(8 * side)}"
     size = dict(num_layers=layers, num_attention_heads=heads, caption_projection_dim=64 * heads)
     size |= dict(joint_attention_dim=text[1], pos_embed_max_size=side * 3 // 2)
     batch = 2  # The pipeline runs the prompt and the negative prompt together.
@@ -155,7 +167,7 @@ def _sd35(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None) -> De
     )
 
 
-def _sdxl(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None) -> Denoiser:
+def _sdxl(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None, pixels: int | None) -> Denoiser:
     # This class calls the number of heads `attention_head_dim`.
     size: dict[str, Any]
     if tiny:
@@ -163,10 +175,11 @@ def _sdxl(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None) -> De
         size = dict(block_out_channels=(32, 32, 64), attention_head_dim=(1, 1, 2), layers_per_block=1)
         size |= dict(transformer_layers_per_block=blocks or 1)
     else:
-        count = 11 * blocks if blocks else 17
-        title, side, text = f"SDXL, {count} of 70 transformer blocks, 1024 x 1024", 128, (77, 2048)
+        depths = (1, min(blocks, 2), blocks) if blocks else (1, 1, 2)  # The real ones are 1, 2 and 10.
+        side, text = (pixels or 1024) // 8, (77, 2048)
+        title = f"SDXL, {5 * depths[1] + 6 * depths[2]} of 70 transformer blocks, {_square(8 * side)}"
         size = dict(block_out_channels=(320, 640, 1280), attention_head_dim=(5, 10, 20))
-        size |= dict(transformer_layers_per_block=blocks or (1, 1, 2))
+        size |= dict(transformer_layers_per_block=depths)
     model = _model(
         diffusers.UNet2DConditionModel,
         device,
@@ -192,10 +205,24 @@ def _sdxl(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None) -> De
     )
 
 
-_BUILDERS: dict[str, tuple[Callable[[str, torch.dtype, bool, int | None], Denoiser], torch.dtype]] = {
+def _sd15(device: str, dtype: torch.dtype, tiny: bool, blocks: int | None, pixels: int | None) -> Denoiser:
+    side, text = (8, (11, 32)) if tiny else ((pixels or 512) // 8, (77, 768))
+    size = dict(block_out_channels=(32,) * 4, attention_head_dim=1, layers_per_block=1) if tiny else {}
+    return Denoiser(
+        "a tiny SD 1.5" if tiny else f"SD 1.5, {_square(8 * side)}",
+        _model(diffusers.UNet2DConditionModel, device, dtype, cross_attention_dim=text[1], **size),
+        dtype,
+        diffusers.EulerDiscreteScheduler(beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear"),
+        noise=torch.randn(2, 4, side, side, device=device),
+        conditioning=dict(encoder_hidden_states=_random(device, dtype, 2, *text)),
+    )
+
+
+_BUILDERS: dict[str, tuple[Callable[..., Denoiser], torch.dtype]] = {
     "wan": (_wan, torch.bfloat16),
     "flux": (_flux, torch.bfloat16),
     "qwen": (_qwen, torch.bfloat16),
     "sd35": (_sd35, torch.bfloat16),
     "sdxl": (_sdxl, torch.float16),
+    "sd15": (_sd15, torch.float16),
 }

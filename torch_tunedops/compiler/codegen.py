@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 
 from torch_tunedops._compat import compiler
 from torch_tunedops.library import registry
-from torch_tunedops.library.sites import Site
+from torch_tunedops.library.sites import ENTRY, Site
 
 
 def register(is_ours: Callable[[], bool]) -> None:
     """Other backends' graphs stay as they are, since the keys of their caches would not change with our code."""
     for op in registry.OPS:
-        compiler.rename_calls(op.opaque, functools.partial(_site, is_ours, op.opaque.name().partition("::")[2]))
+        site = functools.partial(_site, is_ours, op.opaque.name().partition("::")[2])
+        compiler.rename_calls(op.opaque, site, ENTRY)
 
 
 def _site(is_ours: Callable[[], bool], op: str, args: Sequence[compiler.Operand]) -> str | None:

@@ -5,13 +5,18 @@ Inductor's generated code looks each site up in `torch.ops.tuned.sites`, so it n
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
 
 from torch_tunedops._compat.pytorch import hidden_from_dynamo, unwatched
+from torch_tunedops._settings import current
+from torch_tunedops._trace import open_traces
 from torch_tunedops.library import registry
+from torch_tunedops.tuning.dispatch import Dispatcher, Plans
+
+ENTRY = "torch.ops.tuned.sites.enter()"
 
 
 class Site(NamedTuple):
@@ -34,26 +39,46 @@ class Site(NamedTuple):
 
     def function(self) -> Callable[..., Any]:
         (op,) = (op for op in registry.OPS if op.opaque is getattr(torch.ops.tuned, self.op).default)
-        opaque, rerun, tensors, token = op.opaque, op.rerun, self.tensors, object()
+        opaque, rerun, dispatcher, tensors, token = op.opaque, op.rerun, op.dispatcher, self.tensors, object()
         shaped, numbers = ([i for i in self.varying if (i in tensors) == kind] for kind in (True, False))
         static = not self.varying
 
         @hidden_from_dynamo
-        def call(*args: Any) -> Any:
-            addresses = 0
+        def call(plans: GraphPlans, out: torch.Tensor | None, *args: Any) -> Any:
+            addresses = 0 if out is None else out.data_ptr()
             for i in tensors:
                 addresses |= args[i].data_ptr()
-            if addresses & 15 or not unwatched():
+            if addresses & 15 or plans.settings is None:
                 return opaque(*args)
-            if static:
-                return rerun(token, *args)
-            layouts = [(args[i].shape, args[i].stride()) for i in shaped]
-            return rerun((token, *layouts, *[args[i] for i in numbers]), *args)
+            key: Hashable = token
+            if not static:
+                key = token, *[(args[i].shape, args[i].stride()) for i in shaped], *[args[i] for i in numbers]
+            plan = plans[dispatcher].get(key)
+            if plan is not None and hasattr(plan.run, "program") and not open_traces:
+                return plan.run(*args, out=out)
+            return rerun(key, *args)
 
         return call
 
 
+class GraphPlans(dict[Dispatcher, Plans]):
+    """Each op's plans, for one run of a graph. Nothing in a graph changes the settings, or who is watching."""
+
+    __slots__ = ("settings",)
+
+    @hidden_from_dynamo
+    def __init__(self) -> None:
+        self.settings = current() if unwatched() else None
+
+    def __missing__(self, dispatcher: Dispatcher) -> Plans:
+        assert self.settings is not None
+        return self.setdefault(dispatcher, dispatcher.plans(self.settings))
+
+
 class _Sites(dict[tuple[Any, ...], Callable[..., Any]]):
+    enter = GraphPlans
+
+    @hidden_from_dynamo
     def __missing__(self, fields: tuple[Any, ...]) -> Callable[..., Any]:
         return self.setdefault(fields, Site(*fields).function())
 

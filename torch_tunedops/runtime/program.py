@@ -21,6 +21,8 @@ Tensors = Mapping[str, Any]
 Empty = Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]
 """Allocates a buffer on the current device, given its shape, strides and dtype."""
 
+FIRST = operator.itemgetter(0)
+
 
 @dataclass(frozen=True)
 class Program:
@@ -36,7 +38,7 @@ class Program:
     inputs: Sequence[str]
     buffers: Mapping[str, Layout]
     launches: Sequence[Launch]
-    results: Callable[[list[torch.Tensor]], Any] = operator.itemgetter(0)
+    results: Callable[[list[torch.Tensor]], Any] = FIRST
     initialise: Callable[[Tensors], object] | None = None
 
     def compile(self, target: GPUTarget) -> Resources:
@@ -52,7 +54,8 @@ class Program:
     def bind(self, target: GPUTarget | None, device: torch.device, empty: Empty | None = None) -> Callable[..., Any]:
         """Return a function of the call's arguments. With no target, it runs Triton's interpreter.
 
-        Its source is generated, since a loop over the operands would take longer than the launch.
+        The function has this program as its attribute `program`. If its result is its first buffer, it takes that as
+        `out` too. Its source is generated, since a loop over the operands would take longer than the launch.
         """
         names, scope = (*self.buffers, *self.inputs), dict[str, Any]()
 
@@ -68,11 +71,13 @@ class Program:
             current_device, current_stream = map(keep, pytorch.cuda_getters())
             body += [
                 f"if {current_device}() != {device.index}:",
-                f"    with {keep(torch.cuda.device)}({device.index}): return run({', '.join(inputs)})",
+                f"    with {keep(torch.cuda.device)}({device.index}): return run({', '.join(inputs)}, out=out)",
                 f"stream = {current_stream}({device.index})",
             ]
         for name, x in zip(buffers, self.buffers.values(), strict=True):
-            body.append(f"{name} = {allocate}({keep(tuple(x.shape))}, {keep(tuple(x.strides))}, {keep(x.dtype)})")
+            new = f"{allocate}({keep(tuple(x.shape))}, {keep(tuple(x.strides))}, {keep(x.dtype)})"
+            is_result = self.results is FIRST and name == buffers[0]
+            body.append(f"{name} = {new} if out is None else out" if is_result else f"{name} = {new}")
         if self.initialise is not None:
             body.append(f"{keep(self.initialise)}({by_name})")
         for launch in self.launches:
@@ -80,5 +85,6 @@ class Program:
             body.append(interpreted if target is None else launch.statement(target, device, names, keep))
         body.append(f"return {keep(self.results)}([{', '.join(buffers)}])")
         # A call may have more arguments than there are inputs, or fewer.
-        exec("\n    ".join([f"def run({''.join(f'{x}=None, ' for x in inputs)}*_):", *body]), scope)
+        exec("\n    ".join([f"def run({''.join(f'{x}=None, ' for x in inputs)}*_, out=None):", *body]), scope)
+        scope["run"].program = self
         return scope["run"]

@@ -34,7 +34,7 @@ class _Plan:
     state: KeyState | None = None
 
 
-_Plans = dict[Hashable, _Plan]
+Plans = dict[Hashable, _Plan]
 
 
 @dataclass(frozen=True)
@@ -81,21 +81,19 @@ class Dispatcher:
         self._forced: Config | None = None
         self.conditions, self._switches = conditions, switches
         self._selector = Selector(op, self._drop_plans, conditions)
-        self._plans: dict[tuple[Settings, str, Config | None], _Plans] = {}
+        self._plans: dict[tuple[Settings, str, Config | None], Plans] = {}
         # By the settings' id, which is quicker than their hash. Threads with different settings each keep their own.
-        self._active: dict[int, tuple[Settings, object, _Plans]] = {}
+        self._active: dict[int, tuple[Settings, object, Plans]] = {}
 
     def __call__(self, signature: Hashable, *args: Any) -> Any:
         """Run the op. `signature` must differ between any two calls that need different plans."""
         settings = current()
-        switches = self._switches()
-        active = self._active.get(id(settings))
-        plans = active[2] if active is not None and active[1] == switches else self._activate(settings, switches)
+        plans = self.plans(settings)
         plan = plans.get(signature)
         if plan is None:
             result, plan = self._first_call(settings, args)
             # Or it may have been described under other settings or switches.
-            if plan is not None and current() is settings and self._switches() == switches:
+            if plan is not None and self.plans(current()) is plans:
                 if plan.run is self._native and self.native_like is not None:
                     plan = replace(plan, run=self.native_like(*args))
                 make_room(plans, MAX_PLANS)
@@ -104,6 +102,12 @@ class Dispatcher:
         if open_traces:
             self._record(plan)
         return plan.run(*args)
+
+    def plans(self, settings: Settings) -> Plans:
+        """Return the plans by signature. While no trace is open, a caller may run one by itself."""
+        switches = self._switches()
+        active = self._active.get(id(settings))
+        return active[2] if active is not None and active[1] == switches else self._activate(settings, switches)
 
     def fallback(self, reason: str) -> None:
         """Report a call that the op sends to PyTorch by itself. Raises `RuntimeError` under `native="never"`."""
@@ -154,7 +158,7 @@ class Dispatcher:
         misses.forget()
         forget_warnings()
 
-    def _activate(self, settings: Settings, switches: object) -> _Plans:
+    def _activate(self, settings: Settings, switches: object) -> Plans:
         active = self._active  # Before `_forced` is read, since `force` changes that and then replaces this.
         combination = (settings, repr(switches), self._forced)  # They need not be hashable.
         if combination not in self._plans and len(self._plans) >= MAX_COMBINATIONS:

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 import torch_tunedops as tt
 from tests.compiler.harness import assert_close, tensors
@@ -57,6 +58,39 @@ def test_other_numbers_get_a_plan_of_their_own(seen, kwargs):
 
 
 def test_a_tangent_is_not_dropped(seen):
-    with forward_ad.dual_level(), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        out = familiar.attend_directly(*seen[:2], forward_ad.make_dual(seen[2], seen[2]), None, 0.0, False, None, False)
-        assert forward_ad.unpack_dual(out).tangent is not None
+    tt.scaled_dot_product_attention(*seen)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward AD"):  # PyTorch's fused kernel.
+        tt.scaled_dot_product_attention(*seen[:2], forward_ad.make_dual(seen[2], seen[2]))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("place", range(4))
+@pytest.mark.parametrize(
+    "change", [lambda x: torch.nested.nested_tensor(list(x)), torch.Tensor.to_sparse], ids=["nested", "sparse"]
+)
+def test_one_tensor_of_another_kind_raises_as_in_pytorch(seen, place, change):
+    args = [*seen, seen[0].new_zeros(1, 2, 20, 20)]
+    tt.scaled_dot_product_attention(*args)
+    args[place] = change(args[place])
+    with pytest.raises(RuntimeError):
+        tt.scaled_dot_product_attention(*args)
+
+
+@pytest.mark.parametrize("watcher", ["mode", "function mode", "profiler", "autocast", "vmap"])
+def test_whoever_watches_gets_the_long_way(seen, watcher):
+    def call(*args):
+        return familiar.attend_directly(*seen, None, 0.0, False, None, False)
+
+    assert all(call() is not None for _ in range(2))
+    found = []
+    if watcher == "vmap":
+        torch.vmap(lambda x: found.append(call()) or x)(torch.ones(1))
+    else:
+        with {
+            "mode": lambda: FlopCounterMode(display=False),
+            "function mode": torch.overrides.BaseTorchFunctionMode,
+            "profiler": torch.profiler.profile,
+            "autocast": lambda: torch.autocast(seen[0].device.type),
+        }[watcher]():
+            found.append(call())
+    assert found == [None]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torch_tunedops._compat import pytorch
+from torch_tunedops._compat import autograd, pytorch
 from torch_tunedops.tuning.conditions import Condition, switch
 from torch_tunedops.tuning.contract import Value
 
@@ -58,4 +58,6 @@ CONDITIONS = (
 
 
 def switches() -> object:
-    return pytorch.sdpa_priority(), _cudnn(), _flash(), _efficient(), _math(), _is_deterministic()
+    """A call that serves a backward pass stays exact, so it has plans of its own."""
+    backends = pytorch.sdpa_priority(), _cudnn(), _flash(), _efficient(), _math()
+    return backends, _is_deterministic(), autograd.is_training()

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from torch_tunedops._compat import pytorch
-from torch_tunedops._compat.autograd import is_training
+from torch_tunedops._settings import current
+from torch_tunedops._trace import open_traces
 from torch_tunedops.ops.attention.op import attend, dispatcher
 from torch_tunedops.runtime.layout import FLOATS
 from torch_tunedops.tuning.dispatch import MAX_PLANS
@@ -17,9 +18,11 @@ from torch_tunedops.tuning.selector import make_room
 Tensor = torch.Tensor
 
 _MOST_LAYOUTS = 8
-"""For one pair of shapes. Further ones take the long way."""
+"""For one pair of sizes. Further ones take the long way."""
 
-_seen: dict[tuple[Any, ...], list[Callable[..., bool]]] = {}
+_Test = Callable[..., bool]
+_seen: dict[tuple[Any, ...], list[_Test]] = {}
+_is_flash_enabled = pytorch.SDPA_ENABLED["flash"]
 
 
 @pytorch.hidden_from_dynamo
@@ -33,29 +36,36 @@ def attend_directly(
     scale: float | None,
     enable_gqa: bool,
 ) -> Tensor | None:
-    """Run a call that nothing watches and whose numbers are well typed. Return None if it needs the dispatcher."""
-    if type(query) is not Tensor or type(key) is not Tensor or query.is_nested or key.is_nested:
-        return None
+    """Run a call whose numbers are well typed. Return None if it needs PyTorch's dispatcher."""
     tensors = (query, key, value) if mask is None else (query, key, value, mask)
-    call = query.shape, key.shape, mask is None, dropout_p, is_causal, scale, enable_gqa
+    for x in tensors:
+        if type(x) is not Tensor or x.is_nested:  # A nested tensor would end the process in the test.
+            return None
+    call = query.numel(), key.numel(), mask is None, dropout_p, is_causal, scale, enable_gqa
+    signature = None
+    recognises: _Test | None
     for recognises in _seen.get(call, ()):
-        if recognises(*tensors) and not pytorch.in_forward_ad():
-            addresses = query.data_ptr() | key.data_ptr() | value.data_ptr()
-            if not (addresses if mask is None else addresses | mask.data_ptr()) & 15:
-                return dispatcher((recognises, is_training()), query, key, value, mask, is_causal, scale, enable_gqa)
+        if recognises(*tensors):
+            addresses = query.data_ptr() | key.data_ptr() | value.data_ptr() | (0 if mask is None else mask.data_ptr())
+            if addresses & 15 or pytorch.watched_beside_dispatch():
+                break
+            signature = recognises
+            if (plan := dispatcher.plans(current()).get(signature)) is not None and not open_traces:
+                return plan.run(query, key, value, mask, is_causal, scale, enable_gqa)
             break
     else:
-        if not all(map(_is_ordinary, tensors)):
-            return None
-        plain = not dropout_p and query.dtype in FLOATS and not any(x.requires_grad for x in tensors)
-        distinct = len(set(map(id, tensors))) == len(tensors)  # The test fails for a tensor that is passed twice.
-        if plain and distinct and not pytorch.in_forward_ad() and len(_seen.get(call, ())) < _MOST_LAYOUTS:
-            make_room(_seen, MAX_PLANS)
-            _seen.setdefault(call, []).append(pytorch.recogniser(*tensors))
+        recognises = None
+    if not (_is_flash_enabled() and pytorch.unwatched() and all(map(_is_ordinary, tensors))):
+        return None
+    if signature is not None:
+        return dispatcher(signature, query, key, value, mask, is_causal, scale, enable_gqa)
+    plain = not dropout_p and query.dtype in FLOATS and not any(x.requires_grad for x in tensors)
+    distinct = len(set(map(id, tensors))) == len(tensors)  # The test fails for a tensor that is passed twice.
+    if recognises is None and plain and distinct and len(_seen.get(call, ())) < _MOST_LAYOUTS:
+        make_room(_seen, MAX_PLANS)
+        _seen.setdefault(call, []).append(pytorch.recogniser(*tensors))
     return attend(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa)
 
 
-def _is_ordinary(x: Any) -> bool:
-    return (
-        type(x) is Tensor and (x.is_cuda or x.is_cpu) and x.layout == torch.strided and not (x.is_nested or x.is_neg())
-    )
+def _is_ordinary(x: Tensor) -> bool:
+    return (x.is_cuda or x.is_cpu) and x.layout == torch.strided and not x.is_neg()

@@ -18,7 +18,6 @@ from torch_tunedops.ops.attention.op import dispatcher, flash_attn
 _ORDINARY = (torch.Tensor, torch.nn.Parameter, FakeTensor)
 _DISTRIBUTED = ("DTensor", "AsyncCollectiveTensor")  # By name, since their modules are slow to import.
 _NUMBERS = (float, int)
-_is_flash_enabled = pytorch.SDPA_ENABLED["flash"]
 
 renaming = threading.RLock()
 """Held by whoever changes what `F.scaled_dot_product_attention` names."""
@@ -54,8 +53,6 @@ class _Function:
             and type(is_causal) is type(enable_gqa) is bool
             and type(dropout_p) in _NUMBERS
             and (scale is None or type(scale) is float)
-            and _is_flash_enabled()
-            and pytorch.unwatched()
         ):
             out = attend_directly(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
             if out is not None:

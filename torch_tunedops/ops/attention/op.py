@@ -73,7 +73,7 @@ class FlashAttention(Op):
         return shapes.in_output_layout(_dispatch(query, *others), query)
 
     def rerun(self, key: Any, query: Tensor, *others: Any) -> Tensor:  # type: ignore[override]
-        return shapes.in_output_layout(dispatcher((key, autograd.is_training()), query, *others), query)
+        return shapes.in_output_layout(dispatcher(key, query, *others), query)
 
     def route(
         self,
@@ -152,7 +152,6 @@ def _dispatch(
         key.shape, key.stride(), key.dtype, key.device,
         value.shape, value.stride(), value.dtype, value.device,
         (query.data_ptr() | key.data_ptr() | value.data_ptr()) & 15, is_causal, scale, enable_gqa,
-        autograd.is_training(),
     )  # fmt: skip
     if attn_mask is not None:
         signature += (attn_mask.shape, attn_mask.stride(), attn_mask.dtype, attn_mask.device, attn_mask.data_ptr() & 15)

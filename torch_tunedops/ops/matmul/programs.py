@@ -10,7 +10,7 @@ import torch
 from torch_tunedops.ops.matmul.problem import Problem
 from torch_tunedops.runtime.launch import Launch
 from torch_tunedops.runtime.layout import dense
-from torch_tunedops.runtime.program import Program, Tensors
+from torch_tunedops.runtime.program import FIRST, Program, Tensors
 
 _AFTER_A = ("b", "bias", "activation", "gate", "residual", "saves", "rest")
 _SCALED = ("a", "a_scale", "b", "b_scale", "bias", "activation", "gate", "residual")
@@ -27,7 +27,7 @@ def program(p: Problem, launches: Sequence[Launch], partial_sums: int = 0, reads
         buffers["partial"] = dense((partial_sums,), torch.float32)
     if p.scaling:
         return Program(_SCALED, buffers, launches, lambda found: found[: 1 + p.quantizes])
-    results = operator.itemgetter(0, 1) if p.saves else operator.itemgetter(0)
+    results = operator.itemgetter(0, 1) if p.saves else FIRST
     if reads_apart or not p.seam:
         return Program(("a", *_AFTER_A), buffers, launches, results)
     buffers["a"] = dense((*p.shape[:-1], p.k), p.dtype)
