@@ -98,8 +98,24 @@ def test_it_is_the_same_on_every_release_of_python(digest):
 @pytest.mark.parametrize("op", [op for op in registry.OPS if op.implementations], ids=lambda op: type(op).__name__)
 def test_an_op_reaches_its_kernels_and_not_the_tuner(op, monkeypatch):
     read, seen = fingerprint._read, []
+    monkeypatch.setattr(fingerprint, "remembered", lambda key, compute: compute())
     monkeypatch.setattr(fingerprint, "_read", lambda name: seen.append(name) or read(name))
     fingerprint.fingerprint.__wrapped__(*op.implementations)
     used = [name for name in seen if read(name)[0]]
     assert any(name.name.startswith("tuned_") for name in used)
     assert {name.module for name in used if ".tuning." in name.module} <= {"torch_tunedops.tuning.contract"}
+
+
+def test_a_later_process_reads_no_source_unless_some_has_changed(tmp_path, monkeypatch):
+    def again():
+        return fingerprint.fingerprint.__wrapped__(*registry.OPS[0].implementations)
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    first = again()
+    monkeypatch.setattr(fingerprint, "_hash", lambda *args: "read again")
+    assert again() == first
+    monkeypatch.setattr(fingerprint, "source_digest", lambda: "another release")
+    assert again() == "read again"
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file" / "no folder"))
+    assert again() == "read again"

@@ -54,7 +54,7 @@ class Stack(nn.Module):
 
 
 def test_our_kernels_run_compiled_or_not_and_give_the_models_result(device, graphs, monkeypatch):
-    monkeypatch.setitem(payoff.LEAST_ELEMENTS, "rope", 0)
+    monkeypatch.setattr(payoff, "LEAST_ELEMENTS", 0)
     for compile in (False, True):
         model, inputs = tiny_models.denoiser("wan", device, torch.float32)
         expected, keys = model(**inputs)[0], list(model.state_dict())

@@ -190,3 +190,23 @@ def retimings(monkeypatch):
 
     monkeypatch.setattr(benchmarker.Benchmarker, "retime", noted)
     return found
+
+
+@pytest.mark.parametrize(
+    ("settled", "tune", "turns", "winner"),
+    [(100, "quick", 2, A), (105.5, "quick", 2, NATIVE), (110, "quick", 4, NATIVE), (100, "max", 6, A)],
+)
+def test_two_rounds_that_confirm_the_sweep_end_a_quick_search(op, monkeypatch, settled, tune, turns, winner):
+    class Settling(FakeStopwatch):
+        def sample(self, settle, measure):
+            seconds = self.run()
+            if op.seen("time")[-1] != A or measure < 0.03:
+                return seconds
+            taken.append(measure)
+            return 1e-6 * settled
+
+    taken = []
+    monkeypatch.setattr(timing, "stopwatch", Settling)
+    op.microseconds = {A: 100, NATIVE: 105}
+    with settings(tune=tune):
+        assert (op.choice()[0], len(taken)) == (winner, turns)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import hashlib
 import inspect
 import threading
 from collections.abc import Callable, Iterator
@@ -181,6 +182,16 @@ def from_disk(source: Any, target: Any, options: dict[str, Any]) -> Any:
     with contextlib.suppress(Missing):
         return triton.compile(source, target=target, options=options)
     return None
+
+
+def remembered(key: str, compute: Callable[[], str]) -> str:
+    """Keep a text in Triton's cache, if there is one to use."""
+    try:
+        folder = triton.runtime.cache.get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
+        with open(folder.get_file("text") or folder.put(compute(), "text", binary=False), encoding="utf-8") as file:
+            return file.read() or compute()
+    except Exception:
+        return compute()
 
 
 def interpreted_int64(value: Any) -> Any:

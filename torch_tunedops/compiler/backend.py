@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +13,7 @@ from torch_tunedops.compiler import codegen, decisions, layerwise_casting, prefe
 from torch_tunedops.compiler.driver import rewrite
 from torch_tunedops.compiler.rewrites import REWRITES
 from torch_tunedops.compiler.values import example
+from torch_tunedops.library.fingerprint import source_digest
 from torch_tunedops.tuning.progress import warn_once
 
 _CACHE_KEYS = "unsafe_marked_cacheable_functions"
@@ -126,11 +124,3 @@ def captured_settings() -> tuple[bool, str]:
     """Return the settings that a replay of a CUDA graph must share with its capture."""
     now = _settings.current()
     return now.native == "always", now.attention_precision
-
-
-@functools.cache
-def source_digest() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()

@@ -1,6 +1,6 @@
 """Objections to a rewrite that would not make the graph faster. Each function returns one in words, or None.
 
-Inductor cannot fuse across our ops, and calling one takes the host longer than launching one of Inductor's kernels.
+Inductor cannot fuse across our ops, so the steps around one may take further kernels, which the host must launch.
 """
 
 from __future__ import annotations
@@ -14,22 +14,16 @@ from torch_tunedops.compiler.graph import Graph
 from torch_tunedops.compiler.values import elements, example
 from torch_tunedops.library.checks import estimate
 
-LEAST_ELEMENTS = {
-    "activation": 2**22,
-    "residual": 2**23,
-    "norm": 2**23,
-    "rope": 2**22,
-    "group_norm": 2**21,
-}
-"""The smallest result for which each kind of fusion gains."""
+LEAST_ELEMENTS = 2**21
+"""The smallest result for which a fusion gains."""
 
 _LONGEST_PROMOTED_SUM = 6144
 _FUSED_BY_INDUCTOR = (*calls.POINTWISE, *calls.COPIES)
 
 
-def too_small(node: Node, kind: str) -> str | None:
-    count, least = elements(node), LEAST_ELEMENTS[kind]
-    return f"{count} elements are too few: it pays from {least}" if count < least else None
+def too_small(node: Node) -> str | None:
+    count = elements(node)
+    return f"{count} elements are too few: it pays from {LEAST_ELEMENTS}" if count < LEAST_ELEMENTS else None
 
 
 def fuses_onward(graph: Graph, end: Node) -> str | None:
@@ -54,7 +48,7 @@ def widened(graph: Graph, end: Node) -> str | None:
 
 
 def norm(graph: Graph, end: Node) -> str | None:
-    return too_small(end, "norm") or widened(graph, end) or fuses_onward(graph, end)
+    return too_small(end) or widened(graph, end) or fuses_onward(graph, end)
 
 
 def slow_product(node: Node) -> str | None:

@@ -15,7 +15,10 @@ import linecache
 import secrets
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
+
+from torch_tunedops._compat.triton import remembered
 
 _PACKAGE = __name__.partition(".")[0]
 
@@ -39,14 +42,28 @@ def fingerprint(*classes: type) -> str:
     Where the source cannot be read, as in a notebook, a change would go unseen. So no other process gets that result.
     """
     names = [_Name(cls.__module__, cls.__qualname__.partition(".")[0]) for cls in classes]
+    packages = {_PACKAGE, *(name.module.partition(".")[0] for name in names)}
+    compute = functools.partial(_hash, names, packages)
     with contextlib.suppress(ImportError, OSError, SyntaxError, ValueError):
-        if all(_read(name)[0] for name in names):
-            return _hash(names)
+        # Reading the syntax trees would add a second to each start.
+        is_covered = len(packages) == 1 and Path(__file__).is_file()
+        return remembered(repr((source_digest(), names)), compute) if is_covered else compute()
     return secrets.token_hex(8)
 
 
-def _hash(pending: list[_Name]) -> str:
-    packages = {_PACKAGE, *(name.module.partition(".")[0] for name in pending)}
+@functools.cache
+def source_digest() -> str:
+    """Hash every byte of this package's source."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _hash(names: list[_Name], packages: set[str]) -> str:
+    if not all(_read(name)[0] for name in names):
+        raise ValueError("a class has no source")
+    pending = list(names)
     digests: dict[_Name, str] = {}
     while pending:
         name = pending.pop()

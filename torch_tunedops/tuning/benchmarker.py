@@ -23,8 +23,11 @@ from torch_tunedops.tuning.progress import Progress, logger, summarise
 HARMLESS_SPILL = 256
 """Bytes for each thread. So few are often outside the main loop."""
 
+SMALLEST_GAIN = 1.01
+"""For less, the expected config stays."""
+
 WARM_UP = 0.1
-"""Seconds."""
+"""Seconds. A GPU that has worked as lately as this needs none."""
 
 
 def usable_cpus() -> int:
@@ -48,6 +51,11 @@ def _can_wait(config: Config, done: Iterable[Config], last_start: float) -> bool
     return time.monotonic() >= last_start and any(other.implementation == config.implementation for other in done)
 
 
+def _leads(config: Config | None, times: dict[Config, list[float]]) -> bool:
+    best = {x: min(samples) for x, samples in times.items() if len(samples) == 2}
+    return config in best and best[config] <= SMALLEST_GAIN * min(best.values())
+
+
 class Benchmarker:
     """Owns a task's trial, and so its tensors. Nothing that outlives the search may refer to it.
 
@@ -61,6 +69,7 @@ class Benchmarker:
         self._progress = progress
         self._rejected = rejected
         self._watches: dict[Config, timing.Stopwatch] = {}
+        self._warm_until = -inf
         self._trial: Trial = task.trial()
 
     def compile(self, configs: Sequence[Config], last_start: float = inf) -> list[Config]:
@@ -134,25 +143,32 @@ class Benchmarker:
                 ready.append(config)
         timing.time_alike(self._watches.values())
         there: dict[Config, float] = {}
+        is_warm = time.monotonic() < self._warm_until
         last_start = max(last_start, time.monotonic() + 1.0)  # Not all of the time may go on getting ready.
         for done, config in enumerate(ready):
             if _can_wait(config, there, last_start):
                 continue
             self._progress.show("timing", done, len(ready))
             with self._rejecting(config):
-                there[config] = self._watches[config].sample(seconds / 8 if there else WARM_UP, seconds / 2)
+                there[config] = self._watches[config].sample(seconds / 8 if there or is_warm else WARM_UP, seconds / 2)
         back = {}
         for config in reversed(there):
             with self._rejecting(config):
                 back[config] = self._watches[config].sample(seconds / 8, seconds / 2)
+        self._warm_until = time.monotonic() + WARM_UP
         # The mean cancels a drift. The cap keeps one outlier from eliminating a candidate.
         pairs = {config: sorted((there[config], back[config])) for config in there if config in back}
         times = {config: min((low + high) / 2, 1.1 * low) for config, (low, high) in pairs.items()}
         logger.debug("swept %s", {str(config): round(1e6 * value, 1) for config, value in times.items()})
         return times
 
-    def retime(self, configs: Sequence[Config], rounds: int, turn: float) -> dict[Config, list[float]]:
-        """Time swept configs once a round, for `turn` seconds of which half let the clocks settle. `rounds` is even."""
+    def retime(
+        self, configs: Sequence[Config], rounds: int, turn: float, favourite: Config | None = None
+    ) -> dict[Config, list[float]]:
+        """Time swept configs once a round, for `turn` seconds of which half let the clocks settle. `rounds` is even.
+
+        Two rounds are enough if no config is clearly faster than `favourite` in them.
+        """
         shuffler = random.Random()
         schedule: list[Config] = []
         for _ in range(rounds // 2):
@@ -160,6 +176,9 @@ class Benchmarker:
             schedule += order + order[::-1]  # A steady drift then favours each side of a pair equally often.
         times: dict[Config, list[float]] = {config: [] for config in configs}
         for done, config in enumerate(schedule):
+            if done == 2 * len(configs) and _leads(favourite, times):
+                rounds = 2
+                break
             self._progress.show("retiming", done, len(schedule))
             with self._rejecting(config):
                 times[config].append(self._watches[config].sample(turn / 2, turn / 2))

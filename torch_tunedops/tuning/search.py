@@ -11,7 +11,7 @@ from statistics import median_low
 
 from torch_tunedops.arch import detect
 from torch_tunedops.tuning import timing
-from torch_tunedops.tuning.benchmarker import Benchmarker, dismiss
+from torch_tunedops.tuning.benchmarker import SMALLEST_GAIN, Benchmarker, dismiss
 from torch_tunedops.tuning.cache import Entry
 from torch_tunedops.tuning.contract import NATIVE, Approximate, Cautious, Config, Inconclusive, Task
 from torch_tunedops.tuning.exclusion import exclusive
@@ -36,7 +36,6 @@ EFFORTS = {
     "max": Effort(exploring=inf, sweep=0.04, leaders=4, rounds=6, turn=0.2, running=inf, waiting=600.0),
 }
 _HOPELESS = 2.0  # What the sweep finds this many times slower than our fastest is not retimed.
-_SMALLEST_GAIN = 1.01  # For less, the untuned config stays.
 _CLEAR_LEAD = 1.15  # A sweep runs at a higher clock, which flatters one kernel against another by up to a tenth.
 _REFINED = 2  # The leaders whose neighbours are tried.
 # Kernels of lower precision gain mostly by drawing less power, which shows only once the clocks have followed.
@@ -149,6 +148,7 @@ class _Search:
         with self._alone():
             theirs = self._benchmarker.sweep([NATIVE, *variants], effort.sweep)
             native = min(theirs, key=theirs.__getitem__, default=NATIVE)
+            swept = self._swept | theirs
             clear = self._clear_winner([untuned, *proven]) if self._tune == "quick" else None
             if clear is not None:
                 configs = [clear]
@@ -159,7 +159,9 @@ class _Search:
             if len(configs) > 1:
                 fitting = (self._stop_running - time.monotonic()) / (effort.rounds * len(configs))
                 turn = min(effort.turn, max(fitting, effort.turn / 3))
-                rounds = self._benchmarker.retime(configs, effort.rounds, _SETTLING_TURN if self._approximate else turn)
+                turn = _SETTLING_TURN if self._approximate else turn
+                favourite = min(configs, key=swept.__getitem__) if self._tune == "quick" else None
+                rounds = self._benchmarker.retime(configs, effort.rounds, turn, favourite)
                 # Another process on the GPU can only lengthen a round, so the slower half of them is left out.
                 times = {config: median_low(seconds) for config, seconds in rounds.items()}
         return self._entry(times | ({native: theirs[native]} if native in theirs else {}), untuned, native)
@@ -168,7 +170,7 @@ class _Search:
         """Return an expected config that is level with its own kernel's best, and far ahead of every other kernel."""
         lead = _SETTLING_GAIN if self._approximate else _CLEAR_LEAD
         for config in (config for config in expected if config in self._swept):
-            needed = {x: 1 / _SMALLEST_GAIN if x.implementation == config.implementation else lead for x in self._swept}
+            needed = {x: 1 / SMALLEST_GAIN if x.implementation == config.implementation else lead for x in self._swept}
             if all(self._swept[x] >= ratio * self._swept[config] for x, ratio in needed.items()):
                 return config
         return None
@@ -186,7 +188,7 @@ class _Search:
         ours = [config for config in times if not config.is_native]
         if not ours:
             return None
-        best = min(ours, key=lambda config: times[config] * (1 if config == untuned else _SMALLEST_GAIN))
+        best = min(ours, key=lambda config: times[config] * (1 if config == untuned else SMALLEST_GAIN))
         to_beat = times.get(native, inf)
         if native in times and isinstance(self._task, Cautious):
             to_beat -= self._task.lead_needed(to_beat)

@@ -36,7 +36,7 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
             return result
 
         covers = f"group_norm + {activation}" if activation else "group_norm"
-        objection = payoff.too_small(end, "group_norm") or payoff.widened(graph, end)
+        objection = payoff.too_small(end) or payoff.widened(graph, end)
         return Proposal(covers, path[-1] if path else end, build, objection, may_copy=True)
 
     if channels_last and (path := _path_to_product(graph, end)):

@@ -73,7 +73,7 @@ def _objection(call: SimpleNamespace, result: Node) -> str | None:
     m = math.prod(map(estimate, example(result).shape[:-1]))
     if (m + n) * k > 2 * m * n:
         return "the factors of the linear before are large beside its result"
-    return payoff.slow_product(result) or payoff.too_small(result, "activation")
+    return payoff.slow_product(result) or payoff.too_small(result)
 
 
 def _whole(item: Any) -> Node | None:

@@ -67,7 +67,7 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
 def _objection(graph: Graph, rotation: _Rotation, end: Node, norm: rms_norm.Norm | None) -> str | None:
     if rotation.is_complex:  # Inductor has no kernels for complex numbers, so any size pays.
         return payoff.widened(graph, end)
-    objection = payoff.too_small(end, "rope") or payoff.widened(graph, end)
+    objection = payoff.too_small(end) or payoff.widened(graph, end)
     if objection or not rotation.has_matrices:
         return objection
     if example(end).requires_grad:

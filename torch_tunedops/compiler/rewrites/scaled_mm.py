@@ -25,7 +25,7 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
     if reason := _unknown_form(call, node):
         yield reason
         return
-    objection = payoff.slow_product(node) or payoff.too_small(node, "activation")
+    objection = payoff.slow_product(node) or payoff.too_small(node)
     if not call.use_fast_accum:
         objection = objection or payoff.long_promoted_sum(call.input)
     view = graph.sole_reader(node)
