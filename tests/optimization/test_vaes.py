@@ -145,11 +145,11 @@ def test_the_check_leaves_the_random_generator_alone():
 
 
 @pytest.mark.parametrize("name", ["ltx", "hunyuan"])
-def test_other_video_vaes_have_their_blocks_compiled(name, device, graphs, attention, recwarn):
+def test_other_video_vaes_are_compiled_whole(name, device, graphs, attention, recwarn):
     results = []
     for model in pair(name, device, compile=True):
         torch.manual_seed(0)
         results.append(model.decode(noise(device, 1, 4, 2, 3, 3)).sample)
     assert_same(*results)
     assert not [x for x in recwarn if "runs eagerly" in str(x.message)]
-    assert graphs and attention == ["exact"] * (name == "hunyuan")
+    assert len(graphs) == 1 and attention == ["exact"] * (name == "hunyuan")

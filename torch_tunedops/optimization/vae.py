@@ -10,7 +10,6 @@ from torch import nn
 
 from torch_tunedops._compat import calling
 from torch_tunedops.optimization.adapters import Adapter, adapt, can_adapt
-from torch_tunedops.optimization.blocks import blocks_of
 from torch_tunedops.optimization.fitting import set_up
 from torch_tunedops.optimization.report import Outcome
 from torch_tunedops.optimization.wan.adapter import optimize_wan
@@ -31,17 +30,13 @@ def optimize_vae(vae: nn.Module, compile: bool) -> Outcome:
 
 
 def _whole(vae: nn.Module, coders: list[nn.Module], compile: bool) -> Outcome:
-    """In one graph Inductor keeps 2-D convolutions channels-last from end to end."""
+    """Much of the time goes between the blocks. In one graph Inductor also keeps 2-D convolutions channels-last."""
     return set_up(vae, coders if compile else (), "exact", _OPTIONS)
 
 
-def _by_block(vae: nn.Module, coders: list[nn.Module], compile: bool) -> Outcome:
-    return set_up(vae, [block for coder in coders for block in blocks_of(coder)] if compile else (), "exact", _OPTIONS)
-
-
-def _by_block_channels_last(vae: nn.Module, coders: list[nn.Module], compile: bool) -> Outcome:
-    """Inductor chooses no layout for 3-D convolutions. This one suits cuDNN, and norms over the channels."""
-    outcome = _by_block(vae, coders, compile)
+def _whole_channels_last(vae: nn.Module, coders: list[nn.Module], compile: bool) -> Outcome:
+    """This suits cuDNN, and norms over the channels. Left to choose, Inductor makes 3-D convolutions contiguous."""
+    outcome = set_up(vae, coders if compile else (), "exact", (*_OPTIONS, ("layout_optimization", False)))
     for coder in coders if outcome.done else ():
         convolutions = [x for x in coder.modules() if type(x) is nn.Conv3d and can_adapt(x)]
         for conv in convolutions:
@@ -66,6 +61,6 @@ _WAYS: dict[str, Callable[[nn.Module, list[nn.Module], bool], Outcome]] = {
     "Decoder": _whole,
     "WanDecoder3d": optimize_wan,
     "QwenImageDecoder3d": optimize_wan,
-    "LTXVideoDecoder3d": _by_block_channels_last,
-    "HunyuanVideoDecoder3D": _by_block,  # Its blocks make their input contiguous.
+    "LTXVideoDecoder3d": _whole_channels_last,
+    "HunyuanVideoDecoder3D": _whole,  # Its blocks make their input contiguous.
 }
