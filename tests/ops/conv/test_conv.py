@@ -3,12 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 import torch_tunedops as tt
 from tests.emulator.fixture import emulating
 from torch_tunedops.arch import detect
 from torch_tunedops.ops.conv.epilogue import CONV_EPILOGUE
 from torch_tunedops.ops.conv.op import CAUSAL_CONV
+from torch_tunedops.tuning.contract import NATIVE, Config
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 conv, epilogue = CAUSAL_CONV.opaque, CONV_EPILOGUE.opaque
@@ -110,6 +112,28 @@ def test_a_search_finds_every_config_right(hopper, device, tmp_path):
     with tt.settings(tune="quick", cache_dir=tmp_path):
         found = CAUSAL_CONV.dispatcher.tune(CAUSAL_CONV.task(*call(device, (0, 0, 1), up=True)))
     assert found.entry.config.implementation == "hopper" and found.searched and not found.rejected
+    assert device == "cpu" or found.entry.native_microseconds
+
+
+@pytest.mark.hopper
+def test_a_search_times_cudnn_with_no_dispatcher_behind_it(hopper, device):
+    args = call(device, (1, 1, 2))
+    with tt.trace() as calls:
+        found = CAUSAL_CONV.task(*args).baselines()[NATIVE](*args)
+    assert not calls
+    assert_finished(found, exact_sum(*args[:5]), *args[5:])
+
+
+@pytest.mark.hopper
+def test_another_tile(hopper, device):
+    with CAUSAL_CONV.dispatcher.force(Config.of("hopper", warpgroups=2, lines=1, columns=160)):
+        check(call(device, (0, 0, 1), channels=(8, 136)))
+
+
+def test_flops_are_counted(device):
+    with FlopCounterMode(display=False) as counter, tt.settings(native="always"):
+        conv(*call(device, (2, 1, 2), dtype=FP32))
+    assert counter.get_total_flops() == 2 * (3 * 3 * 5) * (8 * 8 * 27)
 
 
 @pytest.mark.hopper

@@ -7,7 +7,7 @@ the border. `weight` is that of `conv3d`, with a stride of 1. With `upsamples`, 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +25,7 @@ from torch_tunedops.ops.conv.implementation import Hopper
 from torch_tunedops.ops.conv.problem import FRAMES, WIDEST_NORM, Problem
 from torch_tunedops.runtime.layout import ALIGNMENT, HALVES, Layout, dense, dtype_name
 from torch_tunedops.tuning.conditions import Condition
-from torch_tunedops.tuning.contract import Key, Unsupported, bucket
+from torch_tunedops.tuning.contract import NATIVE, Config, Key, Runner, Unsupported, bucket
 from torch_tunedops.tuning.tabulate import Region, meta
 
 Tensor = torch.Tensor
@@ -88,6 +88,19 @@ class ConvTunable(Tunable[Problem]):
         timed = replace(p.results, shape=(batch, frames, min(height, max(kept // 2 * 2, 2)), width, outputs))
         whole = Results((1, 3, 10, 66, outputs), p.results.dtype, True, True, outputs <= WIDEST_NORM, True)
         return [self._sample(p.frames, timed, False), self._sample((p.span - 1, 1, 2), whole, True)]
+
+    def baselines(self) -> Mapping[Config, Runner]:
+        """This is `native` without the epilogue's dispatcher, which inside a search plans every call anew."""
+        epilogues: dict[torch.Size, Runner] = {}
+
+        def run(*args: Any) -> Any:
+            x = convolve(*args[:5])
+            if x.shape not in epilogues:
+                task = CONV_EPILOGUE.task(x, *args[5:])
+                epilogues[x.shape] = task.build(task.defaults()[0])
+            return epilogues[x.shape](x, *args[5:])
+
+        return {NATIVE: run}
 
     def _sample(self, frames: tuple[int, ...], results: Results, checked: bool) -> Sample:
         p, generator = self.problem, torch.Generator(self.device).manual_seed(0)
