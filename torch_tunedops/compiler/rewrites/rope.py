@@ -170,12 +170,12 @@ def _by_updating_halves(graph: Graph, node: Node) -> _Rotation | None:
     """Match `y = halves * cos`, with `-sin * second` and `sin * first` then added to its halves in place."""
     y = pairs.merged(node, interleaved=False)
     views = [x for x in graph.readers(y) if x is not node] if y and calls.either_way(y, "mul") else []
-    updates = {pairs.half(view, y): graph.sole_reader(view) for view in views if y}
+    updates: dict[int | None, Any] = {pairs.half(view, y): graph.sole_reader(view) for view in views if y}
     if len(views) != 2 or updates.keys() != {0, 1}:
         return None
     factors = []
     for which in (0, 1):
-        fill: Any = updates[which]
+        fill = updates[which]
         call = calls.read(fill, "addcmul")
         if (
             not (call and call.inplace and call.input in views)
