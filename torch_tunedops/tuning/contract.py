@@ -109,10 +109,10 @@ class Task(Protocol):
 
 @runtime_checkable
 class Cautious(Protocol):
-    """A `Task` whose calls stay with PyTorch's kernel unless ours is clearly ahead."""
+    """A `Task` whose calls do not simply go to whichever of PyTorch's kernel and ours was timed faster."""
 
     def lead_needed(self, seconds: float) -> float:
-        """Say by how many seconds ours has to beat a kernel of PyTorch's that takes `seconds`."""
+        """Say by how many seconds ours has to beat a kernel of PyTorch's that takes `seconds`. It may be negative."""
 
 
 @runtime_checkable

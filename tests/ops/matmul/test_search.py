@@ -107,7 +107,7 @@ def test_only_a_plain_product_needs_a_clear_lead_over_cublas():
     plain, fused = (on("sm90", Probe(512, 1280, 1280, activation)) for activation in (None, "gelu"))
     assert isinstance(plain, Cautious)
     assert plain.lead_needed(7e-6) > 1e-6 and plain.lead_needed(1e-3) > 2e-5
-    assert fused.lead_needed(1e-3) == 0
+    assert [fused.lead_needed(seconds) for seconds in (5e-5, 2e-4, 1e-3)] == pytest.approx([-5e-6, -15e-6, 0])
 
 
 def test_200_lengths_share_a_few_keys():

@@ -16,6 +16,8 @@ from torch_tunedops.tuning.contract import NATIVE, Config, Key, Runner, bucket
 _FEW_ROWS = 32
 _DOUBT = 0.025
 _LAUNCH_GAP = 1.5e-6
+_SHORT = 3e-4  # Seconds. A step of such products is often limited by the host.
+_HOST_SHARE, _HOST_GAIN = 0.1, 15e-6
 
 
 class MatmulTunable(Tunable[Problem]):
@@ -76,5 +78,8 @@ class MatmulTunable(Tunable[Problem]):
         """A plain product is often level with cuBLAS, and a search's small lead may not hold where the call is used.
 
         Other sizes of the key fill the last wave differently, and in a CUDA graph cuBLAS's launch costs less.
+        A short fused product may trail a little instead, since PyTorch's way takes the host several times as long.
         """
-        return 0.0 if self.key()["fused"] else _DOUBT * seconds + _LAUNCH_GAP
+        if not self.key()["fused"]:
+            return _DOUBT * seconds + _LAUNCH_GAP
+        return -min(_HOST_SHARE * seconds, _HOST_GAIN) if seconds < _SHORT else 0.0
