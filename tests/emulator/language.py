@@ -13,6 +13,12 @@ BlockedLayout = DotOperandLayout = NVMMADistributedLayout = NVMMASharedLayout = 
 convert_layout = multiple_of = lambda x, *_, **__: x
 
 
+def atomic_add(pointer, value, sem):
+    before = pointer.load()
+    pointer.store(before + value)
+    return before
+
+
 def program_id(axis):
     return to_tensor(Block.running.program)
 

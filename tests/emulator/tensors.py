@@ -147,13 +147,14 @@ class Pointer:
             raise Fault(f"offsets {chosen.min()} to {chosen.max()} in a tensor of {len(self.memory)} elements")
         return torch.from_numpy(chosen), mask
 
-    def load(self, mask=True, other=0):
+    def load(self, mask=True, other=0, volatile=False):
         chosen, mask = self._select(mask)
-        found = Tensor(np.full(mask.shape, other), self.dtype.element_ty)
+        found = Tensor(np.full(mask.shape, to_tensor(other).data), self.dtype.element_ty)
         values = self.memory[chosen]
         found.data[mask] = (values.float() if values.is_floating_point() else values).numpy()
         return found
 
     def store(self, value, mask=True):
         chosen, mask = self._select(mask)
-        self.memory[chosen] = torch.from_numpy(np.broadcast_to(value.data, mask.shape)[mask]).to(self.memory.dtype)
+        values = to_tensor(value).data
+        self.memory[chosen] = torch.from_numpy(np.broadcast_to(values, mask.shape)[mask]).to(self.memory.dtype)

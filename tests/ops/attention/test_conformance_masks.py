@@ -64,26 +64,26 @@ def test_key_mask_with_causal(kernel, masked, q_len, kv_len):
 
 
 @pytest.mark.parametrize("shape", [(70, 144), (2, 70, 141), (2, 1, 70, 144), (2, 2, 70, 141)], ids=str)
-def test_dense_mask_broadcasts(portable, masked, shape):
-    portable.check(masked(random_call(70, shape[-1], lead=(2, 2)), holes(*shape)))
+def test_dense_mask_broadcasts(kernel, masked, shape):
+    kernel.check(masked(random_call(70, shape[-1], lead=(2, 2)), holes(*shape)))
 
 
 @pytest.mark.parametrize("layout", ["BHDS", "one element in", "every other column", "wider"])
-def test_dense_mask_layouts(portable, masked, layout):
-    portable.check(masked(random_call(70, 144), holes(1, 1, 70, 144), layouts.ALL[layout]))
+def test_dense_mask_layouts(kernel, masked, layout):
+    kernel.check(masked(random_call(70, 144), holes(1, 1, 70, 144), layouts.ALL[layout]))
 
 
-def test_a_mask_of_whole_rows(portable, masked):
-    portable.check(masked(random_call(70, 141), holes(70, 1)))
+def test_a_mask_of_whole_rows(kernel, masked):
+    kernel.check(masked(random_call(70, 141), holes(70, 1)))
 
 
-def test_dense_mask_with_causal(portable, masked):
-    portable.check(masked(random_call(140, 160, causal=True), holes(140, 160)))
+def test_dense_mask_with_causal(kernel, masked):
+    kernel.check(masked(random_call(140, 160, causal=True), holes(140, 160)))
 
 
-def test_a_sliding_window_drops_leading_and_trailing_blocks(portable, make, masked, device):
+def test_a_sliding_window_drops_leading_and_trailing_blocks(kernel, make, masked, device):
     distance = torch.arange(400, device=device) - 3 * torch.arange(130, device=device)[:, None]
-    portable.check(masked(make(130, 400), distance.abs() < 10))
+    kernel.check(masked(make(130, 400), distance.abs() < 10))
 
 
 def _whole_row_case(call, keep, fill):
@@ -123,11 +123,11 @@ def test_a_sample_with_every_key_masked(kernel, make, fill):
 
 
 @pytest.mark.parametrize("fill", FILLS)
-def test_rows_with_every_key_masked(portable, make, fill):
+def test_rows_with_every_key_masked(kernel, make, fill):
     keep = holes(2, 1, 40, 144)
     keep[1, :, ::3] = False
     call, outcome = _whole_row_case(make(40, 144, lead=(2, 1)), keep, fill)
-    _assert_second_sample_is(outcome, portable.check(call), call, slice(None, None, 3))
+    _assert_second_sample_is(outcome, kernel.check(call), call, slice(None, None, 3))
 
 
 @pytest.mark.parametrize("scale", [1e-4, 4.0])

@@ -97,6 +97,8 @@ class Problem:
     """With one, the call has four dims and also returns its log-sum-exp."""
     precision: str = "exact"
     """The lowest that `attention_precision` allows, if the 8-bit kernels take the call."""
+    block_size: int = 0
+    """If it is not 0, the mask has one entry for each square block of scores."""
 
     def unpacked(self) -> Problem:
         """Return about as much work in a batch of equal lengths. Its strides are no longer valid."""
@@ -126,7 +128,12 @@ class Problem:
         """A "key" mask is the same for every query row."""
         if self.mask_dtype is None:
             return "none"
-        return "dense" if self.mask.row else "key"
+        return "block" if self.block_size else "dense" if self.mask.row else "key"
+
+    @property
+    def mask_matrices(self) -> tuple[int, int]:
+        """How many samples and how many heads have a mask of their own."""
+        return self.batch if self.mask.batch else 1, self.heads if self.mask.head else 1
 
     @property
     def slices(self) -> int:

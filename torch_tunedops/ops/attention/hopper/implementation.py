@@ -5,15 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from torch_tunedops._compat.triton import COPIES_REGISTER_OPERANDS
 from torch_tunedops.library.implementation import Implementation, Options
 from torch_tunedops.ops.attention import programs
-from torch_tunedops.ops.attention.hopper import descriptors
+from torch_tunedops.ops.attention.hopper import descriptors, listing
 from torch_tunedops.ops.attention.hopper.schedule import ROWS, schedule
 from torch_tunedops.ops.attention.portable import arguments
 from torch_tunedops.ops.attention.problem import LOG2_E, PLAIN, Problem, Strides, split_dim
+from torch_tunedops.ops.attention.sparse.lists import Listing
 from torch_tunedops.runtime.launch import Launch, Scalar
 from torch_tunedops.runtime.layout import HALVES
 from torch_tunedops.runtime.program import Program
@@ -34,15 +36,19 @@ class Hopper(Implementation[Problem]):
     def supports(self) -> bool:
         p, v = self.problem, self.problem.variant or PLAIN
         addressable = p.aligned and p.outer == 1 and max(*p.query, *p.key, *p.value, *p.out) < descriptors.WIDEST_ROW
-        modified = v.softcap or v.slope_stride is not None or v.sink or p.mask_kind == "dense"
+        modified = v.softcap or v.slope_stride is not None or v.sink
         usual = p.dtype in HALVES and 2**-30 <= p.scale <= 2**30
-        return self.arch.has_wgmma and addressable and usual and not modified
+        return self.arch.has_wgmma and addressable and usual and not modified and listing.has_room(p)
 
     def fits(self, options: Options) -> bool:
         qk_width, v_width = sum(split_dim(self.problem.qk_dim)), sum(split_dim(self.problem.value_part))
         if options["q_in_registers"] and COPIES_REGISTER_OPERANDS:
             return False
         registers = v_width // 2 + options["keys"] * 3 // 4 + options["q_in_registers"] * qk_width // 4
+        if self.problem.mask_kind == "dense" and self.problem.mask_dtype.is_floating_point:
+            registers += options["keys"] * self.problem.mask_dtype.itemsize // 8
+        if self.problem.block_size and (options["warpgroups"] > 2 or options["keys"] > self.problem.block_size):
+            return False
         return (
             registers <= _TILE_REGISTERS[options["warpgroups"]]
             and _shared(self.problem, options, 1) <= self.arch.shared_memory
@@ -67,7 +73,11 @@ class Hopper(Implementation[Problem]):
         return space
 
     def program(self, options: Options) -> Program:
-        return programs.forward(self.problem, [self.launch(options)])
+        before = self._listing(options)
+        return programs.forward(self.problem, [*before.launches, self.launch(options)], before.scratch)
+
+    def _listing(self, options: Options) -> Listing:
+        return listing.of(self.problem, self.arch, options["warpgroups"], options["keys"])
 
     def launch(self, options: Options) -> Launch:
         # Gluon is imported only where it is used, so that a Triton without it still has the portable kernel.
@@ -86,9 +96,13 @@ class Hopper(Implementation[Problem]):
             }
 
         tiles, matrices = schedule(p, groups, self.arch.processors), p.slices * p.value_parts
-        log2_scale = p.scale * LOG2_E
+        log2_scale, features = p.scale * LOG2_E, arguments.features(p, self.arch)
+        if features.dense_mask:  # The table has the band in it too.
+            features = replace(features, mask=False, has_low=False, has_high=False, causal=False)
         values = {
-            **arguments.shared(p, p.scale, arguments.features(p, self.arch)),
+            **arguments.shared(p, p.scale, features),
+            **dict.fromkeys(("table", "table_strides", "mixed")),
+            **self._listing(options).arguments,
             **pieces("q", "query", p.query, (p.heads, p.q_len, p.qk_dim), ROWS),
             **pieces("k", "key", p.key, (p.heads // p.key_group, p.kv_len, p.qk_dim), keys),
             **pieces("v", "value", p.value, (p.heads // p.value_group, p.kv_len, p.v_dim), keys),

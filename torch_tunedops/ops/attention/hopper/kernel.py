@@ -5,19 +5,22 @@ second product runs. There are two kinds of step:
 
 - A careful step applies masks and follows the running maximum, as the usual online softmax does.
 - A lazy step does neither, which saves a third of the instructions. If its exponentials overflow, a careful step
-  does the block again. A tile with large scores, or that has overflowed a few times, takes careful steps only.
+  does the block again. It can add one bias to the whole block. A tile with large scores, or that has overflowed a few times, takes careful steps only.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
-from torch_tunedops.ops.attention.hopper import barriers, masks, output, pipeline, softmax, tiles
+from torch_tunedops.ops.attention import problem
+from torch_tunedops.ops.attention.hopper import barriers, dense_mask, masks, output, pipeline, softmax, tiles, walk
 from torch_tunedops.ops.attention.hopper.tiles import ROWS
 from torch_tunedops.ops.attention.portable import blocks, scores
 from torch_tunedops.primitives import warpgroups
 from torch_tunedops.primitives.pdl import follow_predecessor
 from torch_tunedops.primitives.warpgroups import accumulator_layout
+
+_LOG2_E = gl.constexpr(problem.LOG2_E)
 
 
 @gluon.constexpr_function
@@ -102,8 +105,9 @@ def _consume(
     GROUPS: gl.constexpr,
     F: gl.constexpr,
     Q_IN_REGISTERS: gl.constexpr,
+    MASK_DTYPE: gl.constexpr,
 ) -> None:
-    target, buffers, full, geometry, scales, masking, saved, dropping = shared
+    target, buffers, full, geometry, scales, masking, saved, dropping, tables = shared
     q_smem, k_smem, v_smem = buffers
     q_full, k_full, v_full = full
     stage = (k_smem, v_smem, k_full, v_full)
@@ -122,14 +126,16 @@ def _consume(
     p = warpgroups.pack(_zeros(KEYS), dtype)
     total = softmax.thread_sums(_zeros(KEYS))
     at = output.nowhere(target)
-    RESTS: gl.constexpr = GROUP == GROUPS - 1 and not (F.has_low or F.has_high or F.packed)
+    RESTS: gl.constexpr = GROUP == GROUPS - 1 and not (F.has_low or F.has_high or F.packed or F.listed)
     tile = gl.program_id(0)
     while tile < geometry[0][1 if RESTS else 0]:
         corner, column, queries, keys = tiles.locate(tile, geometry, GROUPS, F)
         batch, head, row = corner
         lengths, kv_len = (queries[1], keys[1]), keys[1]
-        first, last = tiles.key_blocks(row, lengths, geometry, GROUPS, KEYS, F)
+        first, last, own = walk.steps(corner, lengths, geometry, GROUPS, KEYS, F)
         row += GROUP * ROWS
+        entries = walk.table_row(tables, (batch, head, row), lengths)
+        view = walk.begin(own, entries, last, KEYS, F)
         band = scores.band(lengths, geometry[2], F)
         inner = blocks.spans(row, kv_len, band, ROWS, KEYS, F.has_low, F.has_high)[0]
         last_lazy = inner[0] // KEYS if F.has_low else 0
@@ -145,24 +151,31 @@ def _consume(
         # A redo costs about what six lazy steps save.
         redos_left = gl.minimum(1 + (last - first) // 8, 8)
         redo, positive = gl.to_tensor(False), gl.to_tensor(False)
-        block = last
-        while block >= first:
+        step = last
+        while step >= first:
             # A careful step.
             if F.mask:
-                next_mask = masks.read(mask_row, block - 1, KEYS)
+                next_mask = masks.read(mask_row, step - 1, KEYS)
+            if F.dense_mask:
+                words = dense_mask.read(masking[0], entries[1] + view[0], view[1], KEYS, MASK_DTYPE)
+            key, next_view = (view[0] if F.listed else step) * KEYS, walk.ahead(view, own, entries, step, KEYS, F)
             s, pending = _products(q, p, o, stage, ring, not redo, GROUP, GROUPS)
             if F.mask:
-                s = masks.apply(s, mask, block, kv_len, inverse_scale)
-            s = masks.confine(s, row, block * KEYS, kv_len, band, F)
+                s = masks.apply(s, mask, step, kv_len, inverse_scale)
+            elif F.dense_mask:
+                s = dense_mask.apply(s, view[1], words, masking[1], MASK_DTYPE)
+            elif len(entries) and view[1] == 0:
+                s = gl.full_like(s, -float("inf"))
+            s = masks.confine(s, row, key, kv_len, band, F)
             e, reference, shrink = softmax.follow_maximum(s, reference, positive, scales, dtype)
             sums = softmax.thread_sums(e)
-            e = masks.drop(e, row, block * KEYS, dropout, F)
+            e = masks.drop(e, row, key, dropout, F)
             careful = barriers.any_thread(softmax.wild(reference, sums, dtype), GROUP)
             o = _await_values(pending)
             warpgroups.arrive(barriers.STAGE_FREE + ring[0], THREADS)
             ring = warpgroups.advance(ring, STAGES)
             p = warpgroups.pack(e, dtype)
-            if block == last:  # this step's P @ V was the last of the tile before
+            if step == last:  # this step's P @ V was the last of the tile before
                 if Q_IN_REGISTERS:
                     warpgroups.arrive(barriers.QUERY_FREE + q_ring[0], THREADS)
                 if at[2] >= 0:
@@ -171,38 +184,44 @@ def _consume(
                 at = output.place(target, (batch, head, row), column, queries, F)
             else:
                 o, total = _scale_output(o, shrink), softmax.scale_rows(total, shrink) + sums
-            block -= 1
+            step, view = step - 1, next_view
             careful |= redos_left == 0
-            if careful & (block >= first) & ~positive:
+            if careful & (step >= first) & ~positive:
                 positive = not barriers.any_thread(softmax.negative(reference, dtype), GROUP)
-            careful |= block < last_lazy
+            careful |= step < last_lazy
             if F.has_high:
-                careful |= block * KEYS >= inner[1]
+                careful |= step * KEYS >= inner[1]
             if F.mask:
                 mask = next_mask
                 careful |= barriers.any_thread(masks.alters(mask), GROUP)
+            if F.dense_mask:
+                careful |= dense_mask.is_mixed(view[1])
 
             redo = gl.to_tensor(False)
             while not careful:
                 if F.mask:
-                    next_mask = masks.read(mask_row, block - 1, KEYS)
+                    next_mask = masks.read(mask_row, step - 1, KEYS)
+                next_view = walk.ahead(view, own, entries, step, KEYS, F)
                 s, pending = _products(q, p, o, stage, ring, True, GROUP, GROUPS)
-                e = gl.exp2(s * scales[0] - reference[:, None])
+                offset = reference - walk.bias(view) * _LOG2_E if len(entries) else reference
+                e = gl.exp2(s * scales[0] - offset[:, None])
                 sums = softmax.thread_sums(e)
-                e = masks.drop(e, row, block * KEYS, dropout, F)
+                e = masks.drop(e, row, (view[0] if F.listed else step) * KEYS, dropout, F)
                 # The vote also keeps ptxas from hoisting the next wait above the exponentials.
                 redo = barriers.any_thread(softmax.overflowed(sums, dtype), GROUP)
                 o = _await_values(pending)
                 warpgroups.arrive(barriers.STAGE_FREE + ring[0], THREADS, not redo)
                 p = warpgroups.pack(e, dtype)
-                careful = redo | (block == last_lazy)
+                careful = redo | (step == last_lazy)
                 if F.mask:
                     careful |= barriers.any_thread(masks.alters(next_mask), GROUP)
                     mask = gl.where(redo, mask, next_mask)
+                if F.dense_mask:
+                    careful |= dense_mask.is_mixed(next_view[1])
                 if not redo:
                     ring = warpgroups.advance(ring, STAGES)
                     total += sums
-                    block -= 1
+                    step, view = step - 1, next_view
             if redo:
                 p = warpgroups.clear(p)  # the stage's values have been applied already
                 redos_left -= 1
@@ -214,7 +233,7 @@ def _consume(
         if not Q_IN_REGISTERS:
             warpgroups.arrive(barriers.QUERY_FREE + q_ring[0], THREADS)
         q_ring = warpgroups.advance(q_ring, Q_STAGES)
-        tile += gl.num_programs(0)
+        tile = walk.next_tile(tile, geometry, F)
 
     if at[2] >= 0:
         mbarrier.wait(v_full.index(ring[0]), ring[1])
@@ -249,6 +268,12 @@ def tuned_attention_hopper(
     q_starts: gl.tensor,
     k_starts: gl.tensor,
     subset: gl.tensor,
+    lists: gl.tensor,
+    queue: gl.tensor,
+    table: gl.tensor,
+    mixed: gl.tensor,
+    list_strides: gl.tuple,
+    table_strides: gl.tuple,
     out_strides: gl.tuple,
     mask_strides: gl.tuple,
     v_dim: gl.tensor,
@@ -285,16 +310,20 @@ def tuned_attention_hopper(
         if gl.program_id(0) >= tiling[0]:
             return
     geometry = (tiling, sizes, numbers, q_starts, k_starts) if F.packed else (tiling, sizes, numbers)
-    masking = (mask, mask_strides, scales[2]) if F.mask else ()
+    if F.listed:
+        geometry = geometry + (lists, list_strides, queue)
+    masking = (mask, mask_strides, scales[2]) if F.mask else (mixed, scales[2]) if F.dense_mask else ()
+    tables = () if table is None else (table, table_strides)
+    MASK_DTYPE: gl.constexpr = mask.dtype.element_ty if F.dense_mask else None
     saved = () if lse is None else (lse,)
     dropping = (seed, factors[2]) if F.dropout else ()
-    shared = (target, buffers, full, geometry, (scales[0], scales[1]), masking, saved, dropping)
+    shared = (target, buffers, full, geometry, (scales[0], scales[1]), masking, saved, dropping, tables)
     loads = (q_desc, k_desc, v_desc)
     if GROUPS == 2:
         gl.warp_specialize(
             [
-                (_consume, (shared, 0, GROUPS, F, Q_IN_REGISTERS)),
-                (_consume, (shared, 1, GROUPS, F, Q_IN_REGISTERS)),
+                (_consume, (shared, 0, GROUPS, F, Q_IN_REGISTERS, MASK_DTYPE)),
+                (_consume, (shared, 1, GROUPS, F, Q_IN_REGISTERS, MASK_DTYPE)),
                 (pipeline.produce, (loads, buffers, full, geometry, head_groups, GROUPS, F)),
             ],
             [4, 1],
@@ -303,9 +332,9 @@ def tuned_attention_hopper(
     else:
         gl.warp_specialize(
             [
-                (_consume, (shared, 0, GROUPS, F, Q_IN_REGISTERS)),
-                (_consume, (shared, 1, GROUPS, F, Q_IN_REGISTERS)),
-                (_consume, (shared, 2, GROUPS, F, Q_IN_REGISTERS)),
+                (_consume, (shared, 0, GROUPS, F, Q_IN_REGISTERS, MASK_DTYPE)),
+                (_consume, (shared, 1, GROUPS, F, Q_IN_REGISTERS, MASK_DTYPE)),
+                (_consume, (shared, 2, GROUPS, F, Q_IN_REGISTERS, MASK_DTYPE)),
                 (pipeline.produce, (loads, buffers, full, geometry, head_groups, GROUPS, F)),
             ],
             [4, 4, 1],

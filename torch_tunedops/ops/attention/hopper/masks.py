@@ -8,6 +8,9 @@ from triton.experimental.gluon import language as gl
 
 from torch_tunedops.ops.attention.portable import scores
 
+_SQUEEZED = gl.constexpr(((127 + 80) << 23) // 16 * 15)
+"""Added to a sixteenth of a float's bits, it takes the sizes from 2**80 up to those from 2**80 to 2**83."""
+
 
 @gluon.jit
 def _keys(block: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
@@ -37,18 +40,21 @@ def as_bias(mask: gl.tensor, inverse_scale: gl.tensor) -> gl.tensor:
         return gl.where(mask != 0, 0.0, -float("inf"))
     else:
         # Dividing `finfo.min` by the scale would give -inf, which drops a key outright. Values that large swamp
-        # every score, so that only their order counts, and a logarithm keeps it.
+        # every score, so that only their order counts, and squeezing them keeps it.
         bias = mask.to(gl.float32)
-        squeezed = gl.log2(gl.abs(bias)) * gl.where(bias < 0, -(2.0**74), 2.0**74)
-        return gl.where(gl.abs(bias) > 2.0**80, squeezed, bias) * inverse_scale
+        bits = bias.to(gl.int32, bitcast=True)
+        squeezed = (((bits & 0x7FFFFFFF) >> 4) + _SQUEEZED) | (bits & -(2**31))
+        is_huge = (gl.abs(bias) > 2.0**80) & (gl.abs(bias) < float("inf"))
+        return gl.where(is_huge, squeezed.to(gl.float32, bitcast=True), bias) * inverse_scale
 
 
 @gluon.jit
 def unsqueeze(lse: gl.tensor) -> gl.tensor:
-    """Undo `as_bias`'s logarithm, in a row whose every key has a huge bias."""
+    """Undo `as_bias`'s squeezing, in a row whose every key has a huge bias."""
     size = gl.abs(lse)
-    restored = gl.minimum(gl.exp2(size * 2.0**-74), 3.4028234663852886e38)
-    return gl.where((size > 79 * 2.0**74) & (size < 129 * 2.0**74), gl.where(lse < 0, -restored, restored), lse)
+    bits = gl.minimum(size.to(gl.int32, bitcast=True) - _SQUEEZED, 0x7F7FFFFF >> 4) << 4
+    restored = bits.to(gl.float32, bitcast=True)
+    return gl.where((size > 2.0**80) & (size < 2.0**84), gl.where(lse < 0, -restored, restored), lse)
 
 
 @gluon.jit

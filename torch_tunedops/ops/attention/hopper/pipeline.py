@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from torch_tunedops._compat.triton import tma_copies
-from torch_tunedops.ops.attention.hopper import barriers, tiles
+from torch_tunedops.ops.attention.hopper import barriers, tiles, walk
 from torch_tunedops.ops.attention.hopper.tiles import ROWS
 from torch_tunedops.primitives import warpgroups
 
@@ -71,9 +71,10 @@ def produce(
     slot, q_slot = zero, zero
     # The very first step has no values to apply, and its product is discarded.
     value_at = tiles.coordinates((zero, zero, zero), (zero, zero), F) + (zero,)
-    for tile in range(gl.program_id(0), geometry[0][0], gl.num_programs(0)):
+    tile = gl.program_id(0)
+    while tile < geometry[0][0]:
         at, column, queries, keys = tiles.locate(tile, geometry, GROUPS, F)
-        first, last = tiles.key_blocks(at[2], (queries[1], keys[1]), geometry, GROUPS, KEYS, F)
+        first, last, own = walk.steps(at, (queries[1], keys[1]), geometry, GROUPS, KEYS, F)
         batch, head, row = tiles.coordinates(at, queries, F)
         key_batch, key_head, key = tiles.coordinates((at[0], head // head_groups[0], 0), keys, F)
         value_head = head // head_groups[1]
@@ -81,12 +82,17 @@ def produce(
         for group in gl.static_range(GROUPS):
             _load(q_desc, (batch, head, row + group * ROWS, 0), q_smem, q_slot * GROUPS + group, q_full.index(q_slot))
         q_slot = warpgroups.advance((q_slot, zero), Q_STAGES)[0]
-        for block in range(last, first - 1, -1):
+        for step in range(last, first - 1, -1):
+            block = walk.block(own, step)
+            if F.listed and step == 0:
+                tile = walk.claim(tile, geometry)
             warpgroups.wait(barriers.STAGE_FREE + slot, THREADS)
             _load(k_desc, (key_batch, key_head, key + block * KEYS, 0), k_smem, slot, k_full.index(slot))
             _load(v_desc, value_at, v_smem, slot, v_full.index(slot))
             value_at = (key_batch, value_head, key + block * v_smem[0].shape[-2], column)
             slot = warpgroups.advance((slot, zero), STAGES)[0]
+        if not F.listed:
+            tile += gl.num_programs(0)
     warpgroups.wait(barriers.STAGE_FREE + slot, THREADS)
     _load(v_desc, value_at, v_smem, slot, v_full.index(slot))
 

@@ -29,7 +29,7 @@ def schedule(problem: Problem, groups: int, processors: int) -> Tiles:
     v = problem.variant or PLAIN
     if v.sequences:
         most = problem.q_len // (groups * ROWS) + v.sequences
-    elif problem.has_window:
+    elif problem.has_window or problem.mask_kind in ("dense", "block"):  # A list is for a tall tile.
         return Tiles(most, 0, min(slices * most, processors))
     if problem.causal or v.sequences or max(v.left, v.right) >= 0:
         return Tiles(most, 0, slices * most)  # These tiles differ in length, so the hardware hands them out.

@@ -1,6 +1,7 @@
 """Which rows a tile has, which blocks of keys it visits, and where TMA finds them.
 
-`geometry` is the kernel's `tiling`, `sizes` and `numbers` and, for packed sequences, their offsets.
+`geometry` is the kernel's `tiling`, `sizes` and `numbers` and, for packed sequences, their offsets. With lists of
+blocks, it ends in those, their strides and the queue.
 """
 
 from triton.experimental import gluon

@@ -29,7 +29,8 @@ class HopperBackward(Implementation[Backward]):
 
     def supports(self) -> bool:
         p = self.problem.forward
-        one_mask = p.key_group == 1 or not p.mask.head  # A block reads it once, for all of its heads.
+        # A block reads the mask once, for all of its rows and heads.
+        one_mask = p.mask_kind in ("none", "key") and (p.key_group == 1 or not p.mask.head)
         # With dropout, the kernel gives a row's only key no gradient, but the log-sum-exp would give it one.
         through_lse = self.problem.has_lse_gradient and p.variant is not None and p.variant.dropout > 0
         plain = one_mask and not (self.problem.deterministic or self.problem.to_scores or through_lse)

@@ -24,6 +24,7 @@ class Features:
         tf32x3: a product in float32 is three of its operands' halves in TF32, which NVIDIA's matrix units take.
             They truncate their sums, which the backward pass cannot afford over more than 64 columns.
         value_shift: where the second of two forward programs starts in the value's columns, or 0.
+        block_size: of a block mask, or 0. Such a mask does not count as `mask`.
     """
 
     mask: bool
@@ -39,6 +40,12 @@ class Features:
     packed: bool
     tf32x3: bool
     value_shift: int
+    block_size: int
+
+    @property
+    def listed(self) -> bool:
+        """Whether the Hopper kernels walk lists of blocks."""
+        return self.dense_mask or self.block_size > 0
 
     def __repr__(self) -> str:
         """Triton puts this into its cache keys and the names of functions."""
@@ -49,7 +56,7 @@ def features(p: Problem, arch: Arch, backward: bool = False) -> Features:
     v = p.variant or PLAIN
     adds = p.mask_dtype not in (None, torch.bool) or v.slope_stride is not None or v.sink
     return Features(
-        mask=p.mask_dtype is not None,
+        mask=p.mask_kind in ("key", "dense"),
         dense_mask=p.mask_kind == "dense",
         scaled=backward or adds or v.softcap > 0,
         has_low=v.left >= 0,
@@ -62,6 +69,7 @@ def features(p: Problem, arch: Arch, backward: bool = False) -> Features:
         packed=v.sequences > 0,
         tf32x3=p.dtype == torch.float32 and arch.vendor == "nvidia" and not (backward and max(p.qk_dim, p.v_dim) > 64),
         value_shift=p.v_dim - p.value_part,
+        block_size=p.block_size,
     )
 
 
@@ -100,7 +108,7 @@ def shared(p: Problem, scale: float, f: Features) -> dict[str, Any]:
         "seed": Pointer("seed", torch.int64) if f.dropout else None,
         "q_starts": Pointer("query_starts", torch.int32) if f.packed else None,
         "k_starts": Pointer("key_starts", torch.int32) if f.packed else None,
-        "subset": None,
+        **dict.fromkeys(("subset", "lists", "list_strides", "queue")),
         "sizes": Scalar((v.sequences or p.batch, p.heads, p.q_len, p.kv_len)),
         "head_groups": Scalar((p.key_group, p.value_group)),
         "numbers": Scalar((min(v.left, longest), min(v.right, longest), v.slope_stride or 0, threshold)),
