@@ -10,6 +10,7 @@ from tests.ops.attention.kernels import Kernel
 from tests.ops.attention.oracle import random_call
 from torch_tunedops.arch import detect
 from torch_tunedops.ops.attention.op import dispatcher
+from torch_tunedops.ops.attention.sparse import op as sparse
 from torch_tunedops.ops.attention.with_lse import BACKWARD, WITH_LSE
 
 
@@ -36,8 +37,8 @@ def emulated(request, device):
 
 def _forget():
     dispatcher.forget()
-    WITH_LSE.dispatcher.forget()
-    BACKWARD.dispatcher.forget()
+    for op in (WITH_LSE, BACKWARD, sparse.BLOCK_SPARSE_ATTN, sparse.WITH_LSE, sparse.BACKWARD):
+        op.dispatcher.forget()
 
 
 @pytest.fixture(scope="session", params=["portable", pytest.param("hopper", marks=pytest.mark.hopper)])

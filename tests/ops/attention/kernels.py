@@ -10,7 +10,7 @@ from torch_tunedops.ops.attention.op import FLASH_ATTN, dispatcher
 
 
 @contextlib.contextmanager
-def _new_tensors_hold_nan():
+def new_tensors_hold_nan():
     """Otherwise an unwritten output may hold the right answer, left there by the call before."""
     before = torch.are_deterministic_algorithms_enabled()
     torch._C._set_deterministic_algorithms(True)
@@ -34,7 +34,7 @@ class Kernel:
 
     def run(self, call, config=None):
         config = config or self.configs(call)[0]
-        with dispatcher.force(config), tt.trace() as calls, _new_tensors_hold_nan():
+        with dispatcher.force(config), tt.trace() as calls, new_tensors_hold_nan():
             out = call.through(torch.ops.tuned.flash_attn)
         assert [(c.implementation, c.config, c.source) for c in calls] == [(self.name, config.as_dict(), "explicit")]
         return out

@@ -147,6 +147,11 @@ def has_rows(x: Tensor) -> bool:
     return x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and all(step and step % 16 == 0 for step in steps)
 
 
+def with_rows(grad: Tensor) -> Tensor:
+    """Copy a gradient that lacks them, such as a sum's, which is one number broadcast."""
+    return grad if has_rows(grad) else grad.clone(memory_format=torch.contiguous_format)
+
+
 def forward_layouts(call: AttentionArgs) -> list[Layout]:
     """Of the output and the log-sum-exp."""
     shape = output_shape(call)

@@ -11,7 +11,8 @@ from torch.nn.attention import SDPBackend
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops.attention import arguments, native, native_lse, shapes
 from torch_tunedops.ops.attention.arguments import AttentionArgs, BackwardArgs
-from torch_tunedops.ops.attention.problem import MAX_HEAD_DIM, Backward, Problem, Strides, Variant, reduce_call
+from torch_tunedops.ops.attention.problem import MAX_HEAD_DIM, PLAIN, Backward, Problem, Strides, Variant, reduce_call
+from torch_tunedops.ops.attention.sparse.arguments import BlockArgs
 from torch_tunedops.runtime.layout import FLOATS
 from torch_tunedops.tuning.contract import Empty, Unsupported
 
@@ -61,8 +62,17 @@ def with_lse(arch: Arch, device: torch.device, call: AttentionArgs, saved: Backw
     return replace(problem, variant=variant, fusable=fusable)
 
 
+def block_sparse(call: BlockArgs, with_lse: bool = False) -> Problem:
+    problem, mask = _reduced(*call[:3], None, False, call.scale, True), call.block_mask
+    problem = replace(problem, mask_dtype=mask.dtype, mask=Strides.of(mask.shape, mask.stride()), fusable=False)
+    return replace(problem, block_size=call.block_size, variant=PLAIN if with_lse else None)
+
+
 def backward(arch: Arch, device: torch.device, saved: BackwardArgs, call: AttentionArgs) -> Backward:
-    forward = with_lse(arch, device, call, saved)
+    return backward_of(with_lse(arch, device, call, saved), saved, call)
+
+
+def backward_of(forward: Problem, saved: BackwardArgs, call: AttentionArgs) -> Backward:
     if any(x.stride(-1) != 1 and x.shape[-1] > 1 for x in (saved.grad, saved.out)):
         raise Unsupported("the rows of the output or its gradient are not contiguous")
     aligned = forward.aligned and arguments.has_rows(saved.grad) and arguments.has_rows(saved.out)

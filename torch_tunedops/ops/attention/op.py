@@ -57,14 +57,7 @@ class FlashAttention(Op):
         return shapes.is_empty(self.outputs(query, key, *others)[0].shape, key)
 
     def describe(self, arch: Arch, device: torch.device, *args: Any) -> AttentionTunable:
-        exact, precision = (
-            AttentionTunable(self, arch, device, describe.sdpa(arch, device, *args)),
-            current().attention_precision,
-        )
-        if precision == "exact" or not autograd.is_training():
-            return under(precision, exact)
-        exact.why_exact = "the call is part of a pass with gradients, so it stays exact"
-        return exact
+        return permitted(AttentionTunable(self, arch, device, describe.sdpa(arch, device, *args)))
 
     def table_shapes(self, arch: Arch, device: torch.device) -> list[Region]:
         return table_shapes.forward(self, arch, device, table_shapes.ENTRIES)
@@ -116,11 +109,7 @@ class FlashAttention(Op):
         return native.attention
 
     def sharding(self, arguments: Arguments, shape: Sequence[int]) -> list[Split]:
-        found = along(shape, range(len(shape) - 2), arguments)
-        for index, split in enumerate(found):
-            if split.out == len(shape) - 3:  # A rank's queries must be those of its own keys and values: whole groups.
-                heads = [arguments[name].shape[dim] for name, dim in split.dims.items()]
-                found[index] = replace(split, units=tuple(count for count in heads if known(count != shape[-3])))
+        found = by_matrices(arguments, shape)
         if not arguments["is_causal"]:  # The diagonal would start anew in each shard.
             found += along(shape, [len(shape) - 2], arguments, "query", "attn_mask")
         return found
@@ -135,6 +124,25 @@ class FlashAttention(Op):
 FLASH_ATTN = registry.register(FlashAttention())
 dispatcher, flash_attn = FLASH_ATTN.dispatcher, FLASH_ATTN.public
 dispatcher.native_like = native.inference_like
+
+
+def permitted(exact: AttentionTunable) -> AttentionTunable:
+    """Give a call without gradients the precision that the settings allow."""
+    precision = current().attention_precision
+    if precision == "exact" or not autograd.is_training():
+        return under(precision, exact)
+    exact.why_exact = "the call is part of a pass with gradients, so it stays exact"
+    return exact
+
+
+def by_matrices(arguments: Arguments, shape: Sequence[int]) -> list[Split]:
+    """List the ways to divide a call along the dims before its rows."""
+    found = along(shape, range(len(shape) - 2), arguments)
+    for index, split in enumerate(found):
+        if split.out == len(shape) - 3:  # A rank's queries must be those of its own keys and values: whole groups.
+            heads = [arguments[name].shape[dim] for name, dim in split.dims.items()]
+            found[index] = replace(split, units=tuple(count for count in heads if known(count != shape[-3])))
+    return found
 
 
 def _dispatch(

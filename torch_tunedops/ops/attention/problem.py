@@ -135,6 +135,10 @@ class Problem:
         """How many samples and how many heads have a mask of their own."""
         return self.batch if self.mask.batch else 1, self.heads if self.mask.head else 1
 
+    def within_blocks(self, *sides: int) -> bool:
+        """Say whether a kernel's blocks with these sides lie within those of the block mask, if there is one."""
+        return not self.block_size or max(sides) <= self.block_size
+
     @property
     def slices(self) -> int:
         """How many independent score matrices there are."""

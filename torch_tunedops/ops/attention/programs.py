@@ -14,7 +14,7 @@ from torch_tunedops.runtime.layout import Layout, dense
 from torch_tunedops.runtime.program import Program, Tensors
 
 _INPUTS = ("query", "key", "value", "mask", "slopes", "sink", "seed", "query_starts", "key_starts")
-"""SDPA's calls have only the first four."""
+"""SDPA's calls, and those with a block mask, have only the first four."""
 
 GRADIENTS = ("to_query", "to_key", "to_value")
 
@@ -51,6 +51,7 @@ def backward(
         if initialise is not None:
             initialise(tensors)
 
-    inputs = ("grad", "grad_lse", "out", "lse", "to_mask", *_INPUTS)
+    saved = ("grad", "out", "lse") if p.forward.block_size else ("grad", "grad_lse", "out", "lse", "to_mask")
+    inputs = (*saved, *_INPUTS)
     needed = prepare if variant.sequences or initialise else None
     return Program(inputs, buffers, launches, lambda found: [found[place] for place in places], needed)

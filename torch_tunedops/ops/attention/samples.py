@@ -17,6 +17,7 @@ from torch_tunedops.library.trial import Expected
 from torch_tunedops.ops.attention import reference
 from torch_tunedops.ops.attention.arguments import AttentionArgs, forward_layouts
 from torch_tunedops.ops.attention.problem import PLAIN, Problem, Strides
+from torch_tunedops.ops.attention.sparse.arguments import BlockArgs
 from torch_tunedops.runtime.layout import dense
 
 Tensor = torch.Tensor
@@ -68,7 +69,7 @@ def outputs(call: AttentionArgs, with_lse: bool) -> list[Expected]:
     return [_expected(x, call.query.dtype, _FORWARD_ERROR, result) for result, x in enumerate(exact)]
 
 
-def some_rows(call: AttentionArgs) -> list[Expected]:
+def some_rows(call: AttentionArgs, block_size: int = 0) -> list[Expected]:
     """Expect a few rows of a few matrices. Dropout's mask depends on a matrix's place, so it has only the first.
 
     The rows between the first and the last are drawn, since a fixed step may meet the same place in every tile.
@@ -81,7 +82,10 @@ def some_rows(call: AttentionArgs) -> list[Expected]:
         small = [x if x is None else x[h : h + 1] for x in (call.slopes, call.sink)]
         matrix = AttentionArgs(*map(_widened, (*large[:3], None, *small, *call[6:])))
         matrix = matrix._replace(attn_mask=None if large[3] is None else large[3].cpu())  # Too large to widen.
-        exact = reference.attend(matrix, rows)[0][0, 0]
+        if block_size:
+            exact = reference.attend(BlockArgs(*matrix[:4], block_size).expanded(rows))[0][0, 0]
+        else:
+            exact = reference.attend(matrix, rows)[0][0, 0]
         found.append(_expected(exact, call.query.dtype, _FORWARD_ERROR)._replace(index=(b, h, rows)))
     return found
 
@@ -99,6 +103,12 @@ def backward(call: AttentionArgs, to_mask: bool, checked: bool) -> tuple[tuple[A
     for saved, exact in zip((out, lse), reference.forward(*map(_widened, call)), strict=True):
         saved.copy_(exact)
     return args, [_expected(x, grad.dtype, 1.0, i) for i, x in enumerate(reference.backward(*map(_widened, args)))]
+
+
+def block_backward(call: BlockArgs, checked: bool) -> tuple[tuple[Any, ...], list[Expected]]:
+    """`backward`, for a call with a block mask."""
+    (grad, _, out, lse, *_), expected = backward(call.expanded() if checked else call.unmasked(), False, checked)
+    return (grad, out, lse, *call), expected
 
 
 def _expected(exact: Tensor, dtype: torch.dtype, error: float, result: int = 0) -> Expected:
@@ -119,7 +129,7 @@ def _is_huge(p: Problem) -> bool:
     elements = p.slices * (p.q_len + p.kv_len) * (p.qk_dim + p.v_dim)
     if p.mask_dtype is not None:
         elements += math.prod(_mask_shape(p))
-        if p.variant is not None and p.slices * p.q_len * p.kv_len > _MOST_SCORES:
+        if p.variant is not None and not p.block_size and p.slices * p.q_len * p.kv_len > _MOST_SCORES:
             return True
     return p.flops > _MOST_FLOPS or elements > _MOST_ELEMENTS
 
@@ -158,12 +168,13 @@ def _call(p: Problem, device: torch.device) -> AttentionArgs:
 
 
 def _mask_shape(p: Problem) -> tuple[int, ...]:
-    varies = (p.mask.batch or p.mask.outer, p.mask.head, p.mask.row, True)
-    return tuple(n if v else 1 for n, v in zip((p.batch, p.heads, p.q_len, p.kv_len), varies, strict=True))
+    varies = (p.mask.batch or p.mask.outer, p.mask.head, p.mask.row or p.block_size, True)
+    lengths = (-(-length // (p.block_size or 1)) for length in (p.q_len, p.kv_len))
+    return tuple(n if v else 1 for n, v in zip((p.batch, p.heads, *lengths), varies, strict=True))
 
 
 def _mask(p: Problem, generator: torch.Generator) -> Tensor | None:
-    """A key mask pads the last eighth of a prompt of up to 512 tokens. A dense one is noise."""
+    """A key mask pads the last eighth of a prompt of up to 512 tokens. A dense or a block mask is noise."""
     if p.mask_dtype is None:
         return None
     (*leading, keys), boolean = _mask_shape(p), p.mask_dtype == torch.bool
@@ -175,7 +186,7 @@ def _mask(p: Problem, generator: torch.Generator) -> Tensor | None:
         padding = -math.inf if (p.variant or PLAIN).left >= 0 else -1e4
         mask.fill_(boolean)[..., prompt - prompt // 8 : prompt] = False if boolean else padding
     elif boolean:
-        mask.bernoulli_(0.8, generator=generator)[..., 0] = True
+        mask.bernoulli_(0.5 if p.block_size else 0.8, generator=generator)[..., 0] = True
     else:
         mask.normal_(generator=generator)
     return mask

@@ -16,6 +16,7 @@ from torch_tunedops.library.tunable import Tunable
 from torch_tunedops.ops.attention import native, samples
 from torch_tunedops.ops.attention.arguments import AttentionArgs
 from torch_tunedops.ops.attention.problem import PLAIN, Backward, Problem
+from torch_tunedops.ops.attention.sparse.arguments import BlockArgs
 from torch_tunedops.runtime.layout import dtype_name
 from torch_tunedops.tuning.contract import Config, Key, Runner, bucket
 
@@ -43,10 +44,15 @@ class AttentionTunable(_Pass[Problem]):
         p = self.problem
         found: list[Sample] = []
         for call, is_small in samples.calls(p, self.arch, self.device):
-            args = call if p.variant else call.for_sdpa()
+            args: tuple[Any, ...] = call if p.variant else call.for_sdpa()
+            if p.block_size:
+                args = blocks = BlockArgs(*call[:4], p.block_size)
+                call = blocks.expanded() if is_small else call
             problem = _compiled_like(_described(self.op, self.arch, self.device, args), p)
             task = self.with_problem(replace(problem, precision=p.precision))
-            expected = samples.outputs(call, p.variant is not None) if is_small else samples.some_rows(call)
+            expected = (
+                samples.outputs(call, p.variant is not None) if is_small else samples.some_rows(call, p.block_size)
+            )
             # Some of PyTorch's kernels mishandle masks. Each new shape costs cuDNN a plan, so not all are checked.
             checks_pytorch = p.variant is None and (not found or p.mask_dtype is not None)
             found.append(Sample(task.program, args, expected, checks_pytorch, lse=1 if p.variant else None))
@@ -68,7 +74,10 @@ class BackwardTunable(_Pass[Backward]):
     def samples(self) -> list[Sample]:
         p, found = self.problem, []
         for call, is_small in samples.calls(p.forward, self.arch, self.device):
-            args, expected = samples.backward(call, p.to_scores, is_small)
+            if p.forward.block_size:
+                args, expected = samples.block_backward(BlockArgs(*call[:4], p.forward.block_size), is_small)
+            else:
+                args, expected = samples.backward(call, p.to_scores, is_small)
             problem = _described(self.op, self.arch, self.device, args)
             problem = replace(problem, forward=_compiled_like(problem.forward, p.forward))
             found.append(Sample(self.with_problem(problem).program, args, expected))
@@ -100,6 +109,10 @@ def _key(problem: Problem, implementations: Mapping[str, Implementation[Any]]) -
         "q_len": bucket(p.q_len),
         "kv_len": bucket(p.kv_len),
     }
+    if p.block_size:
+        key["block_size"] = p.block_size
+    elif p.mask_kind == "dense" and p.mask.head and "hopper" in implementations:
+        key["mask_per_head"] = True  # The pass over the mask is then a larger part of the work.
     if v is None:
         return key
     present = {

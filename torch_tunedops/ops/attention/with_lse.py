@@ -96,8 +96,7 @@ class AttentionBackward(OpaqueOp):
         return table_shapes.backward(self, arch, device)
 
     def run(self, grad: Tensor, grad_lse: Tensor | None, *rest: Any) -> list[Tensor]:
-        if not arguments.has_rows(grad):  # Such as a sum's, which is one number broadcast.
-            grad = grad.clone(memory_format=torch.contiguous_format)
+        grad = arguments.with_rows(grad)
         grad_lse = None if grad_lse is None else grad_lse.contiguous()
         return super().run(grad, grad_lse, *rest[:-1], rest[-1] or torch.are_deterministic_algorithms_enabled())
 

@@ -45,9 +45,10 @@ class Hopper(Implementation[Problem]):
         if options["q_in_registers"] and COPIES_REGISTER_OPERANDS:
             return False
         registers = v_width // 2 + options["keys"] * 3 // 4 + options["q_in_registers"] * qk_width // 4
-        if self.problem.mask_kind == "dense" and self.problem.mask_dtype.is_floating_point:
-            registers += options["keys"] * self.problem.mask_dtype.itemsize // 8
-        if self.problem.block_size and (options["warpgroups"] > 2 or options["keys"] > self.problem.block_size):
+        p = self.problem
+        if p.mask_kind == "dense" and p.mask_dtype is not None and p.mask_dtype.is_floating_point:
+            registers += options["keys"] * p.mask_dtype.itemsize // 8
+        if not p.within_blocks(options["keys"]) or (p.block_size and options["warpgroups"] > 2):
             return False
         return (
             registers <= _TILE_REGISTERS[options["warpgroups"]]

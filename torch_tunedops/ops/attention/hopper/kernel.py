@@ -5,7 +5,8 @@ second product runs. There are two kinds of step:
 
 - A careful step applies masks and follows the running maximum, as the usual online softmax does.
 - A lazy step does neither, which saves a third of the instructions. If its exponentials overflow, a careful step
-  does the block again. It can add one bias to the whole block. A tile with large scores, or that has overflowed a few times, takes careful steps only.
+  does the block again. A tile with large scores, or that has overflowed a few times, takes careful steps only.
+  A dense mask's block that adds one bias to every score can still take a lazy step.
 """
 
 from triton.experimental import gluon

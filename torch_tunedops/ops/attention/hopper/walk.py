@@ -19,7 +19,7 @@ from torch_tunedops.ops.attention.hopper.tiles import ROWS
 def steps(
     corner: gl.tuple, lengths: gl.tuple, geometry: gl.tuple, GROUPS: gl.constexpr, KEYS: gl.constexpr, F: gl.constexpr
 ) -> gl.tuple:
-    """Return the lowest and the highest step of the tile at a (batch, head, row), and its list or nothing in a tuple."""
+    """Return the lowest and the highest step of the tile at a (batch, head, row), and its list, if any, in a tuple."""
     if F.listed:
         lists, strides = geometry[3], geometry[4]
         own = lists + corner[0] * strides[0] + corner[1] * strides[1] + corner[2] // (GROUPS * ROWS) * strides[2]

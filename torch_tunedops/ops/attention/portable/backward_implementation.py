@@ -17,6 +17,7 @@ from torch_tunedops.ops.attention.portable.backward_kernel import (
     tuned_attention_backward_rows,
 )
 from torch_tunedops.ops.attention.problem import Backward
+from torch_tunedops.ops.attention.sparse import lists
 from torch_tunedops.runtime.launch import Launch, Pointer
 from torch_tunedops.runtime.layout import dense
 from torch_tunedops.runtime.program import Program, Tensors
@@ -41,6 +42,8 @@ class PortableBackward(Implementation[Backward]):
 
     def fits(self, options: Options) -> bool:
         owned, step, warps, stages = (options[name] for name in self.space)
+        if not self.problem.forward.within_blocks(owned, step):
+            return False
         width = sum(_widths(self.problem, self.arch))
         accumulators = owned * (width + 2 * step) / (self.arch.wave_size * warps)
         staged = self.problem.forward.dtype.itemsize * width * (owned + step * stages)
@@ -90,7 +93,11 @@ class PortableBackward(Implementation[Backward]):
         scratch = {"delta": dense(p.result.shape[:-1], torch.float32)}
         if self.problem.to_scores:
             scratch["to_scores"] = self.problem.results[-1]
-        launches = [Launch(kernel, count, values, compiler_options) for kernel, count in grids]
+        launches = []
+        for (kernel, count), transposed in zip(grids, (False, True), strict=True):
+            before = lists.of_block_mask(p, self.arch, transposed)
+            launches += [*before.launches, Launch(kernel, count, values | before.arguments, compiler_options)]
+            scratch |= before.scratch
         return programs.backward(self.problem, launches, scratch, _initialise)
 
 
@@ -109,7 +116,7 @@ def _widths(problem: Backward, arch: Arch) -> tuple[int, int]:
 
 def _initialise(tensors: Tensors) -> None:
     """The kernels add to `delta`, and skip the scores that a window hides."""
-    if tensors["grad_lse"] is None:
+    if tensors.get("grad_lse") is None:
         tensors["delta"].zero_()
     else:
         torch.neg(tensors["grad_lse"], out=tensors["delta"])

@@ -53,7 +53,7 @@ def _visit_keys(
     band, modifiers, dropout = context
     offsets = tl.arange(0, STEP)
     for counted in tl.range(spans[EDGE][0], spans[EDGE][1], STEP, num_stages=1 if EDGE and not F.has_low else None):
-        first = blocks.edge_block(counted, spans[0], EDGE and F.has_low)
+        first = blocks.visited(counted, spans, EDGE and F.has_low, F.block_size)
         keys = tl.multiple_of(first, STEP) + offsets
         valid: tl.tensor = keys < lengths[1] if EDGE else None
         k_block = blocks.load(k + first * k_row + offsets * k_row, valid, k_step, 0, q.shape[1], QK_DIM)
@@ -96,6 +96,8 @@ def tuned_attention_backward_rows(
     delta: tl.tensor,
     to_q: tl.tensor,
     to_scores: tl.tensor,
+    lists: tl.tensor,
+    list_strides: tl.tuple,
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
@@ -147,7 +149,10 @@ def tuned_attention_backward_rows(
         to_scores += at[:, None] * lengths[1]
     operands = (k, k_strides[3], k_step, v, v_strides[3], v_step, mask_step, factors[2])
     context = scores.prepare(slopes, seed, place, lengths, numbers, factors, F)
-    spans = blocks.spans(first, lengths[1], context[0], OWNED, STEP, F.has_low, F.has_high)
+    if F.block_size:
+        spans = blocks.listed_spans(lists, list_strides, place, first, lengths[1], STEP, F.block_size)
+    else:
+        spans = blocks.spans(first, lengths[1], context[0], OWNED, STEP, F.has_low, F.has_high)
     if F.dropout:
         # A row with one key has no gradient, since its output is that key's value. Dropout scales the value, and the
         # rounding that follows spoils the cancellation. The scores' gradients must sum to zero, which mends `sums`.
@@ -194,7 +199,7 @@ def _visit_rows(
     band, modifiers, dropout = context
     offsets = tl.arange(0, STEP)
     for counted in tl.range(spans[EDGE][0], spans[EDGE][1], STEP, num_stages=1 if EDGE and not F.has_low else None):
-        first = blocks.edge_block(counted, spans[0], EDGE and F.has_high)
+        first = blocks.visited(counted, spans, EDGE and F.has_high, F.block_size)
         rows = tl.multiple_of(first, STEP) + offsets
         valid: tl.tensor = rows < q_len if EDGE else None
         readable = tl.minimum(rows, q_len - 1) if EDGE else rows
@@ -233,6 +238,8 @@ def tuned_attention_backward_keys(
     delta: tl.tensor,
     to_k: tl.tensor,
     to_v: tl.tensor,
+    lists: tl.tensor,
+    list_strides: tl.tuple,
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
@@ -291,8 +298,11 @@ def tuned_attention_backward_keys(
         )
         masks = blocks.matrix(mask, mask_strides, here, 1, 0) + readable[:, None] * mask_step if F.mask else keys
         context = scores.prepare(slopes, seed, here, lengths, numbers, factors, F)
-        band = (-context[0][1], -context[0][0])
-        spans = blocks.spans(first, lengths[0], band, OWNED, STEP, F.has_high, F.has_low)
+        if F.block_size:
+            spans = blocks.listed_spans(lists, list_strides, here, first, lengths[0], STEP, F.block_size)
+        else:
+            band = (-context[0][1], -context[0][0])
+            spans = blocks.spans(first, lengths[0], band, OWNED, STEP, F.has_high, F.has_low)
         for EDGE in tl.static_range(2):
             k_total, v_total = _visit_rows(
                 (k_total, v_total), own, operands, masks, spans, lengths[0], context, STEP, QK_DIM, V_DIM, F, EDGE

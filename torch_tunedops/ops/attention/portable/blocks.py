@@ -99,7 +99,7 @@ def spans(
     """Cut the `reach` into blocks.
 
     Returns the start and end of the inner blocks, which lie wholly within the band and the length, and then of the
-    edge blocks. Those are counted as if the inner ones were not there: see `edge_block`.
+    edge blocks. Those are counted as if the inner ones were not there: see `visited`.
     """
     low, high = band
     start, end = reach(first, length, band, OWNED, HAS_LOW, HAS_HIGH)
@@ -113,10 +113,32 @@ def spans(
 
 
 @triton.jit
-def edge_block(counted: tl.tensor, inner: tl.tuple, HAS_LOW: tl.constexpr) -> tl.tensor:
-    """One loop takes the edges on both sides, and jumps over the inner blocks."""
-    if HAS_LOW:
-        counted += tl.where(counted < inner[0], 0, inner[1] - inner[0])
+def listed_spans(
+    lists: tl.tensor,
+    strides: tl.tuple,
+    place: tl.tuple,
+    first: tl.tensor,
+    length: tl.tensor,
+    STEP: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tuple:
+    """Return the `spans` of a block mask's row, counted as if its listed blocks lay side by side, and then the list."""
+    own = lists + place[1] * strides[0] + place[2] * strides[1] + first // SIZE * strides[2]
+    count = tl.load(own)
+    end = (count - 1) * SIZE + tl.minimum(tl.maximum(length - tl.load(own + count) * SIZE, 0), SIZE)
+    return (0, end // STEP * STEP), (end // STEP * STEP, end), own
+
+
+@triton.jit
+def visited(counted: tl.tensor, spans: tl.tuple, JUMPS: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+    """Return where a block of the spans starts. `SIZE` is a block mask's, or 0.
+
+    One loop takes the edges on both sides, and `JUMPS` over the inner blocks.
+    """
+    if SIZE:
+        counted = tl.load(spans[2] + 1 + counted // SIZE) * SIZE + counted % SIZE
+    elif JUMPS:
+        counted += tl.where(counted < spans[0][0], 0, spans[0][1] - spans[0][0])
     return counted
 
 

@@ -15,6 +15,7 @@ from torch_tunedops.ops.attention import programs
 from torch_tunedops.ops.attention.portable import arguments
 from torch_tunedops.ops.attention.portable.kernel import tuned_attention_portable
 from torch_tunedops.ops.attention.problem import LOG2_E, Problem, split_dim
+from torch_tunedops.ops.attention.sparse import lists
 from torch_tunedops.runtime.launch import Launch, Scalar
 from torch_tunedops.runtime.program import Program
 
@@ -33,6 +34,8 @@ class Portable(Implementation[Problem]):
 
     def fits(self, options: Options) -> bool:
         rows, keys, warps, stages = (options[name] for name in self.space)
+        if not self.problem.within_blocks(rows, keys):
+            return False
         qk_width, v_width = map(sum, _blocks(self.problem, self.arch))
         qk_width = _chunk(self.problem) or qk_width
 
@@ -60,7 +63,8 @@ class Portable(Implementation[Problem]):
         return [tiling | extra for extra in extras for tiling in tilings]
 
     def program(self, options: Options) -> Program:
-        return programs.forward(self.problem, [self.launch(options)])
+        before = lists.of_block_mask(self.problem, self.arch)
+        return programs.forward(self.problem, [*before.launches, self.launch(options)], before.scratch)
 
     def launch(self, options: Options) -> Launch:
         p, features = self.problem, arguments.features(self.problem, self.arch)
@@ -69,6 +73,7 @@ class Portable(Implementation[Problem]):
         (qk_main, qk_tail), (v_main, v_tail) = _blocks(p, self.arch)
         values = {
             **arguments.shared(p, size, features),
+            **lists.of_block_mask(p, self.arch).arguments,
             "sign": Scalar(sign, "fp32"),
             "exponent": Scalar(LOG2_E if features.scaled else size * LOG2_E, "fp32"),
             "ROWS": options["rows"],

@@ -62,7 +62,7 @@ def _attend(
     k_offsets, v_offsets = offsets * k_row, offsets * v_row
     # Edge blocks are too few to pipeline, except in a window.
     for counted in tl.range(spans[EDGE][0], spans[EDGE][1], KEYS, num_stages=1 if EDGE and not F.has_low else None):
-        first = blocks.edge_block(counted, spans[0], EDGE and F.has_low)
+        first = blocks.visited(counted, spans, EDGE and F.has_low, F.block_size)
         keys = tl.multiple_of(first, KEYS) + offsets
         valid: tl.tensor = keys < kv_len if EDGE else None
         k_rows, v_rows = k + first * k_row + k_offsets, v + first * v_row + v_offsets
@@ -112,6 +112,8 @@ def tuned_attention_portable(
     q_starts: tl.tensor,
     k_starts: tl.tensor,
     subset: tl.tensor,
+    lists: tl.tensor,
+    list_strides: tl.tuple,
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
@@ -178,7 +180,10 @@ def tuned_attention_portable(
     state = (top, total, tl.zeros([ROWS, V_MAIN], tl.float32), o_tail)
     operands = (k, k_strides[3], k_step, v, v_strides[3], v_step, mask_step)
     context = scores.prepare(slopes, seed, place, (q_len, kv_len), numbers, factors, F)
-    spans = blocks.spans(first, kv_len, context[0], ROWS, KEYS, F.has_low, F.has_high)
+    if F.block_size:
+        spans = blocks.listed_spans(lists, list_strides, place, first, kv_len, KEYS, F.block_size)
+    else:
+        spans = blocks.spans(first, kv_len, context[0], ROWS, KEYS, F.has_low, F.has_high)
     for EDGE in tl.static_range(2):
         state = _attend(
             state, query, operands, mask, rows, spans, kv_len, context, exponent,

@@ -43,6 +43,16 @@ class Listing:
     arguments: dict[str, Any] = field(default_factory=dict)
 
 
+def of_block_mask(p: Problem, arch: Arch, transposed: bool = False) -> Listing:
+    """List the blocks in each row of the call's block mask, if it has one, or else in each column."""
+    if not p.block_size:
+        return Listing()
+    table = Table.of_block_mask(p)
+    if transposed:
+        return listed(table.transposed(), arch, p.q_len, table.block, "transposed_lists")
+    return listed(table, arch, p.kv_len, table.block)
+
+
 def listed(
     table: Table, arch: Arch, length: int, tile: tuple[int, int], name: str = "lists", queue: int = 0
 ) -> Listing:
