@@ -38,10 +38,10 @@ def build(rule: MaskMod, tokens: int, device: str) -> BlockMask:
     seen = torch.stack(counts)[None, None]
     full = seen == BLOCK * BLOCK
     return BlockMask.from_kv_blocks(
-        *_listed((seen > 0) & ~full), *_listed(full), BLOCK_SIZE=BLOCK, mask_mod=rule, seq_lengths=(tokens, tokens)
+        *listed((seen > 0) & ~full), *listed(full), BLOCK_SIZE=BLOCK, mask_mod=rule, seq_lengths=(tokens, tokens)
     )
 
 
-def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
+def listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
     """Return how many blocks each row of blocks has chosen, and all its columns with those first."""
     return chosen.sum(-1).int(), (~chosen).int().argsort(dim=-1, stable=True).int()

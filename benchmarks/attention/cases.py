@@ -32,7 +32,7 @@ class Case:
     dtype: torch.dtype
     head_major: str = ""
     """Which of "qkv" lie in memory as (B, H, S, D). The others are views of (B, S, H, D)."""
-    mask: Literal["bool", "additive", "dense"] | None = None
+    mask: Literal["bool", "additive", "dense", "square bool", "square bias"] | None = None
     prompts: Prompts | None = None
     causal: bool = False
     kv_heads: int | None = None
@@ -86,6 +86,10 @@ class Case:
             row[..., start + kept : start + self.prompts.tokens] = False
         if self.mask == "bool":
             return keep
+        if (
+            self.mask != "additive"
+        ):  # The padding is hidden as a query too. Chroma's zeros and ones are added as they are.
+            return (keep & keep.mT).to(self.dtype if self.mask == "square bias" else torch.bool)
         return torch.where(keep, 0.0, -10000.0).to(self.dtype).repeat(1, heads, 1, 1)
 
     def miniature(self) -> Case:
@@ -177,6 +181,26 @@ MEMORY = tuple(
 )
 
 HUNYUAN = Case("HunyuanVideo", (1, 24, 119056, 119056, 128), BF16, mask="bool", prompts=Prompts(256, (128,), True))
+
+SQUARE = (
+    Case("Chroma", FLUX.shape, BF16, mask="square bias", prompts=Prompts(512, (60,))),
+    Case(
+        "Chroma, 832 x 1216, two prompts",
+        (2, 24, 4464, 4464, 128),
+        BF16,
+        mask="square bias",
+        prompts=Prompts(512, (60, 9)),
+    ),
+    # The text has room for the tokens of three encoders.
+    Case(
+        "HunyuanVideo 1.5, 121 frames at 480p",
+        (1, 16, 51275, 51275, 128),
+        BF16,
+        mask="square bool",
+        prompts=Prompts(1985, (120,), at_end=True),
+    ),
+    Case("Dense bias, D=128", FLUX.shape, BF16, mask="dense"),
+)
 
 SEARCHES = {
     FLUX: "first key",

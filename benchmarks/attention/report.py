@@ -177,6 +177,10 @@ def _flex(rows: list[Json]) -> str:
     return _passes(rows, "Error of the output, or the query's gradient", options=True)
 
 
+def _blocks(rows: list[Json]) -> str:
+    return _passes(rows, "Error of the output", options=True)
+
+
 def _growth(rows: list[Json]) -> str:
     lines = [[", ".join(map(str, row["shape"])), mebibytes(row["peak_bytes"]), _kernels(row)] for row in rows]
     return table(["B, H, Sq, Sk, D", "Peak, MiB", "Kernels"], lines)
@@ -189,6 +193,7 @@ _SECTIONS: dict[str, tuple[str, Callable[[list[Json]], str]]] = {
     "host": ("Host time of a warm call", _host),
     "memory": ("Memory beyond the output", _memory),
     "hunyuan": ("HunyuanVideo's masked call", _speed),
+    "square": ("Masks that differ by query", _speed),
     "search": ("Search time", _search),
     "other": ("Other shapes", _speed),
     "unseen": ("Shapes that nothing was tuned on", _speed),
@@ -196,6 +201,7 @@ _SECTIONS: dict[str, tuple[str, Callable[[list[Json]], str]]] = {
     "growth": ("Memory of forward and backward", _growth),
     "kinds": ("Causal, wide heads and float32", _speed),
     "flex": ("Windows and packed sequences beside FlexAttention", _flex),
+    "blocks": ("Block masks beside our dense kernel and FlexAttention", _blocks),
     "precision": ("8 bits, with their rounding pass", _precision),
     "efforts": ("A quick search beside an exhaustive one", _efforts),
 }

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar, cast
 
 from benchmarks.attention import (
+    block_sparse,
     cases,
     efforts,
     flex,
@@ -33,6 +34,7 @@ NAMES = (
     "host",
     "memory",
     "hunyuan",
+    "square",
     "search",
     "other",
     "unseen",
@@ -41,6 +43,7 @@ NAMES = (
     "growth",
     "kinds",
     "flex",
+    "blocks",
     "precision",
 )
 
@@ -79,6 +82,11 @@ def start(name: str, options: Options) -> Section:
         case "flex":
             sparse = (*sparse_cases.FORWARD, *sparse_cases.TRAINED)
             return _rated(f"{effort}. {flex.METHOD}", sparse, functools.partial(flex.measure, effort=effort), options)
+        case "blocks":
+            measure = functools.partial(block_sparse.measure, effort=effort)
+            return _rated(f"{effort}. {block_sparse.METHOD}", block_sparse.CASES, measure, options)
+        case "square":
+            return _speed(cases.SQUARE, ("sdpa", "ours", "default"), effort, options)
         case "hunyuan":
             return _speed([cases.HUNYUAN], ("sdpa", "ours"), Effort(effort.rounds, single_calls=True), options)
         case "host":

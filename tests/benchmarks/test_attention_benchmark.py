@@ -27,6 +27,7 @@ SMOKE_CALLS = {
     "host": ["Tiny"],
     "memory": ["tokens"],
     "hunyuan": ["Hunyuan"],
+    "square": ["Chroma, 832", "Hunyuan"],
     "search": ["FLUX.1"],
     "other": ["CLIP"],
     "unseen": ["Hunyuan-DiT"],
@@ -35,6 +36,7 @@ SMOKE_CALLS = {
     "growth": ["Length 4096"],
     "kinds": ["Causal, batch 2"],
     "flex": ["Packed causal", "Two-sided window"],
+    "blocks": ["uneven"],
     "precision": ["FLUX.1"],
 }
 
@@ -61,9 +63,16 @@ def test_every_contender_is_timed_and_checked(smoke):
     assert "flash2" not in headline["PixArt cross"]["contenders"]
     assert flux["ours"]["implementation"] in {"hopper", "portable"}
     assert flux["ours"]["speedup"] == pytest.approx(flux["sdpa"]["us"] / flux["ours"]["us"])
-    for section in ("headline", "mask", "wild", "other", "unseen", "hunyuan", "training", "kinds", "flex"):
+    for section in ("headline", "mask", "wild", "other", "unseen", "hunyuan", "square", "training", "kinds", "flex"):
         for row in rows(smoke, section).values():
             assert all(0 < entry["error"]["relative_l2"] < 0.01 for entry in row["contenders"].values())
+
+
+def test_block_masks_are_timed_against_the_dense_call(smoke):
+    (entries,) = (row["contenders"] for row in rows(smoke, "blocks").values())
+    assert list(entries) == ["unmasked", "flex", "ours", "int8", "fp8"]
+    assert all(0 < entry["error"]["relative_l2"] < 0.06 for entry in entries.values())
+    assert entries["ours"]["speedup"] == pytest.approx(entries["unmasked"]["us"] / entries["ours"]["us"])
 
 
 @pytest.mark.parametrize("section", ["headline", "mask", "unseen", "training", "flex", "precision"])
