@@ -197,6 +197,7 @@ _SECTIONS: dict[str, tuple[str, Callable[[list[Json]], str]]] = {
     "kinds": ("Causal, wide heads and float32", _speed),
     "flex": ("Windows and packed sequences beside FlexAttention", _flex),
     "precision": ("8 bits, with their rounding pass", _precision),
+    "packed": ("Packed sequences in 8 bits", _precision),
     "efforts": ("A quick search beside an exhaustive one", _efforts),
 }
 _DETAILS = ("samples_us", "least_us", "search_seconds", "max_abs", "config", "reason", "candidates")

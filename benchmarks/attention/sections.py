@@ -15,6 +15,7 @@ from benchmarks.attention import (
     masking,
     matmul,
     memory,
+    packed,
     precision,
     search,
     sparse_cases,
@@ -42,6 +43,7 @@ NAMES = (
     "kinds",
     "flex",
     "precision",
+    "packed",
 )
 
 AnyCase = TypeVar("AnyCase", bound=Case)
@@ -76,6 +78,9 @@ def start(name: str, options: Options) -> Section:
         case "precision":
             measure = functools.partial(precision.measure, effort=effort)
             return _rated(f"{effort}. {precision.METHOD}", cases.PRECISION, measure, options)
+        case "packed":
+            in_turn = functools.partial(packed.measure, effort=effort)
+            return _rated(f"{effort}. {packed.METHOD}", sparse_cases.ROUNDED, in_turn, options)
         case "flex":
             sparse = (*sparse_cases.FORWARD, *sparse_cases.TRAINED)
             return _rated(f"{effort}. {flex.METHOD}", sparse, functools.partial(flex.measure, effort=effort), options)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from dataclasses import dataclass, replace
 
-from benchmarks.attention.cases import BF16, Case, shrink
+from benchmarks.attention.cases import BF16, WAN_SELF, Case, shrink
 
 
 @dataclass(frozen=True)
@@ -53,3 +53,9 @@ _CALLS = (
 )
 FORWARD = tuple(replace(case, name=f"{case.name}, forward") for case in _CALLS)
 TRAINED = tuple(replace(case, name=f"{case.name}, trained", trained=True) for case in _CALLS)
+
+ROUNDED = (
+    SparseCase("Wan 1.3B self, packed", WAN_SELF.shape, BF16, lengths=WAN_SELF.shape[2:3]),
+    SparseCase("Three videos, packed", (1, 12, 35880, 35880, 128), BF16, lengths=(7800, 20280, 7800)),
+    replace(_CALLS[2], name="Eight sequences, packed"),
+)

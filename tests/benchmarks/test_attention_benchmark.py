@@ -36,6 +36,7 @@ SMOKE_CALLS = {
     "kinds": ["Causal, batch 2"],
     "flex": ["Packed causal", "Two-sided window"],
     "precision": ["FLUX.1"],
+    "packed": ["Eight"],
 }
 
 
@@ -73,6 +74,13 @@ def test_figures_are_shown_as_shares_of_the_matmul_rate(smoke, section):
     assert row["matmul_tflops"] > 0
     row["matmul_tflops"] = row["contenders"]["int8" if section == "precision" else "ours"]["tflops"] / 0.37
     assert " 37% " in REPORT.section(section, body)
+
+
+def test_packed_sequences_are_timed_in_each_precision(smoke, device):
+    entries = rows(smoke, "packed")["Eight sequences, packed"]["contenders"]
+    assert list(entries) == ["sdpa", "default", "int8", "fp8"]
+    assert all(entry["us"] > 0 and entry["error"]["cosine"] > 0.998 for entry in entries.values())
+    assert device != "cpu" or entries["int8"]["implementation"] == "portable_int8"
 
 
 def test_the_mask_is_timed_against_the_same_call_without_it(device, monkeypatch):

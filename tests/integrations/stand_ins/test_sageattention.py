@@ -59,7 +59,7 @@ def test_sdpas_arguments(option, return_lse, sageattention, calls, device):
 
 
 def test_packed_sequences(sageattention, calls, device):
-    call = packed(device, [9, 9], [12, 12], **DIMS)
+    call = packed(device, [9, 4], [12, 20], **DIMS)
     found = sageattention.sageattn_varlen(*call.values(), False, 0.1)
     assert distance(found, formula(**call, softmax_scale=0.1)[0]) < 0.03 and rounded(calls)[0]
 

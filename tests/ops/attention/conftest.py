@@ -10,6 +10,7 @@ from tests.ops.attention.kernels import Kernel
 from tests.ops.attention.oracle import random_call
 from torch_tunedops.arch import detect
 from torch_tunedops.ops.attention.op import dispatcher
+from torch_tunedops.ops.attention.rounding import PACKED
 from torch_tunedops.ops.attention.with_lse import BACKWARD, WITH_LSE
 
 
@@ -37,6 +38,7 @@ def emulated(request, device):
 def _forget():
     dispatcher.forget()
     WITH_LSE.dispatcher.forget()
+    PACKED.dispatcher.forget()
     BACKWARD.dispatcher.forget()
 
 

@@ -1,4 +1,4 @@
-"""Two more ways to the 8-bit kernels: for packed sequences of one length, and for a call with a precision of its own.
+"""Two more ways to the 8-bit kernels: for packed sequences, and for a call with a precision of its own.
 
 Both depend on the settings, which a compiled graph outlives. So a graph holds one op, which decides as it runs.
 """
@@ -11,17 +11,49 @@ import torch
 
 from torch_tunedops._compat import autograd, pytorch
 from torch_tunedops._settings import current, pinning
-from torch_tunedops.arch import detect
-from torch_tunedops.ops.attention import arguments
+from torch_tunedops.arch import Arch
+from torch_tunedops.library import registry
+from torch_tunedops.library.opaque import OpaqueOp
+from torch_tunedops.ops.attention import arguments, describe
 from torch_tunedops.ops.attention.arguments import AttentionArgs
+from torch_tunedops.ops.attention.conditions import CONDITIONS, switches
 from torch_tunedops.ops.attention.op import flash_attn
-from torch_tunedops.ops.attention.quantised.tunable import SHORTEST
+from torch_tunedops.ops.attention.quantised.tunable import under
+from torch_tunedops.ops.attention.tunable import AttentionTunable
 from torch_tunedops.ops.attention.with_lse import WITH_LSE, forward
-from torch_tunedops.runtime.layout import HALVES
+from torch_tunedops.runtime.layout import HALVES, Layout
 
 Tensor = torch.Tensor
 
-_HEAD_DIMS = (64, 128)
+
+class Packed(OpaqueOp):
+    """`WITH_LSE` for a caller that drops the log-sum-exp, which the 8-bit kernels do not write."""
+
+    schema = f"_flash_attn_packed({arguments.PARAMETERS}, str precision) -> (Tensor, Tensor)"
+    name, implementations = WITH_LSE.name, WITH_LSE.implementations
+    conditions, switches = CONDITIONS, staticmethod(switches)
+
+    def outputs(self, *args: Any) -> list[Layout]:
+        return WITH_LSE.outputs(*args[:-1])
+
+    def reference(self, *args: Any) -> tuple[Tensor, Tensor]:
+        return WITH_LSE.reference(*args[:-1])
+
+    native = empty = reference
+
+    def is_empty(self, *args: Any) -> bool:
+        return WITH_LSE.is_empty(*args[:-1])
+
+    def describe(self, arch: Arch, device: torch.device, *args: Any) -> AttentionTunable:
+        """The task belongs to `WITH_LSE`, whose arguments a search's samples have."""
+        problem = describe.with_lse(arch, device, AttentionArgs(*args[:-1]))
+        return under(args[-1], AttentionTunable(WITH_LSE, arch, device, problem))
+
+    def flops(self, *args: Any, out_shape: Any) -> int:
+        return WITH_LSE.flops(*args[:-1], out_shape=out_shape)
+
+
+PACKED = registry.register(Packed())
 
 
 def takes(call: AttentionArgs) -> bool:
@@ -43,42 +75,10 @@ def attend(call: AttentionArgs, precision: str | None = None) -> Tensor:
 
 
 def _run(call: AttentionArgs) -> Tensor:
-    query, key, value = call[:3]
-    if call.query_starts is None or call.key_starts is None:
-        return flash_attn(*call[:4], scale=call.scale, enable_gqa=query.shape[1] != key.shape[1])
-    sequences = len(call.query_starts) - 1
-    if not _may_gain(call, sequences):
-        return forward(*call)[0]
-
-    # Only the device knows whether the offsets are as even as the sizes suggest. So both kernels are launched: the
-    # dense one on that guess, and the packed one with no rows if the guess is right.
-    steps = torch.arange(sequences + 1, dtype=torch.int32, device=query.device)
-    q_len, k_len = query.shape[2] // sequences, key.shape[2] // sequences
-    even = ((call.query_starts == steps * q_len) & (call.key_starts == steps * k_len)).all()
-    batch = [_batched(x, sequences) for x in (query, key, value)]
-    guess = flash_attn(*batch, scale=call.scale, enable_gqa=query.shape[1] != key.shape[1])
-    out = forward(*call._replace(query_starts=call.query_starts.masked_fill(even, 0)))[0]
-    torch.where(even, guess, _batched(out, sequences), out=_batched(out, sequences))
-    return out
-
-
-def _may_gain(call: AttentionArgs, sequences: int) -> bool:
-    """Say whether the sequences seem to be of one length, and the 8-bit kernels would take them as a batch."""
-    settings = current()
-    if settings.attention_precision == "exact" or settings.native == "always" or autograd.is_training():
-        return False
-    if call.query.is_meta or not (call.query.shape[3] == call.value.shape[3] in _HEAD_DIMS):
-        return False
-    arch = detect(call.query.device)
-    shortest = 1 if arch.is_interpreter else SHORTEST
-    return arch.obstacle is None and all(
-        min(longest, x.shape[2]) * sequences == x.shape[2] and min(longest, x.shape[2]) >= shortest
-        for longest, x in [(call.longest_query, call.query), (call.longest_key, call.key)]
-    )
-
-
-def _batched(x: Tensor, sequences: int) -> Tensor:
-    return x[0].unflatten(1, (sequences, -1)).transpose(0, 1)
+    if call.query_starts is None:
+        return flash_attn(*call[:4], scale=call.scale, enable_gqa=call.query.shape[1] != call.key.shape[1])
+    precision = current().attention_precision
+    return (forward(*call) if precision == "exact" or autograd.is_training() else PACKED.opaque(*call, precision))[0]
 
 
 _PINNED = {precision: pinning(attention_precision=precision)(_run) for precision in ("exact", "int8", "fp8")}

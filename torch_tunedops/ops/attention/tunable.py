@@ -46,7 +46,8 @@ class AttentionTunable(_Pass[Problem]):
             args = call if p.variant else call.for_sdpa()
             problem = _compiled_like(_described(self.op, self.arch, self.device, args), p)
             task = self.with_problem(replace(problem, precision=p.precision))
-            expected = samples.outputs(call, p.variant is not None) if is_small else samples.some_rows(call)
+            with_lse = p.variant is not None and p.precision == "exact"
+            expected = samples.outputs(call, with_lse) if is_small else samples.some_rows(call)
             # Some of PyTorch's kernels mishandle masks. Each new shape costs cuDNN a plan, so not all are checked.
             checks_pytorch = p.variant is None and (not found or p.mask_dtype is not None)
             found.append(Sample(task.program, args, expected, checks_pytorch, lse=1 if p.variant else None))

@@ -49,7 +49,9 @@ class WithLse(OpaqueOp):
     def describe(self, arch: Arch, device: torch.device, *args: Any) -> AttentionTunable:
         task = AttentionTunable(self, arch, device, describe.with_lse(arch, device, AttentionArgs(*args)))
         if current().attention_precision != "exact":
-            task.why_exact = "it stays exact: it needs gradients, dropout, packing or more than SDPA's arguments"
+            task.why_exact = (
+                "it stays exact: it needs gradients, dropout, its log-sum-exp or more than SDPA's arguments"
+            )
         return task
 
     def table_shapes(self, arch: Arch, device: torch.device) -> list[Region]:

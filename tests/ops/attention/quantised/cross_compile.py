@@ -4,11 +4,12 @@ import json
 import sys
 
 from tests.ops.attention.cross_compile import ARCHES, task_for
-from tests.ops.attention.variants.cross_compile import inspect
+from tests.ops.attention.variants.cross_compile import inspect, tasks_for
 from torch_tunedops.ops.attention.quantised.tunable import under
 
 if __name__ == "__main__":
-    task = under(sys.argv[2], task_for(ARCHES[sys.argv[1]], 128))
+    arch, is_packed = ARCHES[sys.argv[1]], sys.argv[3:] == ["packed"]
+    task = under(sys.argv[2], tasks_for(arch, 128, True, everything=False)[0] if is_packed else task_for(arch, 128))
     config = next(config for config in task.defaults() if "8" in config.implementation)
     launches = task.program(config).launches
     kernels = list(inspect(task, config))

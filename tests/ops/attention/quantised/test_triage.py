@@ -93,8 +93,8 @@ def test_what_is_not_finite_reaches_only_the_outputs_that_it_must(small, value):
 def test_many_matrices_with_many_reports_each(device):
     call = random_call(1, 1).map(lambda x: x.expand(2, 70, 20 * 8 * operands.BLOCK, 64))
     task = FLASH_ATTN.task(*call._replace(k=call.k[:, ::2], v=call.v[:, ::2], gqa=True))
-    triage = operands._preparation(task.problem, task.arch, True, task.problem.scale)[1]
-    assert triage.arguments["runs"].value == (20, 20)
+    triage = operands._preparation(task.problem, task.arch, True, task.problem.scale, (128, 128))[1]
+    assert triage.arguments["runs"].value == (140 * 20, 70 * 20)
     reports = torch.zeros(140 + 70 + 70, 20, 2, device=device)
     reports[:210] = 0.1
     reports[3, 19, 0] = reports[139, 0, 1] = reports[140 + 32, 17, 0] = reports[140 + 33, 1, 1] = 10

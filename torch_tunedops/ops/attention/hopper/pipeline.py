@@ -74,9 +74,9 @@ def produce(
     for tile in range(gl.program_id(0), geometry[0][0], gl.num_programs(0)):
         at, column, queries, keys = tiles.locate(tile, geometry, GROUPS, F)
         first, last = tiles.key_blocks(at[2], (queries[1], keys[1]), geometry, GROUPS, KEYS, F)
-        batch, head, row = tiles.coordinates(at, queries, F)
-        key_batch, key_head, key = tiles.coordinates((at[0], head // head_groups[0], 0), keys, F)
-        value_head = head // head_groups[1]
+        batch, head, row = tiles.origin(q_desc[0], at, queries, KEYS, KEYS, F)
+        key_batch, key_head, key = tiles.origin(k_desc[0], (at[0], head // head_groups[0], 0), keys, KEYS, KEYS, F)
+        values = tiles.origin(v_desc[0], (at[0], head // head_groups[1], 0), keys, KEYS, v_smem[0].shape[-2], F)
         warpgroups.wait(barriers.QUERY_FREE + q_slot, THREADS)
         for group in gl.static_range(GROUPS):
             _load(q_desc, (batch, head, row + group * ROWS, 0), q_smem, q_slot * GROUPS + group, q_full.index(q_slot))
@@ -85,7 +85,7 @@ def produce(
             warpgroups.wait(barriers.STAGE_FREE + slot, THREADS)
             _load(k_desc, (key_batch, key_head, key + block * KEYS, 0), k_smem, slot, k_full.index(slot))
             _load(v_desc, value_at, v_smem, slot, v_full.index(slot))
-            value_at = (key_batch, value_head, key + block * v_smem[0].shape[-2], column)
+            value_at = (values[0], values[1], values[2] + block * v_smem[0].shape[-2], column)
             slot = warpgroups.advance((slot, zero), STAGES)[0]
     warpgroups.wait(barriers.STAGE_FREE + slot, THREADS)
     _load(v_desc, value_at, v_smem, slot, v_full.index(slot))

@@ -21,7 +21,7 @@ def _divide(a: gl.tensor, b: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def restrict(tiling: gl.tuple, subset: gl.tensor) -> gl.tuple:
-    """Return the tiling of some matrices alone. `subset` holds their count, and then their numbers."""
+    """Return the tiling of some matrices alone. `blocks.within` describes `subset`."""
     count, tall, short = gl.load(subset), tiling[2], tiling[3]
     return count * (tall + short), count * tall, tall, short, subset
 
@@ -36,6 +36,8 @@ def locate(tile: gl.tensor, geometry: gl.tuple, GROUPS: gl.constexpr, F: gl.cons
     batches, heads, tokens, key_tokens = geometry[1]
     PARTS: gl.constexpr = 2 if F.value_shift else 1
     if F.packed:
+        if len(geometry[0]) == 5:
+            tile = gl.load(geometry[0][4] + 1 + tile)
         sizes = (batches, heads * PARTS, tokens, key_tokens)
         matrix, row, queries, keys = blocks.locate(tile, geometry[3], geometry[4], sizes, GROUPS * ROWS, F.has_high)
         _, batch, head = matrix
@@ -75,6 +77,17 @@ def coordinates(at: gl.tuple, extent: gl.tuple, F: gl.constexpr) -> gl.tuple:
         return extent[0] + extent[1], at[1], _LONGEST - extent[1] + at[2]
     else:
         return at
+
+
+@gluon.jit
+def origin(
+    descriptor: gl.tensor, at: gl.tuple, extent: gl.tuple, KEYS: gl.constexpr, PITCH: gl.constexpr, F: gl.constexpr
+) -> gl.tuple:
+    """`coordinates` for a load. Packed 8-bit operands lie in whole blocks, of `PITCH` rows for `KEYS` tokens."""
+    if F.packed and len(descriptor.block_type.shape) == 4:
+        return gl.to_tensor(0), at[1], (extent[0] // KEYS + at[0]) * PITCH + at[2]
+    else:
+        return coordinates(at, extent, F)
 
 
 @gluon.jit

@@ -44,20 +44,31 @@ def locate(
             middle = (sequence + beyond) // 2
             reached = _start(starts, middle, length) // OWNED + middle <= tile
             sequence, beyond = tl.where(reached, middle, sequence), tl.where(reached, beyond, middle)
-        own = _extent(starts, sequence, length)
+        own = extent(starts, sequence, length)
         tile -= own[0] // OWNED + sequence
         first = tl.where(tile < 0, own[1], tile * OWNED)
-        return (0, sequence, head), first, own, _extent(other_starts, sequence, other_length)
+        return (0, sequence, head), first, own, extent(other_starts, sequence, other_length)
 
 
 @triton.jit
 def within(subset: tl.tensor, program: tl.tensor, tiles: tl.tensor) -> tl.tensor:
     """Renumber a program so that only some matrices are computed, or return -1 if it has no work.
 
-    `subset` holds their count, and then their numbers. Each has `tiles` programs.
+    `subset` holds their count, and then their numbers. Each has `tiles` programs. For packed sequences, whose matrices
+    differ in size, it lists single tiles.
     """
     listed = program // tiles < tl.load(subset)
     return tl.where(listed, tl.load(subset + 1 + program // tiles, listed, 0) * tiles + program % tiles, -1)
+
+
+@triton.jit
+def first_tile(place: tl.tuple, start: tl.tensor, sizes: tl.tuple, rows: tl.tensor, PACKED: tl.constexpr) -> tl.tensor:
+    """Return the number by which `locate` knows a matrix's first tile of so many rows. `outer` must be 1."""
+    batches, heads, length = sizes[0], sizes[1], sizes[2]
+    if PACKED:
+        return place[2] * (length // rows + batches) + start // rows + place[1]
+    else:
+        return (place[1] * heads + place[2]) * tl.cdiv(length, rows)
 
 
 @triton.jit
@@ -67,7 +78,7 @@ def _start(starts: tl.tensor, sequence: tl.tensor, length: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def _extent(starts: tl.tensor, sequence: tl.tensor, length: tl.tensor) -> tl.tuple:
+def extent(starts: tl.tensor, sequence: tl.tensor, length: tl.tensor) -> tl.tuple:
     start = _start(starts, sequence, length)
     return start, tl.maximum(_start(starts, sequence + 1, length) - start, 0)
 

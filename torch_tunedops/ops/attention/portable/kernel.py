@@ -142,7 +142,7 @@ def tuned_attention_portable(
     """A step is a tensor's stride along its last dim. `exponent` turns a score into a power of two."""
     program = tl.program_id(0)
     if subset is not None:
-        program = blocks.within(subset, program, tl.cdiv(sizes[2], ROWS))
+        program = blocks.within(subset, program, 1 if F.packed else tl.cdiv(sizes[2], ROWS))
         if program < 0:
             return
     if F.value_shift:

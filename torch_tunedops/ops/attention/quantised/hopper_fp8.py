@@ -119,10 +119,10 @@ def _finish(state: gl.tuple, target: gl.tuple, at: gl.tuple, GROUP: gl.constexpr
 def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTERS: gl.constexpr) -> gl.tuple:
     """Compute the warpgroup's tiles. Returns the next tile, and the places in both rings."""
     target, buffers, full, geometry, _scales, _masking = shared
-    stage, kv_len = (buffers[1][0], buffers[2][0], full[1], full[2], _quarters()), geometry[1][3]
+    stage = (buffers[1][0], buffers[2][0], full[1], full[2], _quarters())
     DIM: gl.constexpr = stage[0].shape[-1]
 
-    zero, last = gl.to_tensor(0), (kv_len - 1) // BLOCK
+    zero = gl.to_tensor(0)
     ring, q_ring, at = (zero, zero), (zero, zero), output.nowhere(target)
     nothing = gl.zeros([ROWS, BLOCK], gl.float32, accumulator_layout(BLOCK))
     state = _afresh(gl.zeros([ROWS, DIM], gl.float32, accumulator_layout(DIM)), softmax.thread_sums(nothing))
@@ -131,7 +131,8 @@ def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTE
     key_groups = gl.arange(0, 4, gl.SliceLayout(0, state[1].type.layout))
     tile = gl.program_id(0)
     while tile < geometry[0][GROUP]:  # The second warpgroup rests in short tiles.
-        next_at, q_scale, first_scales, mask_row = small.open_tile(shared, tile, ROW, GROUP, F)
+        next_at, q_scale, first_scales, mask_row, kv_len = small.open_tile(shared, tile, ROW, GROUP, F)
+        last = small.last_block(kv_len, F)
         scales = first_scales + last * SCALES
         k_scale, v_scale = gl.load(scales + key_groups), gl.load(scales + 4)
         mask = masks.read(mask_row, last, BLOCK) if F.mask else zero

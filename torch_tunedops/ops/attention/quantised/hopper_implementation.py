@@ -12,7 +12,7 @@ from torch_tunedops.library.implementation import Implementation, Options
 from torch_tunedops.ops.attention.hopper import descriptors
 from torch_tunedops.ops.attention.hopper.implementation import Hopper
 from torch_tunedops.ops.attention.hopper.schedule import ROWS, schedule
-from torch_tunedops.ops.attention.problem import LOG2_E, Problem, Strides
+from torch_tunedops.ops.attention.problem import LOG2_E, PLAIN, Problem, Strides
 from torch_tunedops.ops.attention.quantised import operands
 from torch_tunedops.ops.attention.quantised.operands import BLOCK, padded
 from torch_tunedops.runtime.launch import Descriptor, Launch, Scalar
@@ -35,16 +35,20 @@ class HopperInt8(Implementation[Problem]):
 
         def dense(tensor: str, dtype: torch.dtype, heads: int, rows: int, block: tuple[int, int]) -> Descriptor:
             strides = Strides(0, heads * rows * block[1], rows * block[1], block[1], 1)
-            return descriptors.blocks(replace(p, dtype=dtype), tensor, strides, (heads, rows, block[1]), block)
+            return descriptors.blocks(
+                replace(p, dtype=dtype, variant=None), tensor, strides, (heads, rows, block[1]), block
+            )
 
         if self.fp8:
-            value = dense("small_value", torch.float8_e4m3fn, key_heads, padded(p.kv_len) // BLOCK * dim, (dim, BLOCK))
+            value = dense(
+                "small_value", torch.float8_e4m3fn, key_heads, padded(p, p.kv_len) // BLOCK * dim, (dim, BLOCK)
+            )
         else:
             value = descriptors.blocks(p, "value", p.value, (key_heads, p.kv_len, dim), (BLOCK, dim))
         tiles = schedule(p, 2, self.arch.processors)
         values = operands.shared(p, self.arch) | {
-            "q": dense("small_query", torch.int8, p.heads, padded(p.q_len), (ROWS, dim)),
-            "k": dense("small_key", torch.int8, key_heads, padded(p.kv_len), (BLOCK, dim)),
+            "q": dense("small_query", torch.int8, p.heads, padded(p, p.q_len), (ROWS, dim)),
+            "k": dense("small_key", torch.int8, key_heads, padded(p, p.kv_len), (BLOCK, dim)),
             "v": value,
             "out": descriptors.blocks(p, "out", p.out, (p.heads, p.q_len, dim), (ROWS, dim)),
             "mask_strides": Scalar((p.mask.batch, p.mask.head, p.mask.column), "i64"),
@@ -54,10 +58,17 @@ class HopperInt8(Implementation[Problem]):
         }
         compiler_options = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
         rounded = Launch(tuned_attention_hopper_8_bit, tiles.programs, values, compiler_options, check_numbering)
-        exact = Hopper(p, self.arch)
-        return operands.program(
-            p, self.arch, self.fp8, p.scale * LOG2_E, rounded, exact.launch(exact.configs(False)[0])
-        )
+        hopper = Hopper(p, self.arch)
+        config = hopper.configs(False)[0]
+        exact, rows = hopper.launch(config), (2 * ROWS, config["warpgroups"] * ROWS)
+        if (p.variant or PLAIN).sequences:
+            rounded, exact = self._by_single_tiles(rounded), self._by_single_tiles(exact)
+        return operands.program(p, self.arch, self.fp8, p.scale * LOG2_E, rounded, exact, rows)
+
+    def _by_single_tiles(self, launch: Launch) -> Launch:
+        """A subset of packed sequences has no empty tiles, and those of one length together, so programs take turns."""
+        arguments = {**launch.arguments, "tiling": Scalar((0, 0, 1, 0))}
+        return replace(launch, programs=min(launch.programs, self.arch.processors), arguments=arguments)
 
 
 class HopperFp8(HopperInt8):

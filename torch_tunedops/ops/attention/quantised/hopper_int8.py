@@ -59,12 +59,12 @@ def _products(
 def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTERS: gl.constexpr) -> gl.tuple:
     """Compute the warpgroup's tiles. Returns the next tile, and the places in both rings."""
     target, buffers, full, geometry, _scales, _masking = shared
-    stage, kv_len = (buffers[1][0], buffers[2][0], full[1], full[2]), geometry[1][3]
+    stage = (buffers[1][0], buffers[2][0], full[1], full[2])
     dtype: gl.constexpr = stage[1].dtype
     DIM: gl.constexpr = stage[0].shape[-1]
     STAGES: gl.constexpr = full[1].shape[0]
 
-    zero, last = gl.to_tensor(0), (kv_len - 1) // BLOCK
+    zero = gl.to_tensor(0)
     ring, q_ring, at = (zero, zero), (zero, zero), output.nowhere(target)
     o = gl.zeros([ROWS, DIM], gl.float32, accumulator_layout(DIM))
     nothing = gl.zeros([ROWS, BLOCK], gl.float32, accumulator_layout(BLOCK))
@@ -73,7 +73,8 @@ def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTE
     key_groups = gl.arange(0, 4, gl.SliceLayout(0, total.type.layout))
     tile = gl.program_id(0)
     while tile < geometry[0][GROUP]:  # The second warpgroup rests in short tiles.
-        next_at, q_scale, first_scales, mask_row = small.open_tile(shared, tile, ROW, GROUP, F)
+        next_at, q_scale, first_scales, mask_row, kv_len = small.open_tile(shared, tile, ROW, GROUP, F)
+        last = small.last_block(kv_len, F)
         scale = q_scale[:, None] * gl.load(first_scales + last * SCALES + key_groups)[None, :]
         mask = masks.read(mask_row, last, BLOCK) if F.mask else zero
         q = small.await_query(shared, q_ring, GROUP, Q_IN_REGISTERS)

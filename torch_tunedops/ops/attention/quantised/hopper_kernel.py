@@ -32,6 +32,8 @@ def tuned_attention_hopper_8_bit(
     mask: gl.tensor,
     q_scales: gl.tensor,
     block_scales: gl.tensor,
+    q_starts: gl.tensor,
+    k_starts: gl.tensor,
     subset: gl.tensor,
     mask_strides: gl.tuple,
     tiling: gl.tuple,
@@ -53,7 +55,8 @@ def tuned_attention_hopper_8_bit(
     tiling = tiles.restrict(tiling, subset)
     if gl.program_id(0) >= tiling[0]:
         return
-    target, geometry = ((out,), pipeline.allocate((out,), GROUPS)), (tiling, sizes, numbers)
+    target = ((out,), pipeline.allocate((out,), GROUPS))
+    geometry = (tiling, sizes, numbers, q_starts, k_starts) if F.packed else (tiling, sizes, numbers)
     masking = (mask, mask_strides) if F.mask else ()
     shared = (target, buffers, full, geometry, (q_scales, block_scales, head_groups[0]), masking)
     gl.warp_specialize(

@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup
 
 from torch_tunedops.ops.attention.hopper import masks, output, pipeline, softmax, tiles
 from torch_tunedops.ops.attention.hopper.tiles import ROWS
-from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK, SCALES
+from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK, SCALES, first_blocks
 from torch_tunedops.primitives.warpgroups import accumulator_layout
 
 GROUPS = gl.constexpr(2)
@@ -18,18 +18,24 @@ THREADS = gl.constexpr(2 * 128 + 32)
 
 @gluon.jit
 def open_tile(shared: gl.tuple, tile: gl.tensor, ROW: gl.constexpr, GROUP: gl.constexpr, F: gl.constexpr) -> gl.tuple:
-    """Return where a warpgroup's output goes, its queries' scales, its first block's scales, and its mask's row."""
+    """Return the output's place, the queries' scales, the first block's scales, the mask's row, and the key length."""
     target, _buffers, _full, geometry, scales, masking = shared
     q_scales, block_scales, group = scales
-    _batches, heads, q_len, kv_len = geometry[1]
-    corner, column, queries, _keys = tiles.locate(tile, geometry, GROUPS, F)
+    corner, column, queries, keys = tiles.locate(tile, geometry, GROUPS, F)
     batch, head, row = corner
     row += GROUP * ROWS
-    matrix, rows = batch * heads + head, row + gl.arange(0, ROWS, ROW)
-    q_scale = gl.load(q_scales + matrix * gl.cdiv(q_len, BLOCK) * BLOCK + rows, rows < q_len, 0.0)
-    first_scales = block_scales + matrix // group * gl.cdiv(kv_len, BLOCK) * SCALES
+    rows, kv_len = row + gl.arange(0, ROWS, ROW), keys[1]
+    before = first_blocks((0, batch, head), (queries[0], keys[0]), geometry[1], group, BLOCK, F.packed)
+    q_scale = gl.load(q_scales + before[0] * BLOCK + rows, rows < queries[1], 0.0)
+    first_scales = block_scales + before[1] * SCALES
     mask_row = (masking[0] + batch * masking[1][0] + head * masking[1][1], masking[1][2], kv_len) if F.mask else ()
-    return output.place(target, (batch, head, row), column, queries, F), q_scale, first_scales, mask_row
+    return output.place(target, (batch, head, row), column, queries, F), q_scale, first_scales, mask_row, kv_len
+
+
+@gluon.jit
+def last_block(kv_len: gl.tensor, F: gl.constexpr) -> gl.tensor:
+    """Offsets that are out of order may lead to a sequence without keys. The loading warp gives it one step."""
+    return ((gl.maximum(kv_len, 1) if F.packed else kv_len) - 1) // BLOCK
 
 
 @gluon.jit

@@ -10,7 +10,7 @@ import torch
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops.attention import programs
 from torch_tunedops.ops.attention.portable import arguments
-from torch_tunedops.ops.attention.problem import Problem
+from torch_tunedops.ops.attention.problem import PLAIN, Problem
 from torch_tunedops.ops.attention.quantised import quantise_kernel, triage_kernel
 from torch_tunedops.primitives.pdl import with_pdl
 from torch_tunedops.runtime.launch import Launch, Pointer, Scalar
@@ -44,19 +44,23 @@ def unsupported_reason(p: Problem) -> str | None:
     return next((f"the 8-bit kernels take {need}" for need, met in needs.items() if not met), None)
 
 
-def padded(length: int) -> int:
-    return -(-length // BLOCK) * BLOCK
+def padded(p: Problem, length: int) -> int:
+    """Return the rows that a head takes in an 8-bit operand. Each sequence starts a block."""
+    return arguments.programs(p, 1, length, BLOCK) // p.batch * BLOCK
 
 
-def _blocks(p: Problem) -> tuple[int, int]:
-    return p.slices * padded(p.q_len) // BLOCK, p.slices // p.key_group * padded(p.kv_len) // BLOCK
+def _blocks(p: Problem, rows: int = BLOCK) -> tuple[int, int]:
+    return arguments.programs(p, p.heads, p.q_len, rows), arguments.programs(p, p.heads // p.key_group, p.kv_len, rows)
 
 
-def program(p: Problem, arch: Arch, fp8: bool, factor: float, rounded: Launch, exact: Launch) -> Program:
+def program(
+    p: Problem, arch: Arch, fp8: bool, factor: float, rounded: Launch, exact: Launch, tile_rows: tuple[int, int]
+) -> Program:
     """Round the operands and sort the matrices. Run `rounded` on those that suit it, and `exact` on the rest.
 
-    `factor` turns a product of a query and a key into one of `rounded`'s scores.
+    `factor` turns a product of a query and a key into one of `rounded`'s scores. `tile_rows` are the two kernels'.
     """
+    listed = [_blocks(p, rows)[0] if (p.variant or PLAIN).sequences else p.slices for rows in tile_rows]
     (queries, keys), size = _blocks(p), BLOCK * p.qk_dim
     scratch = {
         "small_query": dense((queries * size,), torch.int8),
@@ -64,14 +68,14 @@ def program(p: Problem, arch: Arch, fp8: bool, factor: float, rounded: Launch, e
         "query_scales": dense((queries * BLOCK,), torch.float32),
         "block_scales": dense((keys * quantise_kernel.SCALES.value,), torch.float32),
         "reports": dense(((queries + 2 * keys) * quantise_kernel.REPORT.value,), torch.float32),
-        "rounded": dense((1 + p.slices,), torch.int32),
-        "exact": dense((1 + p.slices,), torch.int32),
+        "rounded": dense((1 + listed[0],), torch.int32),
+        "exact": dense((1 + listed[1],), torch.int32),
     }
     if fp8:
         scratch["small_value"] = dense((keys * size,), torch.float8_e4m3fn)
     the_rest = replace(exact, arguments={**exact.arguments, "subset": Pointer("exact", torch.int32, True)})
     # The exact kernel seldom has work. At the end, the 8-bit one need not wait for it to leave.
-    return programs.forward(p, [*_preparation(p, arch, fp8, factor), rounded, the_rest], scratch)
+    return programs.forward(p, [*_preparation(p, arch, fp8, factor, tile_rows), rounded, the_rest], scratch)
 
 
 def shared(p: Problem, arch: Arch) -> dict[str, Any]:
@@ -86,20 +90,20 @@ def shared(p: Problem, arch: Arch) -> dict[str, Any]:
     }
 
 
-def _preparation(p: Problem, arch: Arch, fp8: bool, factor: float) -> list[Launch]:
+def _preparation(p: Problem, arch: Arch, fp8: bool, factor: float, tile_rows: tuple[int, int]) -> list[Launch]:
     values = shared(p, arch) | {"v_small": Pointer("small_value", torch.float8_e4m3fn, True) if fp8 else None}
     (queries, keys), runs_of_keys = _blocks(p), 1 + fp8
     run = max(min((queries + runs_of_keys * keys) // (_PROGRAMS * arch.processors), _LONGEST_RUN), 1)
-    runs = [-(-length // (run * BLOCK)) for length in (p.q_len, p.kv_len)]
-    count = p.slices * runs[0] + p.slices // p.key_group * runs[1] * runs_of_keys
+    runs = _blocks(p, run * BLOCK)
+    count = runs[0] + runs[1] * runs_of_keys
     values |= {"factor": Scalar(factor, "fp32"), "run": Scalar(run)}
     two_at_a_time = {"maxnreg": 128} if arch.vendor == "nvidia" else {}  # One then computes while the other loads.
     values |= {
         "rounded": values["subset"],
         "exact": Pointer("exact", torch.int32, True),
-        "matrices": Scalar(p.slices),
-        "group": Scalar(p.key_group),
-        "runs": Scalar(tuple(runs)),
+        "runs": Scalar(runs),
+        "run_rows": Scalar(run * BLOCK),
+        "tile_rows": Scalar(tile_rows),
         "most_variance": Scalar((LARGEST_ERROR * factor / p.scale) ** 2, "fp32"),
         "FP8": fp8,
     }

@@ -41,4 +41,5 @@ class PortableInt8(Implementation[Problem]):
         compiler_options = {name: options[name] for name in ("num_warps", "num_stages")}
         modest = {"rows": 64, "keys": 4096 // p.qk_dim, "num_warps": 4, "num_stages": 2}  # Every GPU has room for it.
         rounded = Launch(tuned_attention_portable_int8, programs, values, compiler_options)
-        return operands.program(p, self.arch, False, p.scale, rounded, Portable(p, self.arch).launch(modest))
+        exact = Portable(p, self.arch).launch(modest)
+        return operands.program(p, self.arch, False, p.scale, rounded, exact, (options["rows"], modest["rows"]))

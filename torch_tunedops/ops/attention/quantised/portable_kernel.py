@@ -5,7 +5,7 @@ import triton.language as tl
 
 from torch_tunedops._compat.triton import dot, narrow
 from torch_tunedops.ops.attention.portable import blocks, scores
-from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK, SCALES, key_groups
+from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK, SCALES, first_blocks, key_groups
 
 
 @triton.jit
@@ -17,6 +17,8 @@ def tuned_attention_portable_int8(
     mask: tl.tensor,
     q_scales: tl.tensor,
     block_scales: tl.tensor,
+    q_starts: tl.tensor,
+    k_starts: tl.tensor,
     subset: tl.tensor,
     v_strides: tl.tuple,
     out_strides: tl.tuple,
@@ -29,18 +31,19 @@ def tuned_attention_portable_int8(
     QK_DIM: tl.constexpr,
     F: tl.constexpr,
 ) -> None:
-    _, heads, q_len, kv_len = sizes
-    program = blocks.within(subset, tl.program_id(0), tl.cdiv(q_len, ROWS))
+    program = blocks.within(subset, tl.program_id(0), 1 if F.packed else tl.cdiv(sizes[2], ROWS))
     if program < 0:
         return
-    place, first, _, _ = blocks.locate(program, None, None, sizes, ROWS, False)
-    matrix, rows = place[1] * heads + place[2], first + tl.arange(0, ROWS)
-    padded_rows = matrix * tl.cdiv(q_len, BLOCK) * BLOCK + rows
+    place, first, queries, visited = blocks.locate(program, q_starts, k_starts, sizes, ROWS, False)
+    q_len, kv_len, rows = queries[1], visited[1], first + tl.arange(0, ROWS)
+    if F.packed and first >= q_len:
+        return
+    before, first_block = first_blocks(place, (queries[0], visited[0]), sizes, head_groups[0], BLOCK, F.packed)
+    padded_rows = before * BLOCK + rows
     q = blocks.load(q_small + padded_rows.to(tl.int64) * QK_DIM, None, 1, 0, QK_DIM, QK_DIM)
     q_scale = tl.load(q_scales + padded_rows)[:, None]
-    first_block = matrix // head_groups[0] * tl.cdiv(kv_len, BLOCK)
     k_small += first_block.to(tl.int64) * (BLOCK * QK_DIM)
-    v = blocks.matrix(v, v_strides, place, head_groups[0], 0)
+    v = blocks.matrix(v, v_strides, place, head_groups[0], visited[0])
     if F.mask:
         mask = blocks.matrix(mask, mask_strides, place, 1, 0)
 
@@ -63,5 +66,5 @@ def tuned_attention_portable_int8(
         values = blocks.load(v + keys * v_strides[3], valid, 1, 0, QK_DIM, QK_DIM)
         o = dot(narrow(e, values.dtype), values, o * shrink[:, None])
 
-    out_rows = blocks.matrix(out, out_strides, place, 1, 0) + rows * out_strides[3]
+    out_rows = blocks.matrix(out, out_strides, place, 1, queries[0]) + rows * out_strides[3]
     blocks.store(out_rows, rows < q_len, o * tl.where(total == 0, 0.0, 1 / total)[:, None], 0, QK_DIM)

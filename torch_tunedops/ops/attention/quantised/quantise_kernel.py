@@ -7,7 +7,7 @@ Three changes that leave the softmax as it is make the rounding finer:
 - Both are turned by a Hadamard matrix, which spreads an outlier over all channels.
 
 The first two hold for any statistics, so each program takes them from the same few rows, and none waits for another.
-The last two are one matrix, which 16 bits hold exactly.
+The last two are one matrix, which 16 bits hold exactly. A packed sequence has statistics and blocks of its own.
 
 Each program also reports how coarse its rounding was, for `triage_kernel`.
 """
@@ -37,6 +37,20 @@ _DWARFED = tl.constexpr(1 / 64)
 def key_groups(keys: tl.tensor) -> tl.tensor:
     """The keys of a block that share a scale are those whose scores one thread of a `wgmma` holds."""
     return keys // 2 % 4
+
+
+@triton.jit
+def first_blocks(
+    place: tl.tuple, starts: tl.tuple, sizes: tl.tuple, group: tl.tensor, rows: tl.tensor, PACKED: tl.constexpr
+) -> tl.tuple:
+    """Count the blocks of so many rows that lie before a matrix's queries, and before its keys."""
+    batches, heads, _tokens, key_tokens = sizes
+    if PACKED:
+        of_keys = (0, place[1], place[2] // group)
+        keys = blocks.first_tile(of_keys, starts[1], (batches, heads // group, key_tokens), rows, True)
+    else:
+        keys = (place[1] * heads + place[2]) // group * tl.cdiv(key_tokens, rows)
+    return blocks.first_tile(place, starts[0], sizes, rows, PACKED), keys
 
 
 @triton.jit
@@ -166,6 +180,32 @@ def _round_values(x: tl.tensor, v_small: tl.tensor, scales: tl.tensor, block: tl
 
 
 @triton.jit
+def _find_run(starts: tl.tuple, sizes: tl.tuple, group: tl.tensor, run: tl.tensor) -> tl.tuple:
+    """Return how many runs the queries and the keys have, the program's matrix and blocks, and both extents."""
+    batches, heads, tokens, key_tokens = sizes
+    if len(starts):
+        query_runs = heads * (tokens // (run * BLOCK) + batches)
+        key_runs = heads // group * (key_tokens // (run * BLOCK) + batches)
+    else:
+        query_runs = batches * heads * tl.cdiv(tl.cdiv(tokens, BLOCK), run)
+        key_runs = batches * heads // group * tl.cdiv(tl.cdiv(key_tokens, BLOCK), run)
+    is_query = tl.program_id(0) < query_runs
+    own_heads, length = tl.where(is_query, heads, heads // group), tl.where(is_query, tokens, key_tokens)
+    program = tl.where(is_query, tl.program_id(0), (tl.program_id(0) - query_runs) % key_runs)
+    if len(starts):
+        offsets, own_sizes = tl.where(is_query, starts[0], starts[1]), (batches, own_heads, length, length)
+        own, first, extent, _ = blocks.locate(program, offsets, offsets, own_sizes, run * BLOCK, False)
+        extents = blocks.extent(starts[0], own[1], tokens), blocks.extent(starts[1], own[1], key_tokens)
+        start = tl.cdiv(first, BLOCK)
+    else:
+        own_sizes = (batches, own_heads, tl.cdiv(tl.cdiv(length, BLOCK), run), 0)
+        own, index, _, _ = blocks.locate(program, None, None, own_sizes, 1, False)
+        start, extent, extents = index * run, (0, length), ((0, tokens), (0, key_tokens))
+    before = blocks.first_tile(own, extent[0], (batches, own_heads, length), BLOCK, len(starts) > 0)
+    return (query_runs, key_runs), own, (before, start, tl.minimum(start + run, tl.cdiv(extent[1], BLOCK))), extents
+
+
+@triton.jit
 def tuned_attention_quantise(
     q: tl.tensor,
     k: tl.tensor,
@@ -177,6 +217,8 @@ def tuned_attention_quantise(
     q_scales: tl.tensor,
     block_scales: tl.tensor,
     reports: tl.tensor,
+    q_starts: tl.tensor,
+    k_starts: tl.tensor,
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
@@ -195,16 +237,19 @@ def tuned_attention_quantise(
     The queries' programs come first, then the keys', and then the values'.
     It reports the largest scale and the largest norm of its queries or keys, or whether one of its values is dwarfed.
     """
-    batches, heads, q_len, kv_len = sizes
-    group, query_runs = head_groups[0], batches * heads * tl.cdiv(tl.cdiv(q_len, BLOCK), run)
-    key_runs = batches * heads // group * tl.cdiv(tl.cdiv(kv_len, BLOCK), run)
+    PACKED: tl.constexpr = q_starts is not None
+    group = head_groups[0]
+    follow_predecessor(EARLY and PACKED)
+    runs, own, span, extents = _find_run((q_starts, k_starts) if PACKED else (), sizes, group, run)
+    query_runs, key_runs = runs
+    before, start, end = span
+    q_start, q_len = extents[0]
+    k_start, kv_len = extents[1]
     is_query = tl.program_id(0) < query_runs
-    own_heads, count = tl.where(is_query, heads, heads // group), tl.cdiv(tl.where(is_query, q_len, kv_len), BLOCK)
-    program = tl.where(is_query, tl.program_id(0), (tl.program_id(0) - query_runs) % key_runs)
-    own, index, _, _ = blocks.locate(program, None, None, (batches, own_heads, tl.cdiv(count, run), 0), 1, False)
-    before, start, end = (own[1] * own_heads + own[2]) * count, index * run, tl.minimum((index + 1) * run, count)
     place = (0, own[1], tl.where(is_query, own[2] // group, own[2]) * group)
-    follow_predecessor(EARLY)
+    follow_predecessor(EARLY and not PACKED)
+    if PACKED and (start >= end) | (q_len == 0) | (kv_len == 0):
+        return
     if mask is None:
         masking: tl.tuple = ()
     else:
@@ -213,14 +258,14 @@ def tuned_attention_quantise(
 
     offsets, report = tl.arange(0, BLOCK), reports + tl.program_id(0) * REPORT
     if tl.program_id(0) < query_runs + key_runs:
-        queries = (blocks.matrix(q, q_strides, place, 1, 0), q_strides[3])
-        keys = (blocks.matrix(k, k_strides, place, group, 0), k_strides[3])
+        queries = (blocks.matrix(q, q_strides, place, 1, q_start), q_strides[3])
+        keys = (blocks.matrix(k, k_strides, place, group, k_start), k_strides[3])
         mean, balance = _statistics(queries, keys, (q_len, kv_len), masking, QK_DIM)
         factors, channels = tl.where(is_query, balance, _GAIN / balance), tl.arange(0, QK_DIM)
         matrix = narrow(_signed(factors[:, None], channels[:, None], channels[None, :]), q.dtype.element_ty)
         shift = narrow(tl.where(is_query, 0.0, mean / 2), q.dtype.element_ty)[None, :]
         source = (
-            tl.where(is_query, blocks.matrix(q, q_strides, own, 1, 0), keys[0]),
+            tl.where(is_query, blocks.matrix(q, q_strides, own, 1, q_start), keys[0]),
             tl.where(is_query, queries[1], keys[1]),
         )
         unit = tl.where(is_query, 4 * factor / (127 * QK_DIM * _GAIN), 1 / 127)
@@ -248,7 +293,7 @@ def tuned_attention_quantise(
     elif v_small is not None:
         # `wgmma` wants 8-bit values transposed, and their keys in the order in which a thread holds the weights.
         order = offsets // 16 * 16 + offsets // 2 % 2 * 8 + offsets // 4 % 4 * 2 + offsets % 2
-        values = (blocks.matrix(v, v_strides, place, group, 0), v_strides[3])
+        values = (blocks.matrix(v, v_strides, place, group, k_start), v_strides[3])
         dwarfed = tl.zeros([BLOCK], tl.float32)
         for block in tl.range(start, end, num_stages=1):
             rows = block * BLOCK + order

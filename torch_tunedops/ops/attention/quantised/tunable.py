@@ -22,7 +22,7 @@ def under(precision: str, exact: AttentionTunable) -> AttentionTunable:
     if precision == "exact":
         return exact
     p = exact.problem
-    short = min(p.q_len, p.kv_len) < SHORTEST and not exact.arch.is_interpreter
+    short = min(p.unpacked().q_len, p.unpacked().kv_len) < SHORTEST and not exact.arch.is_interpreter
     exact.why_exact = operands.unsupported_reason(p) or (_SHORT if short else None)
     return (
         exact
