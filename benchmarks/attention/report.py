@@ -203,6 +203,7 @@ _SECTIONS: dict[str, tuple[str, Callable[[list[Json]], str]]] = {
     "flex": ("Windows and packed sequences beside FlexAttention", _flex),
     "blocks": ("Block masks beside our dense kernel and FlexAttention", _blocks),
     "precision": ("8 bits, with their rounding pass", _precision),
+    "packed": ("Packed sequences in 8 bits", _precision),
     "efforts": ("A quick search beside an exhaustive one", _efforts),
 }
 _DETAILS = ("samples_us", "least_us", "search_seconds", "max_abs", "config", "reason", "candidates")
