@@ -27,7 +27,7 @@ def evenly_spaced(size: int, count: int) -> list[int]:
 
 
 class SampledReference:
-    """The textbook formula for one (B, H, S, D) call. Takes SDPA's arguments; every row must keep a key."""
+    """The textbook formula for one (B, H, S, D) call. Takes SDPA's arguments. A row with no key gives zeros."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class SampledReference:
                 scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
             if is_causal:
                 scores = scores.masked_fill(torch.arange(keys, device=query.device) > self._rows[:, None], -math.inf)
-            answers.append(scores.softmax(-1) @ v)
+            answers.append(scores.softmax(-1).masked_fill(scores == -math.inf, 0) @ v)
         self._expected = torch.stack(answers)
 
     def error(self, output: torch.Tensor) -> Error:

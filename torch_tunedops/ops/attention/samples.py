@@ -83,7 +83,7 @@ def some_rows(call: AttentionArgs, block_size: int = 0) -> list[Expected]:
         matrix = AttentionArgs(*map(_widened, (*large[:3], None, *small, *call[6:])))
         matrix = matrix._replace(attn_mask=None if large[3] is None else large[3].cpu())  # Too large to widen.
         if block_size:
-            exact = reference.attend(BlockArgs(*matrix[:4], block_size).expanded(rows))[0][0, 0]
+            exact = reference.attend(BlockArgs.of(matrix, block_size).expanded(rows))[0][0, 0]
         else:
             exact = reference.attend(matrix, rows)[0][0, 0]
         found.append(_expected(exact, call.query.dtype, _FORWARD_ERROR)._replace(index=(b, h, rows)))

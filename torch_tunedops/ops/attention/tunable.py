@@ -46,7 +46,7 @@ class AttentionTunable(_Pass[Problem]):
         for call, is_small in samples.calls(p, self.arch, self.device):
             args: tuple[Any, ...] = call if p.variant else call.for_sdpa()
             if p.block_size:
-                args = blocks = BlockArgs(*call[:4], p.block_size)
+                args = blocks = BlockArgs.of(call, p.block_size)
                 call = blocks.expanded() if is_small else call
             problem = _compiled_like(_described(self.op, self.arch, self.device, args), p)
             task = self.with_problem(replace(problem, precision=p.precision))
@@ -74,7 +74,7 @@ class BackwardTunable(_Pass[Backward]):
         p, found = self.problem, []
         for call, is_small in samples.calls(p.forward, self.arch, self.device):
             if p.forward.block_size:
-                args, expected = samples.block_backward(BlockArgs(*call[:4], p.forward.block_size), is_small)
+                args, expected = samples.block_backward(BlockArgs.of(call, p.forward.block_size), is_small)
             else:
                 args, expected = samples.backward(call, p.to_scores, is_small)
             problem = _described(self.op, self.arch, self.device, args)

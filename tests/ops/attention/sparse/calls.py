@@ -28,7 +28,8 @@ class Sparse(NamedTuple):
 
     def configs(self, name):
         task = BLOCK_SPARSE_ATTN.task(*self.unmasked[:3], self.mask, self.size, self.unmasked.scale)
-        assert (found := task.configs(False, name)), f"the {name} kernel does not take {task.problem}"
+        found = task.configs(False, name)
+        assert found, f"the {name} kernel does not take {task.problem}"
         return found
 
     def on(self, name, config=None):

@@ -74,10 +74,9 @@ class Hopper(Implementation[Problem]):
         return space
 
     def program(self, options: Options) -> Program:
-        before = self._listing(options)
-        return programs.forward(self.problem, [*before.launches, self.launch(options)], before.scratch)
+        return self.listing(options).before(programs.forward(self.problem, [self.launch(options)]))
 
-    def _listing(self, options: Options) -> Listing:
+    def listing(self, options: Options) -> Listing:
         return listing.of(self.problem, self.arch, options["warpgroups"], options["keys"])
 
     def launch(self, options: Options) -> Launch:
@@ -103,7 +102,7 @@ class Hopper(Implementation[Problem]):
         values = {
             **arguments.shared(p, p.scale, features),
             **dict.fromkeys(("table", "table_strides", "mixed")),
-            **self._listing(options).arguments,
+            **self.listing(options).arguments,
             **pieces("q", "query", p.query, (p.heads, p.q_len, p.qk_dim), ROWS),
             **pieces("k", "key", p.key, (p.heads // p.key_group, p.kv_len, p.qk_dim), keys),
             **pieces("v", "value", p.value, (p.heads // p.value_group, p.kv_len, p.v_dim), keys),

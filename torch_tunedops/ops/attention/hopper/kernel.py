@@ -159,7 +159,7 @@ def _consume(
                 next_mask = masks.read(mask_row, step - 1, KEYS)
             if F.dense_mask:
                 words = dense_mask.read(masking[0], entries[1] + view[0], view[1], KEYS, MASK_DTYPE)
-            key, next_view = (view[0] if F.listed else step) * KEYS, walk.ahead(view, own, entries, step, KEYS, F)
+            key, next_view = walk.this_block(view, step) * KEYS, walk.ahead(view, own, entries, step, KEYS, F)
             s, pending = _products(q, p, o, stage, ring, not redo, GROUP, GROUPS)
             if F.mask:
                 s = masks.apply(s, mask, step, kv_len, inverse_scale)
@@ -207,7 +207,7 @@ def _consume(
                 offset = reference - walk.bias(view) * _LOG2_E if len(entries) else reference
                 e = gl.exp2(s * scales[0] - offset[:, None])
                 sums = softmax.thread_sums(e)
-                e = masks.drop(e, row, (view[0] if F.listed else step) * KEYS, dropout, F)
+                e = masks.drop(e, row, walk.this_block(view, step) * KEYS, dropout, F)
                 # The vote also keeps ptxas from hoisting the next wait above the exponentials.
                 redo = barriers.any_thread(softmax.overflowed(sums, dtype), GROUP)
                 o = _await_values(pending)
@@ -310,9 +310,9 @@ def tuned_attention_hopper(
         tiling = tiles.restrict(tiling, subset)
         if gl.program_id(0) >= tiling[0]:
             return
-    geometry = (tiling, sizes, numbers, q_starts, k_starts) if F.packed else (tiling, sizes, numbers)
+    geometry: gl.tuple = (tiling, sizes, numbers, q_starts, k_starts) if F.packed else (tiling, sizes, numbers)
     if F.listed:
-        geometry = geometry + (lists, list_strides, queue)
+        geometry = (tiling, sizes, numbers, lists, list_strides, queue)
     masking = (mask, mask_strides, scales[2]) if F.mask else (mixed, scales[2]) if F.dense_mask else ()
     tables = () if table is None else (table, table_strides)
     MASK_DTYPE: gl.constexpr = mask.dtype.element_ty if F.dense_mask else None

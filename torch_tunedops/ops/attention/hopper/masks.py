@@ -18,11 +18,11 @@ def _keys(block: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def read(mask_row: gl.tuple, block: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
-    """Start reading a block of a key mask. Block -1 reads nothing."""
+def read(mask_row: gl.tuple, block: gl.tensor, KEYS: gl.constexpr, RUN: gl.constexpr = 1) -> gl.tensor:
+    """Start reading a block of a key mask, in which `RUN` keys share an entry. Block -1 reads nothing."""
     start, stride, kv_len = mask_row
     keys = _keys(block, KEYS)
-    return gl.load(start + keys * stride, keys.to(gl.uint32) < kv_len.to(gl.uint32))
+    return gl.load(start + keys // RUN * stride, keys.to(gl.uint32) < kv_len.to(gl.uint32))
 
 
 @gluon.jit

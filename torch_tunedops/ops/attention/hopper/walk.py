@@ -100,6 +100,16 @@ def ahead(
 
 
 @gluon.jit
+def this_block(view: gl.tuple, step: gl.tensor) -> gl.tensor:
+    return view[0] if len(view) else step
+
+
+@gluon.jit
+def next_block(view: gl.tuple, step: gl.tensor) -> gl.tensor:
+    return view[2] if len(view) else step - 1
+
+
+@gluon.jit
 def bias(view: gl.tuple) -> gl.tensor:
     """Return what a block that is not mixed adds to the warpgroup's scaled scores."""
     return masks.as_bias(view[1], 1.0) if view[1].dtype.is_int() else view[1]

@@ -63,8 +63,8 @@ class Portable(Implementation[Problem]):
         return [tiling | extra for extra in extras for tiling in tilings]
 
     def program(self, options: Options) -> Program:
-        before = lists.of_block_mask(self.problem, self.arch)
-        return programs.forward(self.problem, [*before.launches, self.launch(options)], before.scratch)
+        program = programs.forward(self.problem, [self.launch(options)])
+        return lists.of_block_mask(self.problem, self.arch).before(program)
 
     def launch(self, options: Options) -> Launch:
         p, features = self.problem, arguments.features(self.problem, self.arch)

@@ -16,12 +16,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from torch_tunedops.ops.attention.hopper import barriers, masks, output, pipeline, softmax
+from torch_tunedops.ops.attention.hopper import barriers, masks, output, pipeline, softmax, walk
 from torch_tunedops.ops.attention.hopper.tiles import ROWS
 from torch_tunedops.ops.attention.quantised import hopper_e4m3 as e4m3
 from torch_tunedops.ops.attention.quantised import hopper_tiles as small
 from torch_tunedops.ops.attention.quantised.hopper_tiles import THREADS
-from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK, SCALES
+from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK
 from torch_tunedops.primitives import warpgroups
 from torch_tunedops.primitives.warpgroups import accumulator_layout
 
@@ -131,25 +131,27 @@ def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTE
     key_groups = gl.arange(0, 4, gl.SliceLayout(0, state[1].type.layout))
     tile = gl.program_id(0)
     while tile < geometry[0][GROUP]:  # The second warpgroup rests in short tiles.
-        next_at, q_scale, first_scales, mask_row, kv_len = small.open_tile(shared, tile, ROW, GROUP, F)
-        last = small.last_block(kv_len, F)
-        scales = first_scales + last * SCALES
+        next_at, q_scale, first_scales, mask_row, kv_len, last, own = small.open_tile(shared, tile, ROW, GROUP, F)
+        view = walk.begin(own, (), last, BLOCK, F)
+        scales = small.scales_of(first_scales, walk.this_block(view, last), kv_len, F)
         k_scale, v_scale = gl.load(scales + key_groups), gl.load(scales + 4)
-        mask = masks.read(mask_row, last, BLOCK) if F.mask else zero
+        mask = small.read_mask(mask_row, walk.this_block(view, last), F)
         q = small.await_query(shared, q_ring, GROUP, Q_IN_REGISTERS)
 
         # The first step has the ragged block, and its P @ V is the last of the tile before.
         state, s, ring = _step(q, state, weights, stage, ring, GROUP)
         scale = q_scale[:, None] * k_scale[None, :]
-        p, top = e4m3.biased(s, scale, small.bias(mask, last, kv_len, F))
+        p, top = e4m3.biased(s, scale, small.bias(mask, walk.this_block(view, last), kv_len, F))
         if at[2] >= 0:
             _finish(state, target, at, GROUP)
         state, weights, at = _use_scale(_afresh(state[0], state[1]), scale), (p, top, v_scale), next_at
 
-        for block in range(last - 1, -1, -1):
-            scales = first_scales + block * SCALES
+        for step in range(last - 1, -1, -1):
+            view = walk.ahead(view, own, (), step + 1, BLOCK, F)
+            block = walk.this_block(view, step)
+            scales = small.scales_of(first_scales, block, kv_len, F)
             k_scale, v_scale = gl.load(scales + key_groups), gl.load(scales + 4)
-            mask = masks.read(mask_row, block, BLOCK) if F.mask else zero
+            mask = small.read_mask(mask_row, block, F)
             state, s, ring = _step(q, state, weights, stage, ring, GROUP)
             scale = q_scale[:, None] * k_scale[None, :]
             if F.mask and barriers.any_thread(masks.alters(mask), GROUP):
@@ -159,7 +161,7 @@ def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTE
             state, weights = _use_scale(state, scale), (p, top, v_scale)
         warpgroups.arrive(barriers.QUERY_FREE + q_ring[0], THREADS)
         q_ring = warpgroups.advance(q_ring, full[0].shape[0])
-        tile += gl.num_programs(0)
+        tile = walk.next_tile(tile, geometry, F)
 
     if at[2] >= 0:
         mbarrier.wait(full[2].index(ring[0]), ring[1])

@@ -9,11 +9,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
 
-from torch_tunedops.ops.attention.hopper import barriers, masks, output, pipeline, softmax
+from torch_tunedops.ops.attention.hopper import barriers, masks, output, pipeline, softmax, walk
 from torch_tunedops.ops.attention.hopper.tiles import ROWS
 from torch_tunedops.ops.attention.quantised import hopper_tiles as small
 from torch_tunedops.ops.attention.quantised.hopper_tiles import THREADS
-from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK, SCALES
+from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK
 from torch_tunedops.primitives import warpgroups
 from torch_tunedops.primitives.warpgroups import accumulator_layout
 
@@ -56,6 +56,15 @@ def _products(
 
 
 @gluon.jit
+def _read_ahead(
+    scales: gl.tensor, mask_row: gl.tuple, view: gl.tuple, step: gl.tensor, kv_len: gl.tensor, F: gl.constexpr
+) -> gl.tuple:
+    """Start reading the next step's scales and mask."""
+    block = walk.next_block(view, step)
+    return gl.load(small.scales_of(scales, gl.maximum(block, 0), kv_len, F)), small.read_mask(mask_row, block, F)
+
+
+@gluon.jit
 def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTERS: gl.constexpr) -> gl.tuple:
     """Compute the warpgroup's tiles. Returns the next tile, and the places in both rings."""
     target, buffers, full, geometry, _scales, _masking = shared
@@ -73,21 +82,24 @@ def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTE
     key_groups = gl.arange(0, 4, gl.SliceLayout(0, total.type.layout))
     tile = gl.program_id(0)
     while tile < geometry[0][GROUP]:  # The second warpgroup rests in short tiles.
-        next_at, q_scale, first_scales, mask_row, kv_len = small.open_tile(shared, tile, ROW, GROUP, F)
-        last = small.last_block(kv_len, F)
-        scale = q_scale[:, None] * gl.load(first_scales + last * SCALES + key_groups)[None, :]
-        mask = masks.read(mask_row, last, BLOCK) if F.mask else zero
+        next_at, q_scale, first_scales, mask_row, kv_len, last, own = small.open_tile(shared, tile, ROW, GROUP, F)
+        view = walk.begin(own, (), last, BLOCK, F)
+        scale = (
+            q_scale[:, None]
+            * gl.load(small.scales_of(first_scales, walk.this_block(view, last), kv_len, F) + key_groups)[None, :]
+        )
+        mask = small.read_mask(mask_row, walk.this_block(view, last), F)
         q = small.await_query(shared, q_ring, GROUP, Q_IN_REGISTERS)
 
         reference, careful = gl.full([ROWS], softmax.NO_KEY_YET, gl.float32, ROW), gl.to_tensor(True)
-        block, redo, redos_left = last, gl.to_tensor(False), gl.minimum(1 + last // 8, 8)
-        while block >= 0:
-            next_scale = gl.load(first_scales + gl.maximum(block - 1, 0) * SCALES + key_groups)
-            next_mask = masks.read(mask_row, block - 1, BLOCK) if F.mask else mask
+        step, redo, redos_left = last, gl.to_tensor(False), gl.minimum(1 + last // 8, 8)
+        while step >= 0:
+            next_scale, next_mask = _read_ahead(first_scales + key_groups, mask_row, view, step, kv_len, F)
+            next_view = walk.ahead(view, own, (), step, BLOCK, F)
             s, pending = _products(q, p, o, stage, ring, not redo, GROUP)
             x, tops = s.to(gl.float32), small.thread_tops(s, scale).to(gl.float32) * scale
             if careful:
-                x, tops = small.biased(x, scale, small.bias(mask, block, kv_len, F))
+                x, tops = small.biased(x, scale, small.bias(mask, walk.this_block(view, step), kv_len, F))
                 scale = gl.full_like(scale, 1.0)
             wanted = gl.maximum(gl.max(tops, 1), softmax.NO_KEY_YET) + softmax.headroom(dtype)
             raised = gl.where(wanted - reference > _SLACK, wanted, reference)
@@ -102,7 +114,7 @@ def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTE
             warpgroups.arrive(barriers.STAGE_FREE + ring[0], THREADS)
             ring, p, reference = warpgroups.advance(ring, STAGES), warpgroups.pack(e, dtype), raised
 
-            if block == last:  # This step's P @ V was the last of the tile before.
+            if step == last:  # This step's P @ V was the last of the tile before.
                 if at[2] >= 0:
                     output.finish((o,), total, 1.0, target, at, GROUP)
                 o, total, at = warpgroups.clear(o), sums, next_at
@@ -112,20 +124,20 @@ def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTE
                     o = softmax.scale_rows(o, shrink)
             if F.mask:
                 careful |= barriers.any_thread(masks.alters(mask), GROUP)
-            block -= 1
+            step, view = step - 1, next_view
 
-            redo, stop = gl.to_tensor(False), careful | (block < 0) | (redos_left == 0)
+            redo, stop = gl.to_tensor(False), careful | (step < 0) | (redos_left == 0)
             careful |= ~stop  # For the step that follows the lazy ones.
             while not stop:
-                next_scale = gl.load(first_scales + gl.maximum(block - 1, 0) * SCALES + key_groups)
-                next_mask = masks.read(mask_row, block - 1, BLOCK) if F.mask else mask
+                next_scale, next_mask = _read_ahead(first_scales + key_groups, mask_row, view, step, kv_len, F)
+                next_view = walk.ahead(view, own, (), step, BLOCK, F)
                 s, pending = _products(q, p, o, stage, ring, True, GROUP)
                 e = _weights(s.to(gl.float32), scale, reference)
                 sums = softmax.thread_sums(e)
                 redo = barriers.any_thread(softmax.overflowed(sums, dtype), GROUP)
                 o = warpgroup_mma_wait(0, deps=[pending])
                 warpgroups.arrive(barriers.STAGE_FREE + ring[0], THREADS, not redo)
-                p, stop = warpgroups.pack(e, dtype), redo | (block == 0)
+                p, stop = warpgroups.pack(e, dtype), redo | (step == 0)
                 if F.mask:
                     stop |= barriers.any_thread(masks.alters(next_mask), GROUP)
                     mask = gl.where(redo, mask, next_mask)
@@ -133,13 +145,13 @@ def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTE
                     ring = warpgroups.advance(ring, STAGES)
                     total += sums
                     scale = q_scale[:, None] * next_scale[None, :]
-                    block -= 1
+                    step, view = step - 1, next_view
             if redo:
                 p = warpgroups.clear(p)  # The stage's values have been applied already.
                 redos_left -= 1
         warpgroups.arrive(barriers.QUERY_FREE + q_ring[0], THREADS)
         q_ring = warpgroups.advance(q_ring, full[0].shape[0])
-        tile += gl.num_programs(0)
+        tile = walk.next_tile(tile, geometry, F)
 
     if at[2] >= 0:
         o = warpgroup_mma_wait(0, deps=[_apply_values(p, o, stage, ring)])

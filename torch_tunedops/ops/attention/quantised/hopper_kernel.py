@@ -18,7 +18,7 @@ def _consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGIST
         tile, rings = hopper_fp8.consume(shared, GROUP, F, Q_IN_REGISTERS)
     else:
         tile, rings = hopper_int8.consume(shared, GROUP, F, Q_IN_REGISTERS)
-    if GROUP == 1:
+    if GROUP == 1 and not F.listed:
         pipeline.rest(tile, rings, shared[2], shared[3], BLOCK, GROUPS)
     pipeline.end(GROUP)
 
@@ -35,6 +35,9 @@ def tuned_attention_hopper_8_bit(
     q_starts: gl.tensor,
     k_starts: gl.tensor,
     subset: gl.tensor,
+    lists: gl.tensor,
+    queue: gl.tensor,
+    list_strides: gl.tuple,
     mask_strides: gl.tuple,
     tiling: gl.tuple,
     sizes: gl.tuple,
@@ -56,7 +59,9 @@ def tuned_attention_hopper_8_bit(
     if gl.program_id(0) >= tiling[0]:
         return
     target = ((out,), pipeline.allocate((out,), GROUPS))
-    geometry = (tiling, sizes, numbers, q_starts, k_starts) if F.packed else (tiling, sizes, numbers)
+    geometry: gl.tuple = (tiling, sizes, numbers, q_starts, k_starts) if F.packed else (tiling, sizes, numbers)
+    if F.listed:
+        geometry = (tiling, sizes, numbers, lists, list_strides, queue)
     masking = (mask, mask_strides) if F.mask else ()
     shared = (target, buffers, full, geometry, (q_scales, block_scales, head_groups[0]), masking)
     gl.warp_specialize(

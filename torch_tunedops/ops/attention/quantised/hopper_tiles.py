@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma
 
-from torch_tunedops.ops.attention.hopper import masks, output, pipeline, softmax, tiles
+from torch_tunedops.ops.attention.hopper import masks, output, pipeline, softmax, tiles, walk
 from torch_tunedops.ops.attention.hopper.tiles import ROWS
 from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK, SCALES, first_blocks
 from torch_tunedops.primitives.warpgroups import accumulator_layout
@@ -18,7 +18,9 @@ THREADS = gl.constexpr(2 * 128 + 32)
 
 @gluon.jit
 def open_tile(shared: gl.tuple, tile: gl.tensor, ROW: gl.constexpr, GROUP: gl.constexpr, F: gl.constexpr) -> gl.tuple:
-    """Return the output's place, the queries' scales, the first block's scales, the mask's row, and the key length."""
+    """Return the output's place, the queries' scales, the first block's scales, the mask's row, the key length, the
+    first step, and the list of blocks. A block mask with blocks of 64 is a key mask to each warpgroup.
+    """
     target, _buffers, _full, geometry, scales, masking = shared
     q_scales, block_scales, group = scales
     corner, column, queries, keys = tiles.locate(tile, geometry, GROUPS, F)
@@ -28,14 +30,26 @@ def open_tile(shared: gl.tuple, tile: gl.tensor, ROW: gl.constexpr, GROUP: gl.co
     before = first_blocks((0, batch, head), (queries[0], keys[0]), geometry[1], group, BLOCK, F.packed)
     q_scale = gl.load(q_scales + before[0] * BLOCK + rows, rows < queries[1], 0.0)
     first_scales = block_scales + before[1] * SCALES
-    mask_row = (masking[0] + batch * masking[1][0] + head * masking[1][1], masking[1][2], kv_len) if F.mask else ()
-    return output.place(target, (batch, head, row), column, queries, F), q_scale, first_scales, mask_row, kv_len
+    mask_row: gl.tuple = ()
+    if F.mask:
+        mask, strides = masking
+        if F.block_size:
+            mask += gl.minimum(row, queries[1] - 1) // ROWS * strides[3]
+        mask_row = (mask + batch * strides[0] + head * strides[1], strides[2], kv_len)
+    _first, last, own = walk.steps(corner, (queries[1], kv_len), geometry, GROUPS, BLOCK, F)
+    at = output.place(target, (batch, head, row), column, queries, F)
+    return at, q_scale, first_scales, mask_row, kv_len, last, own
 
 
 @gluon.jit
-def last_block(kv_len: gl.tensor, F: gl.constexpr) -> gl.tensor:
-    """Offsets that are out of order may lead to a sequence without keys. The loading warp gives it one step."""
-    return ((gl.maximum(kv_len, 1) if F.packed else kv_len) - 1) // BLOCK
+def read_mask(mask_row: gl.tuple, block: gl.tensor, F: gl.constexpr) -> gl.tensor:
+    return masks.read(mask_row, block, BLOCK, F.block_size or 1) if F.mask else gl.to_tensor(0)
+
+
+@gluon.jit
+def scales_of(first_scales: gl.tensor, block: gl.tensor, kv_len: gl.tensor, F: gl.constexpr) -> gl.tensor:
+    """A list may hold the block past the end, which has no scales of its own."""
+    return first_scales + (gl.minimum(block, (kv_len - 1) // BLOCK) if F.listed else block) * SCALES
 
 
 @gluon.jit

@@ -33,8 +33,10 @@ def unsupported_reason(p: Problem) -> str | None:
         f"equal head dims, not {p.qk_dim} and {p.v_dim}": p.qk_dim == p.v_dim,
         f"head dims of 64 or 128, not {p.qk_dim}": p.qk_dim in (64, 128),
         "no causal calls": not p.causal,
-        "no mask but one over the keys": p.mask_kind in ("none", "key"),
-        "grouped heads only with one mask for all heads": not (p.mask.head and p.key_group > 1),
+        "no mask but one over the keys": p.mask_kind != "dense",
+        "grouped heads only with one mask for all heads": not (
+            p.mask_kind == "key" and p.mask.head and p.key_group > 1
+        ),
         "as many heads in the value as in the key": p.key_group == p.value_group,
         "contiguous and aligned rows": p.aligned,
         "one batch dim": p.outer == 1,

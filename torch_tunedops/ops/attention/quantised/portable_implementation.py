@@ -11,6 +11,7 @@ from torch_tunedops.ops.attention.portable.implementation import Portable
 from torch_tunedops.ops.attention.problem import Problem
 from torch_tunedops.ops.attention.quantised import operands
 from torch_tunedops.ops.attention.quantised.portable_kernel import tuned_attention_portable_int8
+from torch_tunedops.ops.attention.sparse import lists
 from torch_tunedops.runtime.launch import Launch
 from torch_tunedops.runtime.program import Program
 
@@ -23,7 +24,7 @@ class PortableInt8(Implementation[Problem]):
         return self.problem.precision != "exact"
 
     def fits(self, options: Options) -> bool:
-        return bool(
+        return self.problem.within_blocks(options["rows"], options["keys"]) and bool(
             self.problem.qk_dim * (options["rows"] + 3 * options["keys"] * options["num_stages"])
             <= self.arch.shared_memory
         )
@@ -35,11 +36,12 @@ class PortableInt8(Implementation[Problem]):
         return [self.named(shape) for shape in shapes]
 
     def program(self, options: Options) -> Program:
-        p = self.problem
-        values = operands.shared(p, self.arch) | {"ROWS": options["rows"], "KEYS": options["keys"]}
+        p, listing = self.problem, lists.of_block_mask(self.problem, self.arch)
+        values = operands.shared(p, self.arch) | listing.arguments | {"ROWS": options["rows"], "KEYS": options["keys"]}
         programs = arguments.programs(p, p.heads, p.q_len, options["rows"])
         compiler_options = {name: options[name] for name in ("num_warps", "num_stages")}
         modest = {"rows": 64, "keys": 4096 // p.qk_dim, "num_warps": 4, "num_stages": 2}  # Every GPU has room for it.
         rounded = Launch(tuned_attention_portable_int8, programs, values, compiler_options)
         exact = Portable(p, self.arch).launch(modest)
-        return operands.program(p, self.arch, False, p.scale, rounded, exact, (options["rows"], modest["rows"]))
+        rows = (options["rows"], modest["rows"])
+        return listing.before(operands.program(p, self.arch, False, p.scale, rounded, exact, rows))

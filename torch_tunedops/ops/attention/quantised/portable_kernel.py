@@ -20,6 +20,8 @@ def tuned_attention_portable_int8(
     q_starts: tl.tensor,
     k_starts: tl.tensor,
     subset: tl.tensor,
+    lists: tl.tensor,
+    list_strides: tl.tuple,
     v_strides: tl.tuple,
     out_strides: tl.tuple,
     mask_strides: tl.tuple,
@@ -49,7 +51,12 @@ def tuned_attention_portable_int8(
 
     top, total = tl.full([ROWS], -float("inf"), tl.float32), tl.zeros([ROWS], tl.float32)
     o = tl.zeros([ROWS, QK_DIM], tl.float32)
-    for start in range(0, kv_len, KEYS):
+    if F.block_size:
+        spans = blocks.listed_spans(lists, list_strides, place, first, kv_len, KEYS, F.block_size)
+    else:
+        spans = blocks.spans(first, kv_len, (0, 0), ROWS, KEYS, False, False)
+    for counted in range(0, spans[1][1], KEYS):
+        start = blocks.visited(counted, spans, False, F.block_size)
         keys = start + tl.arange(0, KEYS)
         valid = keys < kv_len
         k = blocks.load(k_small + keys.to(tl.int64) * QK_DIM, None, 1, 0, QK_DIM, QK_DIM)

@@ -25,6 +25,12 @@ class BlockArgs(NamedTuple):
     block_size: int
     scale: float | None = None
 
+    @classmethod
+    def of(cls, call: AttentionArgs, block_size: int) -> BlockArgs:
+        """Take a call's mask for one of blocks."""
+        assert call.attn_mask is not None
+        return cls(*call[:3], call.attn_mask, block_size, call.scale)
+
     def unmasked(self) -> AttentionArgs:
         return AttentionArgs(*self[:3], scale=self.scale)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,13 +13,14 @@ from torch_tunedops.ops.attention.sparse.list_kernel import tuned_attention_list
 from torch_tunedops.primitives.pdl import with_pdl
 from torch_tunedops.runtime.launch import Launch, Pointer, Scalar
 from torch_tunedops.runtime.layout import Layout, dense
+from torch_tunedops.runtime.program import Program
 
 
 class Table(NamedTuple):
     """An entry for each block of scores. The shape is (batch, heads, rows, columns), with 1 where it is broadcast."""
 
     pointer: Pointer
-    shape: tuple[int, int, int, int]
+    shape: tuple[int, ...]
     strides: tuple[int, ...]
     block: tuple[int, int]
 
@@ -42,6 +43,14 @@ class Listing:
     scratch: dict[str, Layout] = field(default_factory=dict)
     arguments: dict[str, Any] = field(default_factory=dict)
 
+    def before(self, program: Program) -> Program:
+        """Put the listing in front of a forward program, unless that has it already."""
+        if self.scratch.keys() <= program.buffers.keys():
+            return program
+        out, *others = program.buffers.items()  # The results stay first and last.
+        buffers = dict([out, *self.scratch.items(), *others])
+        return replace(program, buffers=buffers, launches=[*self.launches, *program.launches])
+
 
 def of_block_mask(p: Problem, arch: Arch, transposed: bool = False) -> Listing:
     """List the blocks in each row of the call's block mask, if it has one, or else in each column."""
@@ -49,12 +58,12 @@ def of_block_mask(p: Problem, arch: Arch, transposed: bool = False) -> Listing:
         return Listing()
     table = Table.of_block_mask(p)
     if transposed:
-        return listed(table.transposed(), arch, p.q_len, table.block, "transposed_lists")
+        return listed(table.transposed(), arch, p.q_len, table.block, name="transposed_lists")
     return listed(table, arch, p.kv_len, table.block)
 
 
 def listed(
-    table: Table, arch: Arch, length: int, tile: tuple[int, int], name: str = "lists", queue: int = 0
+    table: Table, arch: Arch, length: int, tile: tuple[int, int], queue: int = 0, name: str = "lists"
 ) -> Listing:
     """List the visible blocks among `length` keys. `tile` has the rows that share a list, and the keys in a block.
 
@@ -62,6 +71,7 @@ def listed(
     """
     (batch, heads, rows, columns), span, blocks = table.shape, tile[0] // table.block[0], -(-length // tile[1])
     lists = dense((batch, heads, -(-rows // span), 1 + blocks), torch.int32)
+    name = f"{name}_of_{tile[1]}"
     arguments = {
         "lists": Pointer(name, torch.int32, True),
         "list_strides": Scalar(Strides.of(lists.shape, lists.strides)[1:4], "i64"),
