@@ -1,8 +1,9 @@
-// flash_attn: PyTorch's attention, with the few faults of its fused kernels steered around.
+// flash_attn and block_sparse_attn: PyTorch's attention, with the few faults of its fused kernels steered around.
 
 #include "attention.h"
 
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/where.h>
 #include <torch/headeronly/version.h>
@@ -156,6 +157,33 @@ Tensor flash_attn(const Tensor& query, const Tensor& key, const Tensor& value, c
     return flash_attn_infer(query, key, value, attn_mask, is_causal, scale, enable_gqa);
   }
   return attend(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa);
+}
+
+// One row of blocks at a time, for which the mask is one over the keys.
+Tensor block_sparse_attn(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& block_mask,
+                         int64_t block_size, std::optional<double> scale) {
+  TORCH_CHECK(query.dim() == 4 && key.dim() == 4 && value.dim() == 4, "query, key and value must have 4 dims");
+  const auto shape = attention_shape(query, key, value, Tensor(), true);
+  TORCH_CHECK(key.size(0) == query.size(0) && leading(key.sizes(), 2) == leading(value.sizes(), 2),
+              "key and value must have the batch size of query, and equally many heads");
+  TORCH_CHECK(block_size == 64 || block_size == 128, "block_size must be 64 or 128, but is ", block_size);
+  TORCH_CHECK(block_mask.scalar_type() == at::kBool, "block_mask must be bool, but is ", block_mask.scalar_type());
+  TORCH_CHECK(block_mask.device() == query.device(), "block_mask must be on the device of query, ", query.device(),
+              ", but is on ", block_mask.device());
+  const auto blocks = [&](const Tensor& x) { return (x.size(2) + block_size - 1) / block_size; };
+  const auto fits = [&](int64_t dim) { return block_mask.size(dim) == 1 || block_mask.size(dim) == shape[dim]; };
+  TORCH_CHECK(block_mask.dim() == 4 && fits(0) && fits(1) && block_mask.size(2) == blocks(query) &&
+                  block_mask.size(3) == blocks(key),
+              "block_mask must have shape (", shape[0], " or 1, ", shape[1], " or 1, ", blocks(query), ", ",
+              blocks(key), "), but has shape ", block_mask.sizes());
+
+  std::vector<Tensor> rows{query.new_empty({shape[0], shape[1], 0, shape[3]})};
+  for (int64_t row = 0; row < blocks(query); ++row) {
+    const Tensor mask = block_mask.narrow(2, row, 1).repeat_interleave(block_size, 3).narrow(3, 0, key.size(2));
+    const Tensor own = query.slice(2, row * block_size, (row + 1) * block_size);
+    rows.push_back(attend(own, key, value, mask, 0, false, scale, key.size(1) != query.size(1)));
+  }
+  return laid_out(at::cat(rows, 2), attention_order(query, 4));
 }
 
 }  // namespace tunedops

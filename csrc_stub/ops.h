@@ -26,6 +26,8 @@ std::tuple<Tensor, Tensor> flash_attn_with_lse(const Tensor& query, const Tensor
                                                std::optional<double> scale, bool bottom_right, int64_t left,
                                                int64_t right, double softcap, double dropout_p, int64_t longest_query,
                                                int64_t longest_key, bool deterministic);
+Tensor block_sparse_attn(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& block_mask,
+                         int64_t block_size, std::optional<double> scale);
 
 Tensor matmul(const Tensor& a, const Tensor& b);
 Tensor linear(const Tensor& input, const Tensor& weight, const OptionalTensor& bias, OptionalName activation,

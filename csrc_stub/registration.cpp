@@ -70,6 +70,13 @@ Registry define_all() {
       " SymInt right, float softcap, float dropout_p, SymInt longest_query, SymInt longest_key, bool deterministic)"
       " -> (Tensor, Tensor)");
 
+  ops.define<block_sparse_attn, autocast::flash_attn>(
+      "block_sparse_attn(Tensor query, Tensor key, Tensor value, Tensor block_mask, *, int block_size=128,"
+      " float? scale=None) -> Tensor");
+  ops.define<block_sparse_attn>(
+      "_block_sparse_attn_infer(Tensor query, Tensor key, Tensor value, Tensor block_mask, int block_size,"
+      " float? scale) -> Tensor");
+
   ops.define<matmul, autocast::matmul>("matmul(Tensor a, Tensor b) -> Tensor");
   ops.define<matmul>("_matmul_infer(Tensor a, Tensor b) -> Tensor");
 

@@ -70,6 +70,16 @@ class Draw(random.Random):
         dropout, scale = self.choice([0.0] * 7 + [1.0]), self.choice([None, None, 0.3, 0.0, -0.3])
         return q, k, v, mask, dropout, self.random() < 0.4, scale, gqa and bool(batch)
 
+    def block_sparse_attn(self):
+        """In 16 bits the result would depend on how many rows PyTorch's kernel is given at a time."""
+        dtype, size, (batch, heads) = self.choice([FLOAT, DOUBLE]), self.choice([64, 128]), self.shape(2)
+        rows, keys = (self.choice([0, 3, 3, 70, 130]) for _ in range(2))
+        q = self.tensor([batch, 2 * heads, rows, 8], dtype)
+        shared = [batch, self.choice([heads, 2 * heads]), keys]
+        k, v = self.tensor([*shared, 8], dtype), self.tensor([*shared, self.choice([8, 16])], dtype)
+        mask = [self.choice([batch, 1]), self.choice([2 * heads, 1]), -(-rows // size), -(-keys // size)]
+        return q, k, v, self.tensor(mask, torch.bool), size, self.choice([None, 0.1, -0.1])
+
     def offsets(self, sequences, length):
         """In order, but some lie outside the tensor, and some tokens outside every sequence."""
         offsets = sorted(self.randint(-1, length + 1) for _ in range(sequences + 1))
@@ -250,6 +260,12 @@ def mistakes(device):
             4: [-0.1, 1.5, torch.nan],
         },
         ("flash_attn", heads, heads, heads, None, 0.0, False, None, False): {1: [t(1, 2, 3, 8)], 2: [t(1, 2, 3, 8)]},
+        ("block_sparse_attn", heads, heads, heads, t(1, 4, 1, 1).bool(), 64, None): {
+            0: [heads[0], heads.int()],
+            1: [*wrong_heads, t(2, 4, 3, 8)],
+            3: [t(1, 4, 1, 1), *(x.bool() for x in (t(4, 1, 1), t(1, 2, 1, 1), t(1, 4, 1, 2), elsewhere(1, 4, 1, 1)))],
+            4: [0, 32],
+        },
         (VARIANT, *variant(heads, heads, heads)): {
             0: [t(), heads[0], heads.int()],
             1: [*wrong_heads, t(1, 4, 3, 4), t(2, 4, 3, 8)],

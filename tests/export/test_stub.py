@@ -19,6 +19,8 @@ from torch_tunedops.library import stub as handover
 from torch_tunedops.ops.scaled_linear import op as scaled_linear
 
 PYTHON_ONLY = {
+    "tuned::_block_sparse_attn_backward",
+    "tuned::_block_sparse_attn_with_lse",
     "tuned::_flash_attn_backward",
     "tuned::_group_norm_backward",
     "tuned::_layer_norm_backward",

@@ -57,12 +57,13 @@ def _unpacked(words: gl.tensor, s: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     WIDTH: gl.constexpr = words.shape[0] // ROWS
     words = words.reshape([WIDTH // 16, 2, 4, 8, 4, 4 // PAIR, PAIR]).permute((2, 1, 3, 0, 5, 4, 6))
     words = words.reshape([ROWS, WIDTH])
+    layout: gl.constexpr = s.type.layout
     if dtype == gl.float16:
-        return warpgroups.unpack(words, dtype, s.type.layout).to(gl.float32)
+        return warpgroups.unpack(words, dtype, layout).to(gl.float32)
     else:
         if dtype == gl.bfloat16:
             words = gl.join(words << 16, words & -65536).reshape(s.shape)
-        return gl.convert_layout(words.to(gl.float32, bitcast=True), s.type.layout, assert_trivial=True)
+        return gl.convert_layout(words.to(gl.float32, bitcast=True), layout, assert_trivial=True)
 
 
 @gluon.jit

@@ -56,15 +56,6 @@ def _products(
 
 
 @gluon.jit
-def _read_ahead(
-    scales: gl.tensor, mask_row: gl.tuple, view: gl.tuple, step: gl.tensor, kv_len: gl.tensor, F: gl.constexpr
-) -> gl.tuple:
-    """Start reading the next step's scales and mask."""
-    block = walk.next_block(view, step)
-    return gl.load(small.scales_of(scales, gl.maximum(block, 0), kv_len, F)), small.read_mask(mask_row, block, F)
-
-
-@gluon.jit
 def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTERS: gl.constexpr) -> gl.tuple:
     """Compute the warpgroup's tiles. Returns the next tile, and the places in both rings."""
     target, buffers, full, geometry, _scales, _masking = shared
@@ -94,8 +85,9 @@ def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTE
         reference, careful = gl.full([ROWS], softmax.NO_KEY_YET, gl.float32, ROW), gl.to_tensor(True)
         step, redo, redos_left = last, gl.to_tensor(False), gl.minimum(1 + last // 8, 8)
         while step >= 0:
-            next_scale, next_mask = _read_ahead(first_scales + key_groups, mask_row, view, step, kv_len, F)
-            next_view = walk.ahead(view, own, (), step, BLOCK, F)
+            following, next_view = walk.next_block(view, step), walk.ahead(view, own, (), step, BLOCK, F)
+            next_scale = gl.load(small.scales_of(first_scales, gl.maximum(following, 0), kv_len, F) + key_groups)
+            next_mask = small.read_mask(mask_row, following, F)
             s, pending = _products(q, p, o, stage, ring, not redo, GROUP)
             x, tops = s.to(gl.float32), small.thread_tops(s, scale).to(gl.float32) * scale
             if careful:
@@ -129,8 +121,9 @@ def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTE
             redo, stop = gl.to_tensor(False), careful | (step < 0) | (redos_left == 0)
             careful |= ~stop  # For the step that follows the lazy ones.
             while not stop:
-                next_scale, next_mask = _read_ahead(first_scales + key_groups, mask_row, view, step, kv_len, F)
-                next_view = walk.ahead(view, own, (), step, BLOCK, F)
+                following, next_view = walk.next_block(view, step), walk.ahead(view, own, (), step, BLOCK, F)
+                next_scale = gl.load(small.scales_of(first_scales, gl.maximum(following, 0), kv_len, F) + key_groups)
+                next_mask = small.read_mask(mask_row, following, F)
                 s, pending = _products(q, p, o, stage, ring, True, GROUP)
                 e = _weights(s.to(gl.float32), scale, reference)
                 sums = softmax.thread_sums(e)
