@@ -49,14 +49,14 @@ class EveryOp(torch.nn.Module):
         packed, lse = tt.flash_attn_varlen_func(
             tokens, tokens, tokens, starts, starts, longest, longest, causal=True, sink=per_head, return_lse=True
         )
-        blocks = (x.shape[1] + 63) // 64
+        few = heads[:, :, :2]
         return (
             # A compiled negation reads its input by the strides that the fake kernel promised.
             -tuned.flash_attn(heads, heads, heads),
             tuned.flash_attn(heads, heads[:, :1], heads[:, :1], mask, is_causal=True, scale=0.3, enable_gqa=True),
             tuned.flash_attn(wide, wide, wide),
             F.scaled_dot_product_attention(heads, heads, heads, mask),
-            -tuned.block_sparse_attn(heads, heads, heads, keep.new_ones(1, 1, blocks, blocks).tril(), block_size=64),
+            -tuned.block_sparse_attn(few, few, few, mask[..., :1], block_size=64),
             -windowed,
             -packed,
             lse.to(x.dtype),
