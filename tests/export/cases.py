@@ -74,7 +74,7 @@ class Draw(random.Random):
         """In 16 bits the result would depend on how many rows PyTorch's kernel is given at a time."""
         dtype, size, (batch, heads) = self.choice([FLOAT, DOUBLE]), self.choice([64, 128]), self.shape(2)
         rows, keys = (self.choice([0, 3, 3, 70, 130]) for _ in range(2))
-        q = self.tensor([batch, 2 * heads, rows, 8], dtype)
+        q = self.tensor([batch, 2 * heads, rows, 8], dtype).clone()  # The stub's autocast writes out a broadcast dim.
         shared = [batch, self.choice([heads, 2 * heads]), keys]
         k, v = self.tensor([*shared, 8], dtype), self.tensor([*shared, self.choice([8, 16])], dtype)
         mask = [self.choice([batch, 1]), self.choice([2 * heads, 1]), -(-rows // size), -(-keys // size)]

@@ -50,8 +50,8 @@ def task_for(arch, dim, dtype=torch.bfloat16, mask=None, causal=False, v_dim=Non
 
 
 def compile_for(task, config):
-    (launch,) = task.program(config).launches
-    return launch.compile(task.arch.target)
+    """Return the last kernel. Any before it only list its blocks."""
+    return [launch.compile(task.arch.target) for launch in task.program(config).launches][-1]
 
 
 def inspect(task, config):

@@ -15,6 +15,11 @@ HOPPER = {
     "d40-causal": dict(dim=40, dtype="float16", causal=True),
     "d72-additive": dict(dim=72, dtype="float16", mask="key-additive"),
     "d128-bool-causal": dict(dim=128, mask="key-bool", causal=True, index=-1),
+    "d128-dense-bool": dict(dim=128, mask="dense-bool", length=4099, order=True),
+    "d128-dense-additive": dict(dim=128, mask="dense-additive"),
+    "d64-dense-fp16-causal": dict(dim=64, dtype="float16", mask="dense-additive", causal=True),
+    "d128-dense-float32": dict(dim=128, mask="dense-float32"),
+    "d128-blocks": dict(dim=128, mask="dense-bool", block_size=64),
     "d192-v128": dict(dim=192, v_dim=128),
     "d256": dict(dim=256),
 }
@@ -23,6 +28,7 @@ PORTABLE = {
     "sm89-d256-causal": dict(arch="sm89", dim=256, causal=True, index=-1),
     "sm90-d72-dense": dict(arch="sm90", dim=72, dtype="float16", mask="dense-additive"),
     "sm90-d7-bool": dict(arch="sm90", dim=7, mask="key-bool"),
+    "gfx942-blocks": dict(arch="gfx942", dim=64, mask="dense-bool", block_size=128),
     "gfx942-d64": dict(arch="gfx942", dim=64),
     "gfx942-options": dict(arch="gfx942", dim=64, options={"matrix_instr_nonkdim": 16, "waves_per_eu": 2}),
     "gfx1101-d256": dict(arch="gfx1101", dim=256, index=-1),
@@ -48,12 +54,12 @@ def test_fits_the_gpu_and_uses_its_matrix_units(compiled, name):
     assert compiled[name]["matrix"]
 
 
-@pytest.mark.parametrize("name", ["d128", "d64-fp16"])
+@pytest.mark.parametrize("name", ["d128", "d64-fp16", "d128-dense-bool", "d128-blocks"])
 def test_the_commonest_hopper_kernels_spill_next_to_nothing(compiled, name):
     assert compiled[name]["spilled_bytes"] <= 32, compiled[name]["config"]
 
 
-@pytest.mark.parametrize("name", ["d128", "d64-fp16"])
+@pytest.mark.parametrize("name", ["d128", "d64-fp16", "d128-dense-bool"])
 def test_exponentials_run_while_the_second_product_does(compiled, name):
     """Each step must read: products, a wait for the first, all 64 exponentials, and only then the second wait."""
     order = compiled[name]["order"]

@@ -8,6 +8,7 @@ import torch
 from tests.ops.attention.cross_compile import ARCHES
 from torch_tunedops.arch.probe import MATRIX_INSTRUCTIONS
 from torch_tunedops.ops.attention.arguments import AttentionArgs
+from torch_tunedops.ops.attention.sparse import op as sparse
 from torch_tunedops.ops.attention.with_lse import BACKWARD, WITH_LSE
 from torch_tunedops.runtime.resources import resources
 
@@ -41,6 +42,13 @@ def inspect(task, config):
         )
 
 
+def blocks(name):
+    q = torch.empty(1, 8, 4096, 128, dtype=torch.bfloat16, device="meta")
+    call = (q, q, q, q.new_empty(1, 8, 32, 32, dtype=torch.bool), 128, None)
+    task = sparse.BACKWARD.task_on(ARCHES[name], q.device, q, *sparse.WITH_LSE.allocate(*call), *call)
+    return list(inspect(task, task.defaults()[0]))
+
+
 def hopper(dim):
     forward, backward = tasks_for(ARCHES["sm90"], dim, is_packed=False, everything=False)
     configs = [(forward, forward.candidates(False)[0]), (backward, backward.candidates(False)[0])]
@@ -52,6 +60,8 @@ if __name__ == "__main__":
     name, layout = sys.argv[1:]
     if name == "hopper":
         print(json.dumps(hopper(int(layout))))
+    elif layout == "blocks":
+        print(json.dumps(blocks(name)))
     else:
         tasks = tasks_for(ARCHES[name], 64, layout == "packed")
         print(json.dumps([kernel for task in tasks for kernel in inspect(task, task.defaults()[-1])]))

@@ -15,6 +15,11 @@ def test_the_last_default_of_each_pass_compiles_and_fits_with_every_feature(name
     assert [(kernel["fits"], kernel["matrix"]) for kernel in kernels] == 3 * [(True, True)]
 
 
+def test_the_backward_pass_of_a_block_mask_compiles_with_a_list_for_each_kernel():
+    kernels = json.loads(run_compiling("tests.ops.attention.variants.cross_compile", "sm90", "blocks"))
+    assert [(kernel["fits"], kernel["matrix"]) for kernel in kernels] == 2 * [(True, False), (True, True)]
+
+
 @pytest.mark.parametrize("dim", [64, 128])
 def test_the_hopper_kernels_for_training_fit_and_the_backward_one_hardly_spills(dim):
     forward, _, backward, _ = json.loads(run_compiling("tests.ops.attention.variants.cross_compile", "hopper", dim))
