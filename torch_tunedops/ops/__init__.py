@@ -1,7 +1,7 @@
 """The built-in ops. Importing an op's module registers it."""
 
+import torch_tunedops.ops.attention.block_sparse
 import torch_tunedops.ops.attention.op
-import torch_tunedops.ops.attention.sparse.op
 import torch_tunedops.ops.attention.with_lse
 import torch_tunedops.ops.matmul.op
 import torch_tunedops.ops.scaled_linear.op

@@ -9,9 +9,9 @@ import torch_tunedops as tt
 from tests.ops.attention.kernels import Kernel
 from tests.ops.attention.oracle import random_call
 from torch_tunedops.arch import detect
+from torch_tunedops.ops.attention import block_sparse
 from torch_tunedops.ops.attention.op import dispatcher
 from torch_tunedops.ops.attention.rounding import PACKED
-from torch_tunedops.ops.attention.sparse import op as sparse
 from torch_tunedops.ops.attention.with_lse import BACKWARD, WITH_LSE
 
 
@@ -38,7 +38,14 @@ def emulated(request, device):
 
 def _forget():
     dispatcher.forget()
-    for op in (WITH_LSE, PACKED, BACKWARD, sparse.BLOCK_SPARSE_ATTN, sparse.WITH_LSE, sparse.BACKWARD):
+    for op in (
+        WITH_LSE,
+        PACKED,
+        BACKWARD,
+        block_sparse.BLOCK_SPARSE_ATTN,
+        block_sparse.WITH_LSE,
+        block_sparse.BACKWARD,
+    ):
         op.dispatcher.forget()
 
 

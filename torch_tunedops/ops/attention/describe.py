@@ -11,8 +11,8 @@ from torch.nn.attention import SDPBackend
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops.attention import arguments, native, native_lse, shapes
 from torch_tunedops.ops.attention.arguments import AttentionArgs, BackwardArgs
+from torch_tunedops.ops.attention.block_arguments import BlockArgs
 from torch_tunedops.ops.attention.problem import MAX_HEAD_DIM, PLAIN, Backward, Problem, Strides, Variant, reduce_call
-from torch_tunedops.ops.attention.sparse.arguments import BlockArgs
 from torch_tunedops.runtime.layout import FLOATS
 from torch_tunedops.tuning.contract import Empty, Unsupported
 

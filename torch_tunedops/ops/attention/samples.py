@@ -16,8 +16,8 @@ from torch_tunedops.arch import Arch
 from torch_tunedops.library.trial import Expected
 from torch_tunedops.ops.attention import reference
 from torch_tunedops.ops.attention.arguments import AttentionArgs, forward_layouts
+from torch_tunedops.ops.attention.block_arguments import BlockArgs
 from torch_tunedops.ops.attention.problem import PLAIN, Problem, Strides
-from torch_tunedops.ops.attention.sparse.arguments import BlockArgs
 from torch_tunedops.runtime.layout import dense
 
 Tensor = torch.Tensor

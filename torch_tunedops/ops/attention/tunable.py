@@ -15,8 +15,8 @@ from torch_tunedops.library.trial import Sample
 from torch_tunedops.library.tunable import Tunable
 from torch_tunedops.ops.attention import native, samples
 from torch_tunedops.ops.attention.arguments import AttentionArgs
+from torch_tunedops.ops.attention.block_arguments import BlockArgs
 from torch_tunedops.ops.attention.problem import PLAIN, Backward, Problem
-from torch_tunedops.ops.attention.sparse.arguments import BlockArgs
 from torch_tunedops.runtime.layout import dtype_name
 from torch_tunedops.tuning.contract import Config, Key, Runner, bucket
 

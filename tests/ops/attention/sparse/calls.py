@@ -7,7 +7,7 @@ import torch
 import torch_tunedops as tt
 from tests.ops.attention.kernels import new_tensors_hold_nan
 from tests.ops.attention.oracle import Call, noise, random_call
-from torch_tunedops.ops.attention.sparse.op import BLOCK_SPARSE_ATTN
+from torch_tunedops.ops.attention.block_sparse import BLOCK_SPARSE_ATTN
 
 block_sparse_attn = torch.ops.tuned.block_sparse_attn
 

@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import torch_tunedops as tt
 from tests.ops.attention.oracle import assert_right, formula, noise
 from tests.ops.attention.sparse.calls import block_sparse_attn, sparse_call
-from torch_tunedops.ops.attention.sparse import op
+from torch_tunedops.ops.attention import block_sparse
 
 
 def small(**rest):
@@ -53,7 +53,7 @@ def test_a_search_checks_and_picks_our_kernels_for_both_passes(cold):
 
 
 def test_pytorch_takes_a_few_rows_at_a_time(monkeypatch):
-    monkeypatch.setattr(op, "_SCORES_AT_ONCE", 5000)
+    monkeypatch.setattr(block_sparse, "_SCORES_AT_ONCE", 5000)
     call = small(lead=(1, 2))
     with tt.settings(native="always"), tt.trace() as calls:
         assert_right(call(), call.dense)

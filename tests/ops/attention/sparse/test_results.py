@@ -8,7 +8,7 @@ import torch
 import torch_tunedops as tt
 from tests.ops.attention.oracle import assert_right, formula, noise, same_bits
 from tests.ops.attention.sparse.calls import sparse_call
-from torch_tunedops.ops.attention.sparse.op import WITH_LSE
+from torch_tunedops.ops.attention.block_sparse import WITH_LSE
 
 SIZES = pytest.mark.parametrize("size", [64, 128])
 

@@ -7,8 +7,8 @@ import torch
 
 from tests.ops.attention.cross_compile import ARCHES
 from torch_tunedops.arch.probe import MATRIX_INSTRUCTIONS
+from torch_tunedops.ops.attention import block_sparse
 from torch_tunedops.ops.attention.arguments import AttentionArgs
-from torch_tunedops.ops.attention.sparse import op as sparse
 from torch_tunedops.ops.attention.with_lse import BACKWARD, WITH_LSE
 from torch_tunedops.runtime.resources import resources
 
@@ -45,7 +45,7 @@ def inspect(task, config):
 def blocks(name):
     q = torch.empty(1, 8, 4096, 128, dtype=torch.bfloat16, device="meta")
     call = (q, q, q, q.new_empty(1, 8, 32, 32, dtype=torch.bool), 128, None)
-    task = sparse.BACKWARD.task_on(ARCHES[name], q.device, q, *sparse.WITH_LSE.allocate(*call), *call)
+    task = block_sparse.BACKWARD.task_on(ARCHES[name], q.device, q, *block_sparse.WITH_LSE.allocate(*call), *call)
     return list(inspect(task, task.defaults()[0]))
 
 

@@ -1,1 +1,1 @@
-"""Attention that visits only some blocks of keys: the lists of those blocks, and `block_sparse_attn`."""
+"""The lists of the blocks that a tile visits, for every kernel that skips the others."""

@@ -20,9 +20,9 @@ from torch_tunedops.library.opaque import OpaqueOp, signature
 from torch_tunedops.library.sharding import Split
 from torch_tunedops.ops.attention import arguments, batching, describe, native, reference, shapes
 from torch_tunedops.ops.attention.arguments import BackwardArgs
+from torch_tunedops.ops.attention.block_arguments import PARAMETERS, BlockArgs
 from torch_tunedops.ops.attention.op import FLASH_ATTN, by_matrices, permitted
 from torch_tunedops.ops.attention.portable.backward_implementation import PortableBackward
-from torch_tunedops.ops.attention.sparse.arguments import PARAMETERS, BlockArgs
 from torch_tunedops.ops.attention.tunable import AttentionTunable, BackwardTunable
 from torch_tunedops.runtime.layout import Layout
 
