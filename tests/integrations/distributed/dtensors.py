@@ -14,6 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_tunedops as tt
 from tests.integrations.distributed.sharded import distribute, mesh_of, spread, verify
+from tests.ops.attention.oracle import assert_right
+from tests.ops.attention.sparse.calls import sparse_call
 from tests.ops.samples import SAMPLES, Sample, assert_near, kernels
 
 tuned = torch.ops.tuned
@@ -55,6 +57,15 @@ def check_attention_on_the_sequence():
     verify(attention(1, 1, attn_mask=(5, 6)), S2, query=S2)
     verify(attention(1, 1), S2, 2, **all_on(S2))
     verify(attention(1, 1, is_causal=True), R, 1, query=S2)
+
+
+def check_a_block_mask_for_each_head():
+    call = sparse_call(70, 70, 64, lead=(1, 2), dim=16)
+    tensors = [distribute_tensor(x, mesh_of(), [S1]) for x in (*call.unmasked[:3], call.mask)]
+    with tt.trace() as calls, CommDebugMode() as communication:
+        out = tuned.block_sparse_attn(*tensors, block_size=64)
+    assert_right(out.full_tensor(), call.dense)
+    assert (out.placements, communication.get_total_counts(), kernels(calls)) == ((S1,), 0, ["block_sparse_attn"])
 
 
 def check_the_patched_function():

@@ -38,14 +38,8 @@ def emulated(request, device):
 
 def _forget():
     dispatcher.forget()
-    for op in (
-        WITH_LSE,
-        PACKED,
-        BACKWARD,
-        block_sparse.BLOCK_SPARSE_ATTN,
-        block_sparse.WITH_LSE,
-        block_sparse.BACKWARD,
-    ):
+    sparse = (block_sparse.BLOCK_SPARSE_ATTN, block_sparse.WITH_LSE, block_sparse.BACKWARD)
+    for op in (WITH_LSE, PACKED, BACKWARD, *sparse):
         op.dispatcher.forget()
 
 
