@@ -88,7 +88,6 @@ def _flex(case: BlockCase, tensors: list[Tensor], mask: Tensor) -> Callable[[], 
     )
     function: Callable[..., Any] = flex_attention
     if mask.is_cuda:
-        torch.compiler.reset()
         function = torch.compile(function, fullgraph=True, dynamic=False)
     options = {"BLOCK_M": size, "BLOCK_N": size} if size < block_mask.BLOCK else None  # Its own tiles would not fit.
     return functools.partial(function, *tensors, block_mask=lists, kernel_options=options)

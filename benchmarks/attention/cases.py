@@ -193,8 +193,8 @@ SQUARE = (
     ),
     # The text has room for the tokens of three encoders.
     Case(
-        "HunyuanVideo 1.5, 121 frames at 480p",
-        (1, 16, 51275, 51275, 128),
+        "HunyuanVideo 1.5, 61 frames at 480p",
+        (1, 16, 27425, 27425, 128),
         BF16,
         mask="square bool",
         prompts=Prompts(1985, (120,), at_end=True),

@@ -66,7 +66,7 @@ def test_hoppers_table_has_a_kernel_for_each_listed_backward_call():
 
 @pytest.mark.parametrize("name", ARCHES)
 def test_conditions_name_fields_of_the_key(name):
-    fields = task_for(ARCHES[name], 64).key().keys()
+    fields = task_for(ARCHES[name], 64, mask="dense-bool").key().keys()
     assert all(row.when.keys() <= fields for row in load(name).ops[OP])
 
 
@@ -118,7 +118,7 @@ def test_every_row_fits_uses_matrix_instructions_and_spills_little(compiled, par
     [
         ({}, "default", (512, 512, "dense", "float32", True)),
         ({"qk_dim": {"max": 96}, "mask": "none", "causal": False}, "default", (96, 96, "none", "none", False)),
-        ({"kernels": "hopper+portable", "v_dim": {"max": 128}}, "unequal_dims", (512, 128, "key", "float32", True)),
+        ({"kernels": "hopper+portable", "v_dim": {"max": 128}}, "unequal_dims", (512, 128, "dense", "bool", True)),
         ({"qk_dim": {"max": 64}}, "fp32", (64, 64, "dense", "float32", True)),
         ({"v_dim": {"max": 128}, "mask": "none"}, "dropout", (128, 128, "none", "none", True)),
     ],

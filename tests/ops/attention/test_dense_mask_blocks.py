@@ -5,8 +5,10 @@ import math
 import pytest
 import torch
 
+from tests.ops.attention.cross_compile import ARCHES, task_for
 from tests.ops.attention.oracle import as_mask, assert_right, holes, noise, random_call
 from tests.ops.attention.variants import oracle as variants
+from torch_tunedops.ops.attention import samples
 from torch_tunedops.ops.attention.hopper import listing
 from torch_tunedops.ops.attention.op import FLASH_ATTN
 from torch_tunedops.ops.attention.with_lse import WITH_LSE
@@ -80,6 +82,13 @@ def test_the_log_sum_exp_and_gradients(hopper, device, untuned, others):
     task = FLASH_ATTN.task(*(x.transpose(1, 2) for x in call.values()), bias, False, None, False)
     with WITH_LSE.dispatcher.force(task.configs(False, "hopper")[0]):
         variants.check(call | {"bias": bias}, kernels=["hopper", "portable"], **others)
+
+
+def test_a_search_on_a_long_shared_mask_keeps_its_heads():
+    """With one head, the pass over the mask would cost as much as the attention."""
+    task = task_for(ARCHES["sm90"], 128, mask="dense-additive", length=20000)
+    timed = samples.shrink(task.problem)
+    assert timed.heads == task.problem.heads and timed.q_len * timed.kv_len <= 2**25
 
 
 def test_an_additive_mask_that_is_too_large_to_copy_goes_elsewhere(hopper, monkeypatch):

@@ -48,7 +48,9 @@ def shrink(problem: Problem) -> Problem:
     p, v = problem.unpacked(), problem.variant or PLAIN
     p, group = replace(p, outer=1, batch=p.outer * p.batch), math.lcm(p.key_group, p.value_group)
     while _is_huge(p):
-        if p.batch > 1:
+        if _is_shared_by_heads(p) and p.q_len * p.kv_len > _MOST_ELEMENTS // 4:  # Reading it once must still pay.
+            p = replace(p, q_len=-(-p.q_len // 2)) if p.q_len > p.kv_len else replace(p, kv_len=-(-p.kv_len // 2))
+        elif p.batch > 1:
             p = replace(p, batch=-(-p.batch // 2))
         elif p.heads > group:
             p = replace(p, heads=p.heads // group // 2 * group)
@@ -134,6 +136,10 @@ def _is_huge(p: Problem) -> bool:
     return p.flops > _MOST_FLOPS or elements > _MOST_ELEMENTS
 
 
+def _is_shared_by_heads(p: Problem) -> bool:
+    return p.mask_kind == "dense" and not p.mask.head
+
+
 def _call(p: Problem, device: torch.device) -> AttentionArgs:
     """Make a call of the problem's kind. Its numbers are tame, whatever the real call's are."""
     v, generator = p.variant or PLAIN, torch.Generator(device).manual_seed(0)
@@ -174,7 +180,10 @@ def _mask_shape(p: Problem) -> tuple[int, ...]:
 
 
 def _mask(p: Problem, generator: torch.Generator) -> Tensor | None:
-    """A key mask pads the last eighth of a prompt of up to 512 tokens. A dense or a block mask is noise."""
+    """A key mask pads the last eighth of a prompt of up to 512 tokens. A dense or a block mask is noise.
+
+    A dense mask that the heads share is often plain but for its padding, so half of its rows are.
+    """
     if p.mask_dtype is None:
         return None
     (*leading, keys), boolean = _mask_shape(p), p.mask_dtype == torch.bool
@@ -189,4 +198,6 @@ def _mask(p: Problem, generator: torch.Generator) -> Tensor | None:
         mask.bernoulli_(0.5 if p.block_size else 0.8, generator=generator)[..., 0] = True
     else:
         mask.normal_(generator=generator)
+    if _is_shared_by_heads(p):
+        mask[..., p.q_len // 2 :, :] = boolean
     return mask

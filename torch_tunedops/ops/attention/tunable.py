@@ -29,7 +29,8 @@ class _Pass(Tunable[P]):
 
     def refinements(self) -> list[Config]:
         """A Hopper kernel takes longer to compile than a further key may take to search, so it has none."""
-        return [] if "hopper" in self.implementations else self.configs(True, "portable")
+        leads = any(config.implementation.startswith("hopper") for config in self.candidates(False)[:1])
+        return [] if leads else self.configs(True, "portable")
 
 
 class AttentionTunable(_Pass[Problem]):
@@ -59,8 +60,11 @@ class AttentionTunable(_Pass[Problem]):
 
     def candidates(self, exhaustive: bool) -> list[Config]:
         hopper, portable = self.configs(exhaustive, "hopper"), self.configs(exhaustive, "portable")
-        # Beside the Hopper kernel, the portable one only wins small calls, and with one of its first configs.
-        return [*hopper, *portable[: 3 if exhaustive else 1]] if hopper else portable
+        p = self.problem
+        if not hopper or (p.mask_kind == "dense" and p.mask.head and p.mask_dtype != torch.bool):
+            return [*portable, *hopper]  # The Hopper kernel would copy a bias for each head, and use it once.
+        # Otherwise the portable kernel only wins small calls, and with one of its first configs.
+        return [*hopper, *portable[: 3 if exhaustive else 1]]
 
     def remark(self, config: Config, searched: bool) -> str | None:
         return self.why_exact
@@ -110,8 +114,8 @@ def _key(problem: Problem, implementations: Mapping[str, Implementation[Any]]) -
     }
     if p.block_size:
         key["block_size"] = p.block_size
-    elif p.mask_kind == "dense" and p.mask.head and "hopper" in implementations:
-        key["mask_per_head"] = True  # The pass over the mask is then a larger part of the work.
+    elif p.mask_kind == "dense" and "hopper" in implementations:
+        key["mask_per_head"] = p.mask.head != 0  # The pass over the mask is then a larger part of the work.
     if v is None:
         return key
     present = {

@@ -124,9 +124,9 @@ def is_mixed(entry: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def read(mixed: gl.tensor, index: gl.tensor, entry: gl.tensor, KEYS: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
-    """Start reading the copy of the block at this index in the table, if it has one."""
-    return gl.load(_addresses(mixed, index, KEYS, dtype), is_mixed(entry))
+def read(mixed: gl.tensor, row: gl.tensor, view: gl.tuple, KEYS: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
+    """Start reading the copy of a step's block, if it has one. `row` is where its row of the table starts."""
+    return gl.load(_addresses(mixed, row + view[0], KEYS, dtype), is_mixed(view[1]))
 
 
 @gluon.jit

@@ -145,6 +145,8 @@ def _consume(
             mask_base, mask_strides, inverse_scale = masking
             mask_row = (mask_base + batch * mask_strides[0] + head * mask_strides[1], mask_strides[2], kv_len)
             mask = masks.read(mask_row, last, KEYS)
+        if F.dense_mask:
+            words = dense_mask.read(masking[0], entries[1], view, KEYS, MASK_DTYPE)
         mbarrier.wait(q_full.index(q_ring[0]), q_ring[1])
         q = _queries(q_smem, q_ring[0] * GROUPS + GROUP, KEYS, Q_IN_REGISTERS)
 
@@ -157,14 +159,13 @@ def _consume(
             # A careful step.
             if F.mask:
                 next_mask = masks.read(mask_row, step - 1, KEYS)
-            if F.dense_mask:
-                words = dense_mask.read(masking[0], entries[1] + view[0], view[1], KEYS, MASK_DTYPE)
             key, next_view = walk.this_block(view, step) * KEYS, walk.ahead(view, own, entries, step, KEYS, F)
             s, pending = _products(q, p, o, stage, ring, not redo, GROUP, GROUPS)
             if F.mask:
                 s = masks.apply(s, mask, step, kv_len, inverse_scale)
             elif F.dense_mask:
                 s = dense_mask.apply(s, view[1], words, masking[1], MASK_DTYPE)
+                words = dense_mask.read(masking[0], entries[1], next_view, KEYS, MASK_DTYPE)
             elif len(entries) and view[1] == 0:
                 s = gl.full_like(s, -float("inf"))
             s = masks.confine(s, row, key, kv_len, band, F)
@@ -198,7 +199,7 @@ def _consume(
             if F.dense_mask:
                 careful |= dense_mask.is_mixed(view[1])
 
-            redo = gl.to_tensor(False)
+            redo, lazy = gl.to_tensor(False), not careful
             while not careful:
                 if F.mask:
                     next_mask = masks.read(mask_row, step - 1, KEYS)
@@ -223,6 +224,8 @@ def _consume(
                     ring = warpgroups.advance(ring, STAGES)
                     total += sums
                     step, view = step - 1, next_view
+            if F.dense_mask and lazy:
+                words = dense_mask.read(masking[0], entries[1], view, KEYS, MASK_DTYPE)
             if redo:
                 p = warpgroups.clear(p)  # the stage's values have been applied already
                 redos_left -= 1
