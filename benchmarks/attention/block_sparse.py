@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -42,6 +42,9 @@ class BlockCase(Case):
         draws = torch.rand(batch, heads, blocks, blocks + 1, generator=generator, device=device)
         limit = self.density * (2 * draws[..., :1] if self.uneven else 1)
         return (draws[..., 1:] < limit) | torch.eye(blocks, dtype=torch.bool, device=device)
+
+    def miniature(self) -> BlockCase:
+        return replace(self, shape=(1, 1, 72, 72, 64), block_size=64)
 
 
 CASES = tuple(

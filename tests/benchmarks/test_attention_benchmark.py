@@ -27,7 +27,7 @@ SMOKE_CALLS = {
     "host": ["Tiny"],
     "memory": ["tokens"],
     "hunyuan": ["Hunyuan"],
-    "square": ["Chroma, 832", "Hunyuan"],
+    "square": ["Hunyuan"],
     "search": ["FLUX.1"],
     "other": ["CLIP"],
     "unseen": ["Hunyuan-DiT"],

@@ -128,10 +128,10 @@ def test_key_mask_offsets_beyond_32_bits(kernel, dim):
     assert same_bits(kernel.run(call._replace(mask=_spread([call.mask], dim)[0])), kernel.check(call))
 
 
-def test_dense_mask_offsets_beyond_32_bits(portable, device):
+def test_dense_mask_offsets_beyond_32_bits(kernel, device):
     q_len = 2049 if device == "cuda" else 33
     call = random_call(q_len, 144, mask=holes(1, 1, q_len, 144))
-    assert same_bits(portable.run(call._replace(mask=_spread([call.mask], 2)[0])), portable.check(call))
+    assert same_bits(kernel.run(call._replace(mask=_spread([call.mask], 2)[0])), kernel.check(call))
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ import torch
 
 import torch_tunedops as tt
 from tests.ops.attention.oracle import Call, as_mask, formula, holes, noise
+from tests.ops.attention.sparse.calls import Sparse
 from tests.ops.attention.variants import oracle as variants
 
 LENGTHS = [(1, 1), (65, 127), (193, 385), (450, 77)]
@@ -48,6 +49,15 @@ def test_dense_masks_and_odd_head_dims(portable, dim):
     for q_len, kv_len in LENGTHS:
         call = ragged(q_len, kv_len, torch.float16, dim, mask=holes(q_len, kv_len))
         assert_close(portable.run(call), call)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_lists_of_blocks(kernel, size):
+    for q_len, kv_len in LENGTHS:
+        blocks = holes(2, 1, -(-q_len // size), -(-kv_len // size))
+        call = Sparse(ragged(q_len, kv_len, torch.float16, 64), blocks, size)
+        assert_close(call.on(kernel.name), call.dense)
+        assert_close(kernel.run(call.dense), call.dense)
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

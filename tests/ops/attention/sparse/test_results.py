@@ -105,7 +105,7 @@ def test_uneven_rows_give_the_same_bits_whichever_processor_takes_them(kernel):
 
 
 @pytest.mark.gpu
-def test_a_cuda_graph_reads_the_mask_anew_and_nothing_waits_for_the_device(kernel):
+def test_a_cuda_graph_reads_the_mask_anew(kernel):
     call, graph = sparse_call(1000, 1000, 128, lead=(2, 12), dtype=torch.bfloat16, dim=128), torch.cuda.CUDAGraph()
     call.on(kernel.name)
     with torch.cuda.graph(graph):

@@ -19,10 +19,7 @@ LARGEST_COPY = 2**30
 
 
 def has_room(p: Problem) -> bool:
-    if p.mask_kind != "dense":
-        return True
-    copy = _mixed(p, 128)
-    return 4 * math.prod(copy.shape) <= LARGEST_COPY * (16 if p.mask_dtype == torch.bool else 1)
+    return p.mask_kind != "dense" or p.mask_dtype == torch.bool or 4 * _mixed(p, 128).extent <= LARGEST_COPY
 
 
 def of(p: Problem, arch: Arch, groups: int, keys: int) -> Listing:
