@@ -184,13 +184,6 @@ HUNYUAN = Case("HunyuanVideo", (1, 24, 119056, 119056, 128), BF16, mask="bool", 
 
 SQUARE = (
     Case("Chroma", FLUX.shape, BF16, mask="square bias", prompts=Prompts(512, (60,))),
-    Case(
-        "Chroma, 832 x 1216, two prompts",
-        (2, 24, 4464, 4464, 128),
-        BF16,
-        mask="square bias",
-        prompts=Prompts(512, (60, 9)),
-    ),
     # The text has room for the tokens of three encoders.
     Case(
         "HunyuanVideo 1.5, 61 frames at 480p",

@@ -55,9 +55,11 @@ def test_a_mixed_block_follows_a_redo(hopper, device):
     hopper.check(call)
 
 
-def test_huge_biases_are_alike_in_mixed_blocks_and_others_and_keep_their_order(hopper, device):
-    lowest = torch.finfo(torch.bfloat16).min
-    mask = torch.full((70, 384), lowest, dtype=torch.bfloat16, device=device)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_huge_biases_are_alike_in_mixed_blocks_and_others_and_keep_their_order(hopper, device, dtype):
+    lowest = torch.finfo(dtype).min
+    mask = torch.full((70, 384), lowest, dtype=dtype, device=device)
+    mask[5, 130] = 0  # This block has no other huge bias.
     mask[1, 5], mask[2, 7], mask[3, 9], mask[4, 9] = 0, lowest * 0.99, -math.inf, -lowest
     hopper.check(wide(70, 384, mask=mask))
 

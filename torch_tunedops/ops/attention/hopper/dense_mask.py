@@ -1,9 +1,10 @@
 """A dense mask: the pass that reads it once for all the heads that share it, and how a warpgroup applies the result.
 
 The pass writes a table with an entry for each warpgroup's rows and each block of keys. That is the bias which the block
-adds to all of its scores: 0 leaves them alone, and -inf hides them. Any other block is mixed. Its entry is NaN, or +inf
-if it has a bias that `masks.as_bias` must squeeze. It is copied, a bool as one bit, so that each thread can read its
-own scores' part 16 bytes at a time, whatever the mask's strides are.
+adds to all of its scores: 0 leaves them alone, and -inf hides them. Any other block is mixed, and its entry is NaN. It
+is copied, a bool as one bit, so that each thread can read its own scores' part 16 bytes at a time, whatever the mask's
+strides are. Huge biases are copied as `masks.as_bias` squeezes them. If bf16 cannot hold that, as it can for
+`finfo.min`, they are copied as they are, and the entry is +inf.
 """
 
 from triton.experimental import gluon
@@ -111,8 +112,15 @@ def tuned_attention_classify_blocks(
         bias = _bias(gl.load(at, offsets < kv_len - key, corner), rows, key + offsets, band, F)
     entry = _bias(corner, row, key, band, F)
     if _anywhere(bias != entry) | (entry == float("inf")):
-        is_huge = _anywhere(masks.as_bias(bias, 1.0) != bias) if not dtype.is_int() else False
-        entry = gl.where(is_huge, float("inf"), float("nan"))
+        entry = gl.to_tensor(float("nan"))
+        if dtype == gl.float32:
+            bias = masks.as_bias(bias, 1.0)
+        elif dtype == gl.bfloat16:
+            squeezed = masks.as_bias(bias, 1.0)
+            if _anywhere(squeezed.to(gl.int32, bitcast=True) << 16 != 0):
+                entry = gl.to_tensor(float("inf"))
+            else:
+                bias = squeezed
         words = _packed(gl.convert_layout(bias, accumulator_layout(KEYS)), dtype)
         gl.store(_addresses(mixed, program.to(gl.int64), KEYS, dtype), words)
     gl.store(table + program, entry)
@@ -136,7 +144,7 @@ def apply(s: gl.tensor, entry: gl.tensor, words: gl.tensor, inverse_scale: gl.te
         if dtype.is_int():
             kept = (_bits(s).reshape([ROWS, s.shape[1] // 8, 4, 2]) & words[:, None, :, None]).reshape(s.shape)
             s = gl.where(gl.convert_layout(kept, s.type.layout, assert_trivial=True) != 0, s, -float("inf"))
-        elif dtype != gl.float16 and entry == float("inf"):
+        elif dtype == gl.bfloat16 and entry == float("inf"):
             # Opaque to LLVM, which would unpack every word before the branch, and spill.
             own = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [words], gl.int32, is_pure=False, pack=1)
             s += masks.as_bias(_unpacked(own, s, dtype), inverse_scale)

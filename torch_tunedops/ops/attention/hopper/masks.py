@@ -8,8 +8,8 @@ from triton.experimental.gluon import language as gl
 
 from torch_tunedops.ops.attention.portable import scores
 
-_SQUEEZED = gl.constexpr(((127 + 80) << 23) // 16 * 15)
-"""Added to a sixteenth of a float's bits, it takes the sizes from 2**80 up to those from 2**80 to 2**83."""
+_SQUEEZED = gl.constexpr(((127 + 83) << 23) - (0x7F7F0000 >> 4))
+"""Added to a sixteenth of a float's bits, it takes 2**80 to just above itself, and bf16's largest number to 2**83."""
 
 
 @gluon.jit
