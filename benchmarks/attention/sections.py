@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar, cast
 
 from benchmarks.attention import (
+    block_sparse,
     cases,
     efforts,
     flex,
@@ -15,6 +16,7 @@ from benchmarks.attention import (
     masking,
     matmul,
     memory,
+    packed,
     precision,
     search,
     sparse_cases,
@@ -33,6 +35,7 @@ NAMES = (
     "host",
     "memory",
     "hunyuan",
+    "square",
     "search",
     "other",
     "unseen",
@@ -41,7 +44,9 @@ NAMES = (
     "growth",
     "kinds",
     "flex",
+    "blocks",
     "precision",
+    "packed",
 )
 
 AnyCase = TypeVar("AnyCase", bound=Case)
@@ -76,9 +81,17 @@ def start(name: str, options: Options) -> Section:
         case "precision":
             measure = functools.partial(precision.measure, effort=effort)
             return _rated(f"{effort}. {precision.METHOD}", cases.PRECISION, measure, options)
+        case "packed":
+            in_turn = functools.partial(packed.measure, effort=effort)
+            return _rated(f"{effort}. {packed.METHOD}", sparse_cases.ROUNDED, in_turn, options)
         case "flex":
             sparse = (*sparse_cases.FORWARD, *sparse_cases.TRAINED)
             return _rated(f"{effort}. {flex.METHOD}", sparse, functools.partial(flex.measure, effort=effort), options)
+        case "blocks":
+            measure = functools.partial(block_sparse.measure, effort=effort)
+            return _rated(f"{effort}. {block_sparse.METHOD}", block_sparse.CASES, measure, options)
+        case "square":
+            return _speed(cases.SQUARE, ("sdpa", "ours", "default"), effort, options)
         case "hunyuan":
             return _speed([cases.HUNYUAN], ("sdpa", "ours"), Effort(effort.rounds, single_calls=True), options)
         case "host":

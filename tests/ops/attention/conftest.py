@@ -9,7 +9,9 @@ import torch_tunedops as tt
 from tests.ops.attention.kernels import Kernel
 from tests.ops.attention.oracle import random_call
 from torch_tunedops.arch import detect
+from torch_tunedops.ops.attention import block_sparse
 from torch_tunedops.ops.attention.op import dispatcher
+from torch_tunedops.ops.attention.rounding import PACKED
 from torch_tunedops.ops.attention.with_lse import BACKWARD, WITH_LSE
 
 
@@ -36,8 +38,9 @@ def emulated(request, device):
 
 def _forget():
     dispatcher.forget()
-    WITH_LSE.dispatcher.forget()
-    BACKWARD.dispatcher.forget()
+    sparse = (block_sparse.BLOCK_SPARSE_ATTN, block_sparse.WITH_LSE, block_sparse.BACKWARD)
+    for op in (WITH_LSE, PACKED, BACKWARD, *sparse):
+        op.dispatcher.forget()
 
 
 @pytest.fixture(scope="session", params=["portable", pytest.param("hopper", marks=pytest.mark.hopper)])

@@ -16,6 +16,7 @@ from torch_tunedops.arch import Arch
 from torch_tunedops.library.trial import Expected
 from torch_tunedops.ops.attention import reference
 from torch_tunedops.ops.attention.arguments import AttentionArgs, forward_layouts
+from torch_tunedops.ops.attention.block_arguments import BlockArgs
 from torch_tunedops.ops.attention.problem import PLAIN, Problem, Strides
 from torch_tunedops.runtime.layout import dense
 
@@ -47,7 +48,9 @@ def shrink(problem: Problem) -> Problem:
     p, v = problem.unpacked(), problem.variant or PLAIN
     p, group = replace(p, outer=1, batch=p.outer * p.batch), math.lcm(p.key_group, p.value_group)
     while _is_huge(p):
-        if p.batch > 1:
+        if _is_shared_by_heads(p) and p.q_len * p.kv_len > _MOST_ELEMENTS // 4:  # Reading it once must still pay.
+            p = replace(p, q_len=-(-p.q_len // 2)) if p.q_len > p.kv_len else replace(p, kv_len=-(-p.kv_len // 2))
+        elif p.batch > 1:
             p = replace(p, batch=-(-p.batch // 2))
         elif p.heads > group:
             p = replace(p, heads=p.heads // group // 2 * group)
@@ -68,7 +71,7 @@ def outputs(call: AttentionArgs, with_lse: bool) -> list[Expected]:
     return [_expected(x, call.query.dtype, _FORWARD_ERROR, result) for result, x in enumerate(exact)]
 
 
-def some_rows(call: AttentionArgs) -> list[Expected]:
+def some_rows(call: AttentionArgs, block_size: int = 0) -> list[Expected]:
     """Expect a few rows of a few matrices. Dropout's mask depends on a matrix's place, so it has only the first.
 
     The rows between the first and the last are drawn, since a fixed step may meet the same place in every tile.
@@ -81,7 +84,10 @@ def some_rows(call: AttentionArgs) -> list[Expected]:
         small = [x if x is None else x[h : h + 1] for x in (call.slopes, call.sink)]
         matrix = AttentionArgs(*map(_widened, (*large[:3], None, *small, *call[6:])))
         matrix = matrix._replace(attn_mask=None if large[3] is None else large[3].cpu())  # Too large to widen.
-        exact = reference.attend(matrix, rows)[0][0, 0]
+        if block_size:
+            exact = reference.attend(BlockArgs.of(matrix, block_size).expanded(rows))[0][0, 0]
+        else:
+            exact = reference.attend(matrix, rows)[0][0, 0]
         found.append(_expected(exact, call.query.dtype, _FORWARD_ERROR)._replace(index=(b, h, rows)))
     return found
 
@@ -99,6 +105,12 @@ def backward(call: AttentionArgs, to_mask: bool, checked: bool) -> tuple[tuple[A
     for saved, exact in zip((out, lse), reference.forward(*map(_widened, call)), strict=True):
         saved.copy_(exact)
     return args, [_expected(x, grad.dtype, 1.0, i) for i, x in enumerate(reference.backward(*map(_widened, args)))]
+
+
+def block_backward(call: BlockArgs, checked: bool) -> tuple[tuple[Any, ...], list[Expected]]:
+    """`backward`, for a call with a block mask."""
+    (grad, _, out, lse, *_), expected = backward(call.expanded() if checked else call.unmasked(), False, checked)
+    return (grad, out, lse, *call), expected
 
 
 def _expected(exact: Tensor, dtype: torch.dtype, error: float, result: int = 0) -> Expected:
@@ -119,9 +131,13 @@ def _is_huge(p: Problem) -> bool:
     elements = p.slices * (p.q_len + p.kv_len) * (p.qk_dim + p.v_dim)
     if p.mask_dtype is not None:
         elements += math.prod(_mask_shape(p))
-        if p.variant is not None and p.slices * p.q_len * p.kv_len > _MOST_SCORES:
+        if p.variant is not None and not p.block_size and p.slices * p.q_len * p.kv_len > _MOST_SCORES:
             return True
     return p.flops > _MOST_FLOPS or elements > _MOST_ELEMENTS
+
+
+def _is_shared_by_heads(p: Problem) -> bool:
+    return p.mask_kind == "dense" and not p.mask.head
 
 
 def _call(p: Problem, device: torch.device) -> AttentionArgs:
@@ -158,12 +174,16 @@ def _call(p: Problem, device: torch.device) -> AttentionArgs:
 
 
 def _mask_shape(p: Problem) -> tuple[int, ...]:
-    varies = (p.mask.batch or p.mask.outer, p.mask.head, p.mask.row, True)
-    return tuple(n if v else 1 for n, v in zip((p.batch, p.heads, p.q_len, p.kv_len), varies, strict=True))
+    varies = (p.mask.batch or p.mask.outer, p.mask.head, p.mask.row or p.block_size, True)
+    lengths = (-(-length // (p.block_size or 1)) for length in (p.q_len, p.kv_len))
+    return tuple(n if v else 1 for n, v in zip((p.batch, p.heads, *lengths), varies, strict=True))
 
 
 def _mask(p: Problem, generator: torch.Generator) -> Tensor | None:
-    """A key mask pads the last eighth of a prompt of up to 512 tokens. A dense one is noise."""
+    """A key mask pads the last eighth of a prompt of up to 512 tokens. A dense or a block mask is noise.
+
+    A dense mask that the heads share is often plain but for its padding, so half of its rows are.
+    """
     if p.mask_dtype is None:
         return None
     (*leading, keys), boolean = _mask_shape(p), p.mask_dtype == torch.bool
@@ -175,7 +195,9 @@ def _mask(p: Problem, generator: torch.Generator) -> Tensor | None:
         padding = -math.inf if (p.variant or PLAIN).left >= 0 else -1e4
         mask.fill_(boolean)[..., prompt - prompt // 8 : prompt] = False if boolean else padding
     elif boolean:
-        mask.bernoulli_(0.8, generator=generator)[..., 0] = True
+        mask.bernoulli_(0.5 if p.block_size else 0.8, generator=generator)[..., 0] = True
     else:
         mask.normal_(generator=generator)
+    if _is_shared_by_heads(p):
+        mask[..., p.q_len // 2 :, :] = boolean
     return mask

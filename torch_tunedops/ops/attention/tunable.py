@@ -15,6 +15,7 @@ from torch_tunedops.library.trial import Sample
 from torch_tunedops.library.tunable import Tunable
 from torch_tunedops.ops.attention import native, samples
 from torch_tunedops.ops.attention.arguments import AttentionArgs
+from torch_tunedops.ops.attention.block_arguments import BlockArgs
 from torch_tunedops.ops.attention.problem import PLAIN, Backward, Problem
 from torch_tunedops.runtime.layout import dtype_name
 from torch_tunedops.tuning.contract import Config, Key, Runner, bucket
@@ -28,7 +29,8 @@ class _Pass(Tunable[P]):
 
     def refinements(self) -> list[Config]:
         """A Hopper kernel takes longer to compile than a further key may take to search, so it has none."""
-        return [] if "hopper" in self.implementations else self.configs(True, "portable")
+        leads = any(config.implementation.startswith("hopper") for config in self.candidates(False)[:1])
+        return [] if leads else self.configs(True, "portable")
 
 
 class AttentionTunable(_Pass[Problem]):
@@ -43,10 +45,14 @@ class AttentionTunable(_Pass[Problem]):
         p = self.problem
         found: list[Sample] = []
         for call, is_small in samples.calls(p, self.arch, self.device):
-            args = call if p.variant else call.for_sdpa()
+            args: tuple[Any, ...] = call if p.variant else call.for_sdpa()
+            if p.block_size:
+                args = blocks = BlockArgs.of(call, p.block_size)
+                call = blocks.expanded() if is_small else call
             problem = _compiled_like(_described(self.op, self.arch, self.device, args), p)
             task = self.with_problem(replace(problem, precision=p.precision))
-            expected = samples.outputs(call, p.variant is not None) if is_small else samples.some_rows(call)
+            with_lse = p.variant is not None and p.precision == "exact"
+            expected = samples.outputs(call, with_lse) if is_small else samples.some_rows(call, p.block_size)
             # Some of PyTorch's kernels mishandle masks. Each new shape costs cuDNN a plan, so not all are checked.
             checks_pytorch = p.variant is None and (not found or p.mask_dtype is not None)
             found.append(Sample(task.program, args, expected, checks_pytorch, lse=1 if p.variant else None))
@@ -54,8 +60,11 @@ class AttentionTunable(_Pass[Problem]):
 
     def candidates(self, exhaustive: bool) -> list[Config]:
         hopper, portable = self.configs(exhaustive, "hopper"), self.configs(exhaustive, "portable")
-        # Beside the Hopper kernel, the portable one only wins small calls, and with one of its first configs.
-        return [*hopper, *portable[: 3 if exhaustive else 1]] if hopper else portable
+        p = self.problem
+        if not hopper or (p.mask_kind == "dense" and p.mask.head and p.mask_dtype != torch.bool):
+            return [*portable, *hopper]  # The Hopper kernel would copy a bias for each head, and use it once.
+        # Otherwise the portable kernel only wins small calls, and with one of its first configs.
+        return [*hopper, *portable[: 3 if exhaustive else 1]]
 
     def remark(self, config: Config, searched: bool) -> str | None:
         return self.why_exact
@@ -68,7 +77,10 @@ class BackwardTunable(_Pass[Backward]):
     def samples(self) -> list[Sample]:
         p, found = self.problem, []
         for call, is_small in samples.calls(p.forward, self.arch, self.device):
-            args, expected = samples.backward(call, p.to_scores, is_small)
+            if p.forward.block_size:
+                args, expected = samples.block_backward(BlockArgs.of(call, p.forward.block_size), is_small)
+            else:
+                args, expected = samples.backward(call, p.to_scores, is_small)
             problem = _described(self.op, self.arch, self.device, args)
             problem = replace(problem, forward=_compiled_like(problem.forward, p.forward))
             found.append(Sample(self.with_problem(problem).program, args, expected))
@@ -100,6 +112,10 @@ def _key(problem: Problem, implementations: Mapping[str, Implementation[Any]]) -
         "q_len": bucket(p.q_len),
         "kv_len": bucket(p.kv_len),
     }
+    if p.block_size:
+        key["block_size"] = p.block_size
+    elif p.mask_kind == "dense" and "hopper" in implementations:
+        key["mask_per_head"] = p.mask.head != 0  # The pass over the mask is then a larger part of the work.
     if v is None:
         return key
     present = {

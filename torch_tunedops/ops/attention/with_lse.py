@@ -49,7 +49,9 @@ class WithLse(OpaqueOp):
     def describe(self, arch: Arch, device: torch.device, *args: Any) -> AttentionTunable:
         task = AttentionTunable(self, arch, device, describe.with_lse(arch, device, AttentionArgs(*args)))
         if current().attention_precision != "exact":
-            task.why_exact = "it stays exact: it needs gradients, dropout, packing or more than SDPA's arguments"
+            task.why_exact = (
+                "it stays exact: it needs gradients, dropout, its log-sum-exp or more than SDPA's arguments"
+            )
         return task
 
     def table_shapes(self, arch: Arch, device: torch.device) -> list[Region]:
@@ -96,8 +98,7 @@ class AttentionBackward(OpaqueOp):
         return table_shapes.backward(self, arch, device)
 
     def run(self, grad: Tensor, grad_lse: Tensor | None, *rest: Any) -> list[Tensor]:
-        if not arguments.has_rows(grad):  # Such as a sum's, which is one number broadcast.
-            grad = grad.clone(memory_format=torch.contiguous_format)
+        grad = arguments.with_rows(grad)
         grad_lse = None if grad_lse is None else grad_lse.contiguous()
         return super().run(grad, grad_lse, *rest[:-1], rest[-1] or torch.are_deterministic_algorithms_enabled())
 

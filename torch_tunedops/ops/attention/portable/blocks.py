@@ -44,20 +44,31 @@ def locate(
             middle = (sequence + beyond) // 2
             reached = _start(starts, middle, length) // OWNED + middle <= tile
             sequence, beyond = tl.where(reached, middle, sequence), tl.where(reached, beyond, middle)
-        own = _extent(starts, sequence, length)
+        own = extent(starts, sequence, length)
         tile -= own[0] // OWNED + sequence
         first = tl.where(tile < 0, own[1], tile * OWNED)
-        return (0, sequence, head), first, own, _extent(other_starts, sequence, other_length)
+        return (0, sequence, head), first, own, extent(other_starts, sequence, other_length)
 
 
 @triton.jit
 def within(subset: tl.tensor, program: tl.tensor, tiles: tl.tensor) -> tl.tensor:
     """Renumber a program so that only some matrices are computed, or return -1 if it has no work.
 
-    `subset` holds their count, and then their numbers. Each has `tiles` programs.
+    `subset` holds their count, and then their numbers. Each has `tiles` programs. For packed sequences, whose matrices
+    differ in size, it lists single tiles.
     """
     listed = program // tiles < tl.load(subset)
     return tl.where(listed, tl.load(subset + 1 + program // tiles, listed, 0) * tiles + program % tiles, -1)
+
+
+@triton.jit
+def first_tile(place: tl.tuple, start: tl.tensor, sizes: tl.tuple, rows: tl.tensor, PACKED: tl.constexpr) -> tl.tensor:
+    """Return the number by which `locate` knows a matrix's first tile of so many rows. `outer` must be 1."""
+    batches, heads, length = sizes[0], sizes[1], sizes[2]
+    if PACKED:
+        return place[2] * (length // rows + batches) + start // rows + place[1]
+    else:
+        return (place[1] * heads + place[2]) * tl.cdiv(length, rows)
 
 
 @triton.jit
@@ -67,7 +78,7 @@ def _start(starts: tl.tensor, sequence: tl.tensor, length: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def _extent(starts: tl.tensor, sequence: tl.tensor, length: tl.tensor) -> tl.tuple:
+def extent(starts: tl.tensor, sequence: tl.tensor, length: tl.tensor) -> tl.tuple:
     start = _start(starts, sequence, length)
     return start, tl.maximum(_start(starts, sequence + 1, length) - start, 0)
 
@@ -99,7 +110,7 @@ def spans(
     """Cut the `reach` into blocks.
 
     Returns the start and end of the inner blocks, which lie wholly within the band and the length, and then of the
-    edge blocks. Those are counted as if the inner ones were not there: see `edge_block`.
+    edge blocks. Those are counted as if the inner ones were not there: see `visited`.
     """
     low, high = band
     start, end = reach(first, length, band, OWNED, HAS_LOW, HAS_HIGH)
@@ -113,10 +124,32 @@ def spans(
 
 
 @triton.jit
-def edge_block(counted: tl.tensor, inner: tl.tuple, HAS_LOW: tl.constexpr) -> tl.tensor:
-    """One loop takes the edges on both sides, and jumps over the inner blocks."""
-    if HAS_LOW:
-        counted += tl.where(counted < inner[0], 0, inner[1] - inner[0])
+def listed_spans(
+    lists: tl.tensor,
+    strides: tl.tuple,
+    place: tl.tuple,
+    first: tl.tensor,
+    length: tl.tensor,
+    STEP: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tuple:
+    """Return the `spans` of a block mask's row, counted as if its listed blocks lay side by side, and then the list."""
+    own = lists + place[1] * strides[0] + place[2] * strides[1] + first // SIZE * strides[2]
+    count = tl.load(own)
+    end = (count - 1) * SIZE + tl.minimum(tl.maximum(length - tl.load(own + count) * SIZE, 0), SIZE)
+    return (0, end // STEP * STEP), (end // STEP * STEP, end), own
+
+
+@triton.jit
+def visited(counted: tl.tensor, spans: tl.tuple, JUMPS: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+    """Return where a block of the spans starts. `SIZE` is a block mask's, or 0.
+
+    One loop takes the edges on both sides, and `JUMPS` over the inner blocks.
+    """
+    if SIZE:
+        counted = tl.load(spans[2] + 1 + counted // SIZE) * SIZE + counted % SIZE
+    elif JUMPS:
+        counted += tl.where(counted < spans[0][0], 0, spans[0][1] - spans[0][0])
     return counted
 
 

@@ -18,7 +18,7 @@ def _consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGIST
         tile, rings = hopper_fp8.consume(shared, GROUP, F, Q_IN_REGISTERS)
     else:
         tile, rings = hopper_int8.consume(shared, GROUP, F, Q_IN_REGISTERS)
-    if GROUP == 1:
+    if GROUP == 1 and not F.listed:
         pipeline.rest(tile, rings, shared[2], shared[3], BLOCK, GROUPS)
     pipeline.end(GROUP)
 
@@ -32,7 +32,12 @@ def tuned_attention_hopper_8_bit(
     mask: gl.tensor,
     q_scales: gl.tensor,
     block_scales: gl.tensor,
+    q_starts: gl.tensor,
+    k_starts: gl.tensor,
     subset: gl.tensor,
+    lists: gl.tensor,
+    queue: gl.tensor,
+    list_strides: gl.tuple,
     mask_strides: gl.tuple,
     tiling: gl.tuple,
     sizes: gl.tuple,
@@ -53,7 +58,10 @@ def tuned_attention_hopper_8_bit(
     tiling = tiles.restrict(tiling, subset)
     if gl.program_id(0) >= tiling[0]:
         return
-    target, geometry = ((out,), pipeline.allocate((out,), GROUPS)), (tiling, sizes, numbers)
+    target = ((out,), pipeline.allocate((out,), GROUPS))
+    geometry: gl.tuple = (tiling, sizes, numbers, q_starts, k_starts) if F.packed else (tiling, sizes, numbers)
+    if F.listed:
+        geometry = (tiling, sizes, numbers, lists, list_strides, queue)
     masking = (mask, mask_strides) if F.mask else ()
     shared = (target, buffers, full, geometry, (q_scales, block_scales, head_groups[0]), masking)
     gl.warp_specialize(

@@ -7,9 +7,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma
 
-from torch_tunedops.ops.attention.hopper import masks, output, pipeline, softmax, tiles
+from torch_tunedops.ops.attention.hopper import masks, output, pipeline, softmax, tiles, walk
 from torch_tunedops.ops.attention.hopper.tiles import ROWS
-from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK, SCALES
+from torch_tunedops.ops.attention.quantised.quantise_kernel import BLOCK, SCALES, first_blocks
 from torch_tunedops.primitives.warpgroups import accumulator_layout
 
 GROUPS = gl.constexpr(2)
@@ -18,18 +18,38 @@ THREADS = gl.constexpr(2 * 128 + 32)
 
 @gluon.jit
 def open_tile(shared: gl.tuple, tile: gl.tensor, ROW: gl.constexpr, GROUP: gl.constexpr, F: gl.constexpr) -> gl.tuple:
-    """Return where a warpgroup's output goes, its queries' scales, its first block's scales, and its mask's row."""
+    """Return the output's place, the queries' scales, the first block's scales, the mask's row, the key length, the
+    first step, and the list of blocks. A block mask with blocks of 64 is a key mask to each warpgroup.
+    """
     target, _buffers, _full, geometry, scales, masking = shared
     q_scales, block_scales, group = scales
-    _batches, heads, q_len, kv_len = geometry[1]
-    corner, column, queries, _keys = tiles.locate(tile, geometry, GROUPS, F)
+    corner, column, queries, keys = tiles.locate(tile, geometry, GROUPS, F)
     batch, head, row = corner
     row += GROUP * ROWS
-    matrix, rows = batch * heads + head, row + gl.arange(0, ROWS, ROW)
-    q_scale = gl.load(q_scales + matrix * gl.cdiv(q_len, BLOCK) * BLOCK + rows, rows < q_len, 0.0)
-    first_scales = block_scales + matrix // group * gl.cdiv(kv_len, BLOCK) * SCALES
-    mask_row = (masking[0] + batch * masking[1][0] + head * masking[1][1], masking[1][2], kv_len) if F.mask else ()
-    return output.place(target, (batch, head, row), column, queries, F), q_scale, first_scales, mask_row
+    rows, kv_len = row + gl.arange(0, ROWS, ROW), keys[1]
+    before = first_blocks((0, batch, head), (queries[0], keys[0]), geometry[1], group, BLOCK, F.packed)
+    q_scale = gl.load(q_scales + before[0] * BLOCK + rows, rows < queries[1], 0.0)
+    first_scales = block_scales + before[1] * SCALES
+    mask_row: gl.tuple = ()
+    if F.mask:
+        mask, strides = masking
+        if F.block_size:
+            mask += gl.minimum(row, queries[1] - 1) // ROWS * strides[3]
+        mask_row = (mask + batch * strides[0] + head * strides[1], strides[2], kv_len)
+    _first, last, own = walk.steps(corner, (queries[1], kv_len), geometry, GROUPS, BLOCK, F)
+    at = output.place(target, (batch, head, row), column, queries, F)
+    return at, q_scale, first_scales, mask_row, kv_len, last, own
+
+
+@gluon.jit
+def read_mask(mask_row: gl.tuple, block: gl.tensor, F: gl.constexpr) -> gl.tensor:
+    return masks.read(mask_row, block, BLOCK, F.block_size or 1) if F.mask else gl.to_tensor(0)
+
+
+@gluon.jit
+def scales_of(first_scales: gl.tensor, block: gl.tensor, kv_len: gl.tensor, F: gl.constexpr) -> gl.tensor:
+    """A list may hold the block past the end, which has no scales of its own."""
+    return first_scales + (gl.minimum(block, (kv_len - 1) // BLOCK) if F.listed else block) * SCALES
 
 
 @gluon.jit
