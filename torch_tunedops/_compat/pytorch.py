@@ -54,6 +54,7 @@ def unwatched() -> bool:
     """Say whether no mode, transform, tracer, profiler or autocast would notice a call that skips the dispatcher."""
     return not (
         _C._len_torch_dispatch_stack()
+        or _C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
         or in_functorch()
         or is_jit_tracing()
         or in_function_mode()
@@ -64,7 +65,12 @@ def unwatched() -> bool:
 
 def watched_beside_dispatch() -> bool:
     """Say whether something would notice such a call that a `recogniser` does not see in the dispatch keys."""
-    return in_function_mode() or profiler._is_profiler_enabled or forward_ad._current_level >= 0
+    return bool(
+        _C._len_torch_dispatch_stack()
+        or in_function_mode()
+        or profiler._is_profiler_enabled
+        or forward_ad._current_level >= 0
+    )
 
 
 def hidden_from_dynamo(function: F) -> F:
@@ -152,7 +158,8 @@ def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
 def recogniser(*tensors: torch.Tensor) -> Callable[..., bool]:
     """Return a quick test for tensors with the type, dtype, device, sizes, strides and `requires_grad` of these.
 
-    It also fails under other dispatch keys, as in a dispatch mode, a transform, a tracer or autocast.
+    It also fails under other dispatch keys, as in a transform, a tracer or autocast. But it ignores some dispatch
+    modes, such as those of `make_fx` and of fake tensors.
     """
     sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
     return _C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check

@@ -4,7 +4,9 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_tunedops as tt
@@ -76,7 +78,7 @@ def test_one_tensor_of_another_kind_raises_as_in_pytorch(seen, place, change):
         tt.scaled_dot_product_attention(*args)
 
 
-@pytest.mark.parametrize("watcher", ["mode", "function mode", "profiler", "autocast", "vmap"])
+@pytest.mark.parametrize("watcher", ["mode", "fake mode", "function mode", "profiler", "autocast", "vmap"])
 def test_whoever_watches_gets_the_long_way(seen, watcher):
     def call(*args):
         return familiar.attend_directly(*seen, None, 0.0, False, None, False)
@@ -88,9 +90,18 @@ def test_whoever_watches_gets_the_long_way(seen, watcher):
     else:
         with {
             "mode": lambda: FlopCounterMode(display=False),
+            "fake mode": lambda: FakeTensorMode(allow_non_fake_inputs=True),
             "function mode": torch.overrides.BaseTorchFunctionMode,
             "profiler": torch.profiler.profile,
             "autocast": lambda: torch.autocast(seen[0].device.type),
         }[watcher]():
             found.append(call())
     assert found == [None]
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_make_fx_records_a_call_that_has_been_seen(seen, pre_dispatch):
+    tt.scaled_dot_product_attention(*seen)
+    graph = make_fx(lambda q, k, v: tt.scaled_dot_product_attention(q, k, v), pre_dispatch=pre_dispatch)(*seen)
+    others = [2 * x for x in seen]
+    assert torch.equal(graph(*others), tt.scaled_dot_product_attention(*others))
