@@ -2,6 +2,7 @@
 
 import copy
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -138,6 +139,15 @@ def test_what_it_cannot_compile_keeps_its_result_and_is_logged_once(reason, grap
             assert_same_on_our_kernels(tuned, plain)
     assert not graphs
     assert sum(reason in message for message in caplog.messages) == 1
+
+
+def test_a_deep_copy_of_the_samplers_options_copies_no_weights(device):
+    plain = Patcher(device)
+    tuned = optimize(plain)
+    LEFT["hooked"](plain)
+    tuned.sample()
+    with mock.patch.object(nn.Parameter, "__deepcopy__", side_effect=AssertionError):
+        copy.deepcopy(tuned.hooks)  # ComfyUI puts the wrappers and callbacks into the options that nodes are given.
 
 
 def test_the_last_node_can_turn_compiling_off(graphs, device):

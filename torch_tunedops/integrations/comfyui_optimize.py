@@ -88,6 +88,10 @@ class _Wrapper:
         self._precision, self._log = precision, _Log()
         self._blocks: WeakKeyDictionary[nn.Module, list[_Block]] = WeakKeyDictionary()
 
+    def __deepcopy__(self, memo: object) -> _Wrapper:
+        """Nodes copy the sampler's options, which hold us. That must not copy the blocks' weights."""
+        return self
+
     def survey(self, patcher: Any) -> None:
         """Find the blocks as sampling starts: by then, later nodes have had their say, and may have replaced some."""
         model, denoiser = patcher.model, getattr(patcher.model, "diffusion_model", None)
