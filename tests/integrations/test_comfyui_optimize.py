@@ -150,6 +150,19 @@ def test_a_deep_copy_of_the_samplers_options_copies_no_weights(device):
         copy.deepcopy(tuned.hooks)  # ComfyUI puts the wrappers and callbacks into the options that nodes are given.
 
 
+def test_a_forward_that_another_node_installs_during_a_step_stays(graphs, attention_only, device):
+    plain = Patcher(device)
+    first, second = plain.blocks
+
+    def install(*call):
+        second.forward = lambda x, transformer_options: Block.forward(second, -x, transformer_options)
+        handle.remove()
+
+    handle = first.register_forward_hook(install)
+    tuned = optimize(plain)
+    assert distance(tuned.sample(), tuned.sample()) == 0
+
+
 def test_the_last_node_can_turn_compiling_off(graphs, device):
     plain = Patcher(device)
     assert_same_on_our_kernels(optimize(optimize(plain), compile=False), plain)

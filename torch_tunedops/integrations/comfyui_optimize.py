@@ -182,11 +182,18 @@ class _Block:
 
 
 def _lend(undo: contextlib.ExitStack, module: nn.Module, **attributes: Any) -> None:
-    """Give a module attributes until `undo` is closed."""
+    """Give a module attributes until `undo` is closed. What another node puts in their place meanwhile stays."""
     state = vars(module)
-    undo.callback(state.update, {name: state[name] for name in attributes if name in state})
-    for name in attributes:
-        undo.callback(state.pop, name, None)
+    before = {name: state[name] for name in attributes if name in state}
+
+    @undo.callback
+    def take_back() -> None:
+        for name, lent in attributes.items():
+            if state.get(name) is lent:
+                del state[name]
+                if name in before:
+                    state[name] = before[name]
+
     state.update(attributes)
 
 
