@@ -166,9 +166,17 @@ def neighbours():
     for model in patched:
         model.set_model_attn1_replace(lambda q, k, v, options: 4 * v, "middle", 0, 1)
     set_torch_compile_wrapper(compiled, backend="eager")
+
+    def add_patch(executor, *args, **kwargs):
+        args[5]["patches_replace"] = patched[0].model_options["transformer_options"]["patches_replace"]
+        return executor(*args, **kwargs)
+
+    late = optimize(plain)
+    late.add_wrapper("diffusion_model", add_patch)
     return {
         "patch's effect": compare(patched[0], plain),
         "patched": compare(patched[1], patched[0]),
+        "patched late": compare(late, patched[0]),
         "compiled": compare(compiled, plain),
     }
 

@@ -150,6 +150,34 @@ def test_a_deep_copy_of_the_samplers_options_copies_no_weights(device):
         copy.deepcopy(tuned.hooks)  # ComfyUI puts the wrappers and callbacks into the options that nodes are given.
 
 
+class BasicTransformerBlock(Block):
+    def forward(self, x, transformer_options):
+        for patch in transformer_options.get("patches", {}).get("middle_patch", ()):
+            x = patch(x)
+        return super().forward(x * transformer_options.get("gain", 1), transformer_options)
+
+
+BasicTransformerBlock.__module__ = "comfy.ldm.modules.attention"
+
+
+def test_a_patch_that_is_added_inside_the_models_call_keeps_its_effect(graphs, device):
+    plain = Patcher(device, BasicTransformerBlock)
+
+    def add(block, args, kwargs):
+        kwargs["transformer_options"]["patches"] = {"middle_patch": [torch.neg]}
+
+    for block in plain.blocks:
+        block.register_forward_pre_hook(add, with_kwargs=True)
+    assert_same_on_our_kernels(optimize(plain), plain)
+    assert not graphs
+
+
+def test_another_nodes_code_in_a_unets_block_gets_all_options(graphs, attention_only, device):
+    plain = Patcher(device, BasicTransformerBlock)  # Its `forward` is not from ComfyUI's module.
+    plain.model_options["transformer_options"]["gain"] = -1
+    assert_same_on_our_kernels(optimize(plain), plain)
+
+
 def test_a_forward_that_another_node_installs_during_a_step_stays(graphs, attention_only, device):
     plain = Patcher(device)
     first, second = plain.blocks

@@ -59,3 +59,4 @@ def test_other_nodes_keep_their_effect():
     for name, reason in ("patched", "the patch attn1"), ("compiled", "another node compiles"):
         assert found[name]["error"] < found["patch's effect"]["error"] / 5
         assert found[name]["graphs"] == 0 and found[name]["ops"]["flash_attn"] and reason in found[name]["log"][-1]
+    assert found["patched late"]["error"] < found["patch's effect"]["error"] / 5

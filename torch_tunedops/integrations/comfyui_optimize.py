@@ -124,10 +124,10 @@ def _foreign_code(options: Mapping[str, Any]) -> str | None:
     """Other nodes' code reads the step and the block's number, and keeps state. A graph would serve one call."""
     override = options.get(OVERRIDE)
     if override is not None and not (isinstance(override, AttentionOverride) and override.earlier is None):
-        return "another node overrides their attention"
+        return "another node overrides attention"
     patches = {name for key in ("patches", "patches_replace") for name, found in options.get(key, {}).items() if found}
     inside = patches - _OUTSIDE_BLOCKS
-    return f"another node has put the patch {min(inside)} into them" if inside else None
+    return f"another node has added the patch {min(inside)}" if inside else None
 
 
 class _Block:
@@ -136,6 +136,7 @@ class _Block:
     def __init__(self, module: nn.Module, precision: str, reader: comfyui_fp8.Reader, log: _Log) -> None:
         self.module, self._reader, self._log = module, reader, log
         self._layers = list(module.modules())[1:]
+        self._is_stock = all(map(_has_stock_forward, module.modules()))
         self._is_unets = (type(module).__module__, type(module).__name__) == (ATTENTION, "BasicTransformerBlock")
         kind = kind_of(module), frozenset(map(type, self._layers)), precision
         # ComfyUI's blocks add to their inputs in place, so one that failed halfway could not be run again.
@@ -146,11 +147,12 @@ class _Block:
         if is_traced():
             return own(self.module, *args, **kwargs)
         first = next((x for x in (*args, *kwargs.values()) if torch.is_tensor(x) and x.is_floating_point()), None)
-        found = "it is given no tensor" if first is None else self._fp8_linears(first)
+        options = kwargs.get("transformer_options") or {}  # A wrapper inside ours may have added to them.
+        found = _foreign_code(options) or ("it is given no tensor" if first is None else self._fp8_linears(first))
         if isinstance(found, str):
             self._log.once(f"runs a block uncompiled while {found}")
             return own(self.module, *args, **kwargs)
-        if self._is_unets and (options := kwargs.get("transformer_options")):
+        if options and self._is_unets and self._is_stock:
             # This class looks up patches by its own position, which would give each block a graph. It has none here.
             kwargs["transformer_options"] = {key: x for key, x in options.items() if key == OVERRIDE}
         with contextlib.ExitStack() as undo:
@@ -179,6 +181,11 @@ class _Block:
             elif any(map(comfyui_fp8.is_subclass, tensors.values())):
                 return "its weights are quantised in a form that the node does not know"
         return found
+
+
+def _has_stock_forward(module: nn.Module) -> bool:
+    """Another node's `forward` may read any of the options."""
+    return str(getattr(type(module).forward, "__module__", None)).partition(".")[0] in ("comfy", "torch")
 
 
 def _lend(undo: contextlib.ExitStack, module: nn.Module, **attributes: Any) -> None:
