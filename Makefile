@@ -22,7 +22,7 @@ RUN = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 INSTALLED =
 endif
 
-.PHONY: demo test bench bench-fused bench-pipeline bench-step bench-eight-bit bench-trained memcheck stub lint setup
+.PHONY: demo test bench bench-fused bench-pipeline bench-step bench-eight-bit bench-trained bench-tolerance memcheck stub lint setup
 
 demo: setup
 	$(RUN) -m torch_tunedops demo $(ARGS)
@@ -47,6 +47,9 @@ bench-eight-bit: setup
 
 bench-trained: setup
 	$(RUN) -m benchmarks.trained $(ARGS)
+
+bench-tolerance: setup
+	$(RUN) -m benchmarks.tolerance $(ARGS)
 
 # Without its cache, the allocator gives each tensor a block of its own, whose end the sanitizer can see.
 memcheck: setup

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from numbers import Real
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -23,7 +25,9 @@ _CHOICES = {
     "attention_precision": ("exact", "int8", "fp8"),
 }
 _PATHS = {"cache_dir": "folder", "misses_file": "file"}
-_VARIABLES = {name: f"TUNEDOPS_{name.upper()}" for name in ("cache_dir", *_CHOICES, "misses_file")}
+_VARIABLES = {
+    name: f"TUNEDOPS_{name.upper()}" for name in ("cache_dir", *_CHOICES, "attention_tolerance", "misses_file")
+}
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,12 @@ class Settings:
     tune: str
     native: str
     attention_precision: str
+    attention_tolerance: float
     misses_file: Path | None
+
+    @property
+    def approximates_attention(self) -> bool:
+        return self.attention_precision != "exact" or self.attention_tolerance > 0
 
 
 @dataclass(eq=False)
@@ -65,7 +74,7 @@ _kept: tuple[_Default, ...] = ()
 _version = object()
 
 _encode = getattr(os.environ, "encodekey", str)
-_CACHE_DIR, _TUNE, _NATIVE, _PRECISION, _MISSES = map(_encode, _VARIABLES.values())
+_CACHE_DIR, _TUNE, _NATIVE, _PRECISION, _TOLERANCE, _MISSES = map(_encode, _VARIABLES.values())
 _interned = functools.lru_cache(Settings)
 
 
@@ -87,7 +96,16 @@ def _in_force() -> Settings:
         get = os.environ._data.get  # type: ignore[attr-defined]
     except AttributeError:  # Someone has swapped `os.environ` for a plain mapping.
         return _resolve(_blocks.get(), _version, *map(os.environ.get, _VARIABLES.values()))
-    return _resolve(_blocks.get(), _version, get(_CACHE_DIR), get(_TUNE), get(_NATIVE), get(_PRECISION), get(_MISSES))
+    return _resolve(
+        _blocks.get(),
+        _version,
+        get(_CACHE_DIR),
+        get(_TUNE),
+        get(_NATIVE),
+        get(_PRECISION),
+        get(_TOLERANCE),
+        get(_MISSES),
+    )
 
 
 @functools.lru_cache
@@ -113,7 +131,7 @@ def _leave_outer_settings() -> None:
             current()
 
 
-def pinning(**values: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def pinning(**values: str | float) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Return a decorator that runs each call as in a `with` block. It reuses its block, which is quicker."""
     block = _Block({name: _parse(name, value, label=name) for name, value in values.items()}, backward_pass=-1)
 
@@ -197,7 +215,7 @@ autograd.carried.append(lambda: functools.partial(_Scope, vars(_in_force())))
 
 
 @pytorch.run_eagerly
-def settings(**values: str | os.PathLike[str] | None) -> contextlib.AbstractContextManager[None]:
+def settings(**values: str | float | os.PathLike[str] | None) -> contextlib.AbstractContextManager[None]:
     """Set the defaults of the whole process or, in a `with` statement, the values for this thread or task.
 
     Write the call inside the `with` statement: until its result is entered, it is a plain call.
@@ -209,6 +227,7 @@ def settings(**values: str | os.PathLike[str] | None) -> contextlib.AbstractCont
         tune: "quick" (a search of seconds on first call), "max" (the whole space) or "off" (cache and tables only).
         native: "race" (PyTorch's kernel is a candidate), "never" (ours or an error) or "always" (the off switch).
         attention_precision: "exact", "int8" or "fp8".
+        attention_tolerance: the relative error in a head up to which long self-attention may skip blocks. 0: none.
         misses_file: where `tune="off"` records the calls that have no winner, for `tunedops tune`. None: nowhere.
 
     Raises:
@@ -222,12 +241,23 @@ def settings(**values: str | os.PathLike[str] | None) -> contextlib.AbstractCont
     return _Change(parsed)
 
 
-def _from_environment(name: str) -> str | Path | None:
+def _from_environment(name: str) -> str | float | Path | None:
     text = os.environ.get(_VARIABLES[name], "")
     return _parse(name, text, label=_VARIABLES[name]) if text.strip() else _default(name)
 
 
-def _parse(name: str, value: object, label: str) -> str | Path | None:
+def parse_tolerance(value: object, label: str = "attention_tolerance") -> float:
+    """Take a number, or its text as in a variable."""
+    if isinstance(value, str | Real) and not isinstance(value, bool):
+        with contextlib.suppress(ValueError, OverflowError):
+            if 0 <= float(value) < math.inf:
+                return abs(float(value))
+    raise ValueError(f"{label} must be a finite number of 0 or more; got {value!r}")
+
+
+def _parse(name: str, value: object, label: str) -> str | float | Path | None:
+    if name == "attention_tolerance":
+        return parse_tolerance(value, label)
     if name == "misses_file" and value is None:
         return None
     if name in _PATHS:
@@ -241,7 +271,9 @@ def _parse(name: str, value: object, label: str) -> str | Path | None:
     raise ValueError(f"{label} must be one of {', '.join(map(repr, _CHOICES[name]))}; got {value!r}")
 
 
-def _default(name: str) -> str | Path | None:
+def _default(name: str) -> str | float | Path | None:
+    if name == "attention_tolerance":
+        return 0.0
     if name in _CHOICES:
         return _CHOICES[name][0]
     if name == "misses_file":

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+import torch
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,10 @@ class TraceRecord:
         implementation: the kernel's name, or "native" for PyTorch's own.
         config: the kernel's options.
         source: where the choice came from: "explicit", "cache", "search", "table", "donor", "default" or "fallback".
-        reason: why the call went to PyTorch, for "fallback", or else why it stayed exact under `attention_precision`.
+        reason: why the call went to PyTorch, for "fallback", or else why it stayed exact under `attention_precision`
+            or dense under `attention_tolerance`.
+        findings: of a call that chose its blocks, (batch, heads, 2): each head's density and estimated error. It is on
+            the call's device, so only reading it waits for the call.
     """
 
     op: str
@@ -25,6 +30,17 @@ class TraceRecord:
     config: dict[str, Any]
     source: str
     reason: str | None = None
+    findings: torch.Tensor | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def density(self) -> float | None:
+        """The share of the blocks that were computed."""
+        return None if self.findings is None else float(self.findings[..., 0].mean())
+
+    @property
+    def error(self) -> float | None:
+        """The worst head's estimated relative error."""
+        return None if self.findings is None else float(self.findings[..., 1].max())
 
 
 open_traces: dict[int, list[TraceRecord]] = {}
@@ -43,9 +59,14 @@ def trace() -> Iterator[list[TraceRecord]]:
 
 
 def record(
-    op: str, implementation: str, options: Iterable[tuple[str, Any]], source: str, reason: str | None = None
+    op: str,
+    implementation: str,
+    options: Iterable[tuple[str, Any]],
+    source: str,
+    reason: str | None = None,
+    findings: torch.Tensor | None = None,
 ) -> None:
     """Append a call to every open trace, each with a config dict of its own."""
     config = dict(options)
     for calls in list(open_traces.values()):
-        calls.append(TraceRecord(op, implementation, config.copy(), source, reason))
+        calls.append(TraceRecord(op, implementation, config.copy(), source, reason, findings))

@@ -1,6 +1,7 @@
 """The built-in ops. Importing an op's module registers it."""
 
 import torch_tunedops.ops.attention.op
+import torch_tunedops.ops.attention.skipping.op
 import torch_tunedops.ops.attention.sparse.op
 import torch_tunedops.ops.attention.with_lse
 import torch_tunedops.ops.matmul.op

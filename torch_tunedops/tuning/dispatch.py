@@ -24,6 +24,8 @@ MAX_PLANS = 4096
 
 MAX_COMBINATIONS = 16
 
+_DETOUR = Config("detour")
+
 
 @dataclass(frozen=True, slots=True)
 class _Plan:
@@ -62,6 +64,7 @@ class Dispatcher:
     Attributes:
         tunable_offline: whether another process can find this op by its name. Only then are its misses recorded.
         native_like: takes a call's arguments, and returns a quicker `native` for the calls with its signature.
+        detour: takes a call's task. It may return a runner that serves and records such calls, with no search.
     """
 
     def __init__(
@@ -77,6 +80,7 @@ class Dispatcher:
         self.describe = describe
         self.tunable_offline = False
         self.native_like: Callable[..., Runner] | None = None
+        self.detour: Callable[[Task], Runner | None] | None = None
         self._native, self._empty = native, empty or native
         self._forced: Config | None = None
         self.conditions, self._switches = conditions, switches
@@ -189,6 +193,8 @@ class Dispatcher:
                 plan = self._forced_plan(task, self._forced)
             elif settings.native == "always":
                 plan = self._fallback_plan(settings, 'native="always" is set')
+            elif self.detour is not None and (run := self.detour(task)) is not None:
+                plan = _Plan(run, _DETOUR, "explicit")
             else:
                 return self._tuned_call(settings, task, args)
         self._record(plan)
@@ -245,7 +251,8 @@ class Dispatcher:
             raise RuntimeError(f'{self.op} needs PyTorch\'s kernel, but native="never" is set: {reason}') from None
 
     def _record(self, plan: _Plan) -> None:
-        record(self.op, plan.config.implementation, plan.config.options, plan.source, plan.reason)
+        if plan.config is not _DETOUR:
+            record(self.op, plan.config.implementation, plan.config.options, plan.source, plan.reason)
 
 
 def _attempt(task: Task, config: Config, args: tuple[Any, ...], broken: dict[Config, str]) -> tuple[Runner, Any] | str:

@@ -12,6 +12,7 @@ from torch_tunedops.arch import detect
 from torch_tunedops.ops.attention.op import dispatcher
 from torch_tunedops.ops.attention.rounding import PACKED
 from torch_tunedops.ops.attention.sparse import op as sparse
+from torch_tunedops.ops.attention.skipping.op import KEPT_BLOCKS
 from torch_tunedops.ops.attention.with_lse import BACKWARD, WITH_LSE
 
 
@@ -38,7 +39,7 @@ def emulated(request, device):
 
 def _forget():
     dispatcher.forget()
-    for op in (WITH_LSE, PACKED, BACKWARD, sparse.BLOCK_SPARSE_ATTN, sparse.WITH_LSE, sparse.BACKWARD):
+    for op in (WITH_LSE, PACKED, KEPT_BLOCKS, BACKWARD, sparse.BLOCK_SPARSE_ATTN, sparse.WITH_LSE, sparse.BACKWARD):
         op.dispatcher.forget()
 
 

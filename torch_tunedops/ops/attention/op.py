@@ -167,13 +167,13 @@ def _dispatch(
 
 
 def _serves_per_sample_gradients() -> bool:
-    """Their forward pass is a call without gradients, which might run in 8 bits."""
-    return transforms.wants_per_sample_gradients() and current().attention_precision == "exact"
+    """Their forward pass is a call without gradients, which might run in 8 bits or skip blocks."""
+    return transforms.wants_per_sample_gradients() and not current().approximates_attention
 
 
 def _why_pytorch_differentiates() -> str:
-    if current().attention_precision != "exact" and transforms.wants_per_sample_gradients():
-        return "per-sample gradients stay exact under attention_precision only on PyTorch's kernels"
+    if current().approximates_attention and transforms.wants_per_sample_gradients():
+        return "per-sample gradients stay exact under attention_precision or a tolerance only on PyTorch's kernels"
     return "the call needs gradients, and is small or of a kind that we leave to PyTorch's backward"
 
 

@@ -27,7 +27,7 @@ Tensor = torch.Tensor
 
 
 class Packed(OpaqueOp):
-    """`WITH_LSE` for a caller that drops the log-sum-exp, which the 8-bit kernels do not write."""
+    """`WITH_LSE` for a caller that drops the log-sum-exp, which the 8-bit kernels do not write for packed sequences."""
 
     schema = f"_flash_attn_packed({arguments.PARAMETERS}, str precision) -> (Tensor, Tensor)"
     name, implementations = WITH_LSE.name, WITH_LSE.implementations

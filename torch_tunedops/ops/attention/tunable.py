@@ -33,9 +33,10 @@ class _Pass(Tunable[P]):
 
 
 class AttentionTunable(_Pass[Problem]):
-    """A forward call. `why_exact` is for the trace, if `attention_precision` asks for 8 bits in vain."""
+    """A forward call. `why_exact` and `why_dense` are for the trace, if a setting allows 8 bits or skipping in vain."""
 
     why_exact: str | None = None
+    why_dense: str | None = None
 
     def key(self) -> Key:
         return _key(self.problem, self.implementations)
@@ -50,7 +51,7 @@ class AttentionTunable(_Pass[Problem]):
                 call = blocks.expanded() if is_small else call
             problem = _compiled_like(_described(self.op, self.arch, self.device, args), p)
             task = self.with_problem(replace(problem, precision=p.precision))
-            with_lse = p.variant is not None and p.precision == "exact"
+            with_lse = p.variant is not None and (p.precision == "exact" or not p.variant.sequences)
             expected = samples.outputs(call, with_lse) if is_small else samples.some_rows(call, p.block_size)
             # Some of PyTorch's kernels mishandle masks. Each new shape costs cuDNN a plan, so not all are checked.
             checks_pytorch = p.variant is None and (not found or p.mask_dtype is not None)
@@ -63,6 +64,9 @@ class AttentionTunable(_Pass[Problem]):
         return [*hopper, *portable[: 3 if exhaustive else 1]] if hopper else portable
 
     def remark(self, config: Config, searched: bool) -> str | None:
+        return "; ".join(filter(None, (self.why_not_rounded(config, searched), self.why_dense))) or None
+
+    def why_not_rounded(self, config: Config, searched: bool) -> str | None:
         return self.why_exact
 
 

@@ -110,15 +110,16 @@ def _use_scale(state: gl.tuple, scale: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _finish(state: gl.tuple, target: gl.tuple, at: gl.tuple, GROUP: gl.constexpr) -> None:
-    o, total, _reference, unit, _peak = state
-    output.finish((softmax.scale_rows(o, unit),), total, 1.0, target, at, GROUP)
+def _finish(state: gl.tuple, shared: gl.tuple, at: gl.tuple, GROUP: gl.constexpr) -> None:
+    o, total, reference, unit, _peak = state
+    output.finish((softmax.scale_rows(o, unit),), total, 1.0, shared[0], at, GROUP)
+    small.add_lse(shared, at, reference - 8, total)  # The largest weight is 2**8.
 
 
 @gluon.jit
 def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTERS: gl.constexpr) -> gl.tuple:
     """Compute the warpgroup's tiles. Returns the next tile, and the places in both rings."""
-    target, buffers, full, geometry, _scales, _masking = shared
+    target, buffers, full, geometry, _scales, _masking, _saved = shared
     stage = (buffers[1][0], buffers[2][0], full[1], full[2], _quarters())
     DIM: gl.constexpr = stage[0].shape[-1]
 
@@ -143,7 +144,7 @@ def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTE
         scale = q_scale[:, None] * k_scale[None, :]
         p, top = e4m3.biased(s, scale, small.bias(mask, walk.this_block(view, last), kv_len, F))
         if at[2] >= 0:
-            _finish(state, target, at, GROUP)
+            _finish(state, shared, at, GROUP)
         state, weights, at = _use_scale(_afresh(state[0], state[1]), scale), (p, top, v_scale), next_at
 
         for step in range(last - 1, -1, -1):
@@ -165,5 +166,5 @@ def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTE
 
     if at[2] >= 0:
         mbarrier.wait(full[2].index(ring[0]), ring[1])
-        _finish(_accumulate(state, weights, _apply_values(weights[0], stage, ring[0]), 0), target, at, GROUP)
+        _finish(_accumulate(state, weights, _apply_values(weights[0], stage, ring[0]), 0), shared, at, GROUP)
     return tile, (ring, q_ring)

@@ -58,7 +58,7 @@ def _products(
 @gluon.jit
 def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTERS: gl.constexpr) -> gl.tuple:
     """Compute the warpgroup's tiles. Returns the next tile, and the places in both rings."""
-    target, buffers, full, geometry, _scales, _masking = shared
+    target, buffers, full, geometry, _scales, _masking, _saved = shared
     stage = (buffers[1][0], buffers[2][0], full[1], full[2])
     dtype: gl.constexpr = stage[1].dtype
     DIM: gl.constexpr = stage[0].shape[-1]
@@ -143,6 +143,7 @@ def consume(shared: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, Q_IN_REGISTE
                 p = warpgroups.clear(p)  # The stage's values have been applied already.
                 redos_left -= 1
         warpgroups.arrive(barriers.QUERY_FREE + q_ring[0], THREADS)
+        small.add_lse(shared, at, reference, total)
         q_ring = warpgroups.advance(q_ring, full[0].shape[0])
         tile = walk.next_tile(tile, geometry, F)
 

@@ -30,6 +30,7 @@ def tuned_attention_hopper_8_bit(
     v: gl.tensor,
     out: gl.tensor,
     mask: gl.tensor,
+    lse: gl.tensor,
     q_scales: gl.tensor,
     block_scales: gl.tensor,
     q_starts: gl.tensor,
@@ -63,7 +64,15 @@ def tuned_attention_hopper_8_bit(
     if F.listed:
         geometry = (tiling, sizes, numbers, lists, list_strides, queue)
     masking = (mask, mask_strides) if F.mask else ()
-    shared = (target, buffers, full, geometry, (q_scales, block_scales, head_groups[0]), masking)
+    shared = (
+        target,
+        buffers,
+        full,
+        geometry,
+        (q_scales, block_scales, head_groups[0]),
+        masking,
+        () if lse is None else (lse,),
+    )
     gl.warp_specialize(
         [
             (_consume, (shared, 0, F, Q_IN_REGISTERS)),

@@ -21,7 +21,7 @@ def open_tile(shared: gl.tuple, tile: gl.tensor, ROW: gl.constexpr, GROUP: gl.co
     """Return the output's place, the queries' scales, the first block's scales, the mask's row, the key length, the
     first step, and the list of blocks. A block mask with blocks of 64 is a key mask to each warpgroup.
     """
-    target, _buffers, _full, geometry, scales, masking = shared
+    target, _buffers, _full, geometry, scales, masking, _saved = shared
     q_scales, block_scales, group = scales
     corner, column, queries, keys = tiles.locate(tile, geometry, GROUPS, F)
     batch, head, row = corner
@@ -39,6 +39,17 @@ def open_tile(shared: gl.tuple, tile: gl.tensor, ROW: gl.constexpr, GROUP: gl.co
     _first, last, own = walk.steps(corner, (queries[1], kv_len), geometry, GROUPS, BLOCK, F)
     at = output.place(target, (batch, head, row), column, queries, F)
     return at, q_scale, first_scales, mask_row, kv_len, last, own
+
+
+@gluon.jit
+def add_lse(shared: gl.tuple, at: gl.tuple, reference: gl.tensor, total: gl.tensor) -> None:
+    """Complete the log-sum-exp that the quantising pass began, if the call has one."""
+    if len(shared[6]):
+        _batches, heads, q_len, _kv_len = shared[3][1]
+        rows = at[2] + gl.arange(0, ROWS, reference.type.layout)
+        lse = shared[6][0] + (at[0] * heads + at[1]) * q_len + rows
+        base_2 = reference + gl.log2(gl.convert_layout(gl.sum(total, 1), reference.type.layout, assert_trivial=True))
+        gl.store(lse, gl.load(lse, rows < q_len, 0.0) + base_2 * 0.6931471805599453, rows < q_len)
 
 
 @gluon.jit

@@ -81,8 +81,9 @@ def program(
 
 
 def shared(p: Problem, arch: Arch) -> dict[str, Any]:
-    """Return the arguments that all the 8-bit kernels share."""
+    """Return the arguments that all the 8-bit kernels share. No caller reads packed sequences' log-sum-exp."""
     return arguments.shared(p, p.scale, arguments.features(p, arch, backward=True)) | {
+        **({"lse": None} if (p.variant or PLAIN).sequences else {}),
         "q_small": Pointer("small_query", torch.int8, True),
         "k_small": Pointer("small_key", torch.int8, True),
         "q_scales": Pointer("query_scales", torch.float32, True),
@@ -98,7 +99,7 @@ def _preparation(p: Problem, arch: Arch, fp8: bool, factor: float, tile_rows: tu
     run = max(min((queries + runs_of_keys * keys) // (_PROGRAMS * arch.processors), _LONGEST_RUN), 1)
     runs = _blocks(p, run * BLOCK)
     count = runs[0] + runs[1] * runs_of_keys
-    values |= {"factor": Scalar(factor, "fp32"), "run": Scalar(run)}
+    values |= {"factor": Scalar(factor, "fp32"), "scale": Scalar(p.scale, "fp32"), "run": Scalar(run)}
     two_at_a_time = {"maxnreg": 128} if arch.vendor == "nvidia" else {}  # One then computes while the other loads.
     values |= {
         "rounded": values["subset"],

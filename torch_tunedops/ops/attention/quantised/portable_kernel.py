@@ -15,6 +15,7 @@ def tuned_attention_portable_int8(
     v: tl.tensor,
     out: tl.tensor,
     mask: tl.tensor,
+    lse: tl.tensor,
     q_scales: tl.tensor,
     block_scales: tl.tensor,
     q_starts: tl.tensor,
@@ -75,3 +76,6 @@ def tuned_attention_portable_int8(
 
     out_rows = blocks.matrix(out, out_strides, place, 1, queries[0]) + rows * out_strides[3]
     blocks.store(out_rows, rows < q_len, o * tl.where(total == 0, 0.0, 1 / total)[:, None], 0, QK_DIM)
+    if lse is not None:
+        lse += (place[1] * sizes[1] + place[2]) * q_len + rows
+        tl.store(lse, tl.load(lse, rows < q_len) + top + tl.log(tl.where(total == 0, 1.0, total)), rows < q_len)

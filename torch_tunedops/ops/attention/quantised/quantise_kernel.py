@@ -217,6 +217,7 @@ def tuned_attention_quantise(
     q_scales: tl.tensor,
     block_scales: tl.tensor,
     reports: tl.tensor,
+    lse: tl.tensor,
     q_starts: tl.tensor,
     k_starts: tl.tensor,
     q_strides: tl.tuple,
@@ -227,6 +228,7 @@ def tuned_attention_quantise(
     sizes: tl.tuple,
     head_groups: tl.tuple,
     factor: tl.tensor,
+    scale: tl.tensor,
     run: tl.tensor,
     QK_DIM: tl.constexpr,
     EARLY: tl.constexpr,
@@ -236,6 +238,7 @@ def tuned_attention_quantise(
     A program takes `run` blocks of one matrix, since the statistics and the signs cost it more than a block does.
     The queries' programs come first, then the keys', and then the values'.
     It reports the largest scale and the largest norm of its queries or keys, or whether one of its values is dwarfed.
+    `lse` gets the score that each row has lost with the keys' mean. The 8-bit kernel adds the rest to that.
     """
     PACKED: tl.constexpr = q_starts is not None
     group = head_groups[0]
@@ -282,6 +285,9 @@ def tuned_attention_quantise(
             if is_query:
                 size = _divisor(size)
                 tl.store(q_scales + before * BLOCK + rows, size * unit)
+                if lse is not None:
+                    lost = tl.sum(halves.to(tl.float32) * narrow(mean / 2, halves.dtype).to(tl.float32)[None, :], 1)
+                    tl.store(lse + (own[1] * sizes[1] + own[2]) * q_len + rows, lost * 4 * scale, visible)
             else:
                 if mask is not None:  # fp8's weights would lose a NaN that the mask causes.
                     squares = tl.where(_bias(rows, kv_len, mask, mask_step) < float("inf"), squares, float("inf"))

@@ -38,7 +38,7 @@ class QuantisedTunable(AttentionTunable):
     def without_rounding(self) -> AttentionTunable | None:
         return None if self.arch.is_interpreter else self._exact()
 
-    def remark(self, config: Config, searched: bool) -> str | None:
+    def why_not_rounded(self, config: Config, searched: bool) -> str | None:
         implementation = self.implementations.get(config.implementation)
         if implementation is not None and implementation.tolerance:
             return None

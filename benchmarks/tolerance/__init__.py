@@ -1,0 +1,1 @@
+"""Speed against error under `attention_tolerance`."""
