@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import math
 import os
 import threading
 from concurrent import futures
@@ -30,7 +31,7 @@ def elsewhere(function):
 
 def test_defaults():
     folder = platformdirs.user_cache_path("torch_tunedops", appauthor=False)
-    assert dataclasses.astuple(current()) == (folder, "quick", "race", "exact", None)
+    assert dataclasses.astuple(current()) == (folder, "quick", "race", "exact", 0, None)
 
 
 def test_current_is_one_frozen_object_until_something_changes():
@@ -183,7 +184,12 @@ def test_variables_are_read_anew_and_lose_to_explicit_values(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "text", "value"),
-    [("native", "Never", "never"), ("attention_precision", " FP8 ", "fp8"), ("cache_dir", "/A/b", Path("/A/b"))],
+    [
+        ("native", "Never", "never"),
+        ("attention_precision", " FP8 ", "fp8"),
+        ("attention_tolerance", "5E-2", 0.05),
+        ("cache_dir", "/A/b", Path("/A/b")),
+    ],
 )
 def test_any_letter_case(monkeypatch, name, text, value):
     with settings(**{name.upper(): text}):
@@ -206,6 +212,10 @@ def test_a_replaced_environ_is_honoured(monkeypatch):
         ({"tuning": "off"}, "'tuning'.*cache_dir, tune, native, attention_precision"),
         ({"tune": "fast"}, "tune must be one of 'quick', 'max', 'off'; got 'fast'"),
         ({"tune": False}, "tune must be one of"),
+        *(
+            ({"attention_tolerance": x}, "finite number of 0 or more")
+            for x in (-0.1, math.inf, math.nan, True, None, "a")
+        ),
         ({"cache_dir": 3}, "cache_dir must be"),
         ({"cache_dir": ""}, "cache_dir must be"),
         ({"cache_dir": None}, "cache_dir must be"),

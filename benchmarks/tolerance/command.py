@@ -64,7 +64,7 @@ def _captured(args: argparse.Namespace, options: runner.Options) -> Iterator[Jso
 
     def measure(patches: tuple[int, int], count: int) -> Json:
         if options.smoke:
-            calls = [tuple(x[:, :1] for x in captures.capture(model, photos[:1], (16, 9))[-1])]
+            calls = [tuple(x[:, :1] for x in captures.capture(model, photos[:1], (32, 18))[-1])]
             return curve.measure(calls, {"exact": (0, 0.2)}, options.effort, options.device)
         tolerances = {"exact": (0, 0.02, 0.05, 0.1, 0.2), "fp8": (0, 0.05)}
         return curve.measure(

@@ -10,6 +10,7 @@ import torch_tunedops as tt
 from tests.integrations import tiny_pipelines
 from tests.quantization.models import unconditional_unet
 from torch_tunedops._settings import current
+from torch_tunedops._trace import TraceRecord
 from torch_tunedops.cli import compare
 from torch_tunedops.quantization import selection
 
@@ -79,8 +80,36 @@ def test_a_video_has_8_bit_attention_only_in_its_denoiser(tunedops, wan, monkeyp
 def test_compile_gives_the_backend_the_precision(tunedops, ddpm, monkeypatch):
     asked = []
     monkeypatch.setattr(torch.nn.Module, "compile", lambda _, **options: asked.append(options))
-    tunedops("compare", ddpm, "--steps", 1, "--compile")
-    assert asked == [dict(backend="tuned", options={"attention_precision": x}) for x in ("exact", "fp8")]
+    tunedops("compare", ddpm, "--steps", 1, "--compile", "--attention-tolerance", 0.1)
+    assert asked == [
+        dict(backend="tuned", options={"attention_precision": precision, "attention_tolerance": tolerance})
+        for precision, tolerance in [("exact", 0), ("fp8", 0.1)]
+    ]
+
+
+def test_a_tolerance_alone_reaches_only_the_denoisers_second_run(tunedops, ddpm, capsys):
+    seen, options = [], ("--steps", 1, "--precision", "exact")
+    assert "nothing to compare" in tunedops.fails("compare", ddpm, *options)
+    with pytest.raises(SystemExit):
+        tunedops("compare", ddpm, "--attention-tolerance", "nan")
+    assert "finite number of 0 or more" in capsys.readouterr().err
+    with (
+        tt.settings(attention_tolerance=0.3),
+        torch.nn.modules.module.register_module_forward_pre_hook(
+            lambda module, _: (
+                seen.append(current().attention_tolerance) if type(module).__name__ == "Timesteps" else None
+            )
+        ),
+    ):
+        out = tunedops("compare", ddpm, *options, "--attention-tolerance", 0.05).out
+    assert seen == [0, 0, 0.05, 0.05] and "0 linears" in out and "No attention call could skip blocks" in out
+    assert np.array_equal(frames("comparison/exact.png"), frames("comparison/sparse.png"))
+
+
+def test_what_was_skipped_is_summed_up():
+    findings = torch.tensor([[[[0.2, 0.01], [0.4, 0.04]]], [[[1.0, 0.0], [0.4, 0.02]]]])
+    line = compare._skipped([TraceRecord("flash_attn", "skipping", {}, "explicit", None, x) for x in findings])
+    assert line == "Skipping: 2 attention calls, with a mean density of 50% and an estimated error of at most 0.040"
 
 
 @pytest.mark.gpu

@@ -163,7 +163,7 @@ def test_each_precision_and_the_off_switch_have_cuda_graphs_of_their_own(mode, g
 
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
     compiled = tuned(block, mode=mode)
-    for values in 2 * [{"attention_precision": "fp8"}, {}, {"attention_precision": "int8"}, {"native": "always"}]:
+    for values in 2 * [{"attention_precision": "fp8"}, {}, {"attention_tolerance": 0.1}, {"native": "always"}]:
         with tt.settings(**values):
             compiled(*args)
     assert len(set(served)) == graphs and served[:4] == served[4:]

@@ -10,6 +10,7 @@ import torch
 
 import torch_tunedops as tt
 from tests.integrations.checks import distance, only_our_kernels, served
+from tests.optimization.watching import attention_calls
 from torch_tunedops._settings import current
 from torch_tunedops.arch import detection
 from torch_tunedops.integrations import comfyui, comfyui_attention, comfyui_race
@@ -133,7 +134,28 @@ def test_the_precision_widget_holds_for_its_model_alone(widget, setting, used, c
     assert distance(out, merged(formula(*qkv, scale=64**-0.5))) < 0.05
 
 
-def test_an_unknown_precision_is_refused():
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("precision", "widget", "allowed", "used"),
+    [("default", 0.05, True, 0.05), ("default", 0, True, 0.3), ("exact", 0, True, 0), ("fp8", 0.05, False, 0)],
+)
+def test_the_tolerance_widget_holds_for_its_model_alone(
+    precision, widget, allowed, used, compiled, device, monkeypatch
+):
+    monkeypatch.setattr(comfyui_race, "run", lambda race: race.ours())
+    override = patch(Patcher({}), precision=precision, attention_tolerance=widget).model_options["transformer_options"][
+        KEY
+    ]
+    torch.compiler.reset()
+    attend = torch.compile(override, backend="eager", fullgraph=True) if compiled else override
+    with tt.settings(attention_tolerance=0.3), attention_calls("attention_tolerance") as calls:
+        attend(None, *map(merged, operands(device)), HEADS, low_precision_attention=allowed)
+    assert calls == [used]
+
+
+def test_an_unknown_precision_or_tolerance_is_refused():
+    with pytest.raises(ValueError, match="attention_tolerance must be a finite number"):
+        patch(Patcher({}), attention_tolerance=-1)
     with pytest.raises(ValueError, match="precision must be one of"):
         patch(Patcher({}), precision="fp4")
 

@@ -65,6 +65,30 @@ def test_both_denoisers_go_to_8_bits_and_the_vae_stays_exact(any_width):
     assert calls == ["fp8"] * 4 + ["exact"] * 2
 
 
+def test_the_denoiser_has_the_latest_tolerance_and_the_vae_none(capsys):
+    pipe = tt.optimize(
+        tt.optimize(wan(), attention_tolerance=0.2, compile=False), attention_tolerance=0.05, compile=False
+    )
+    assert "transformer: exact attention that may skip blocks, up to an error of 0.05\n" in capsys.readouterr().err
+    with attention_calls("attention_tolerance") as calls, tt.settings(attention_tolerance=0.3):
+        tiny_pipelines.generate("wan", pipe)
+    assert calls == [0.05] * 4 + [0] * 2
+    with pytest.raises(ValueError, match="attention_tolerance must be a finite number"):
+        tt.optimize(pipe, attention_tolerance=-1)
+
+
+def test_compiled_blocks_have_the_latest_tolerance(graphs, attention_only, device):
+    class Attention(torch.nn.Module):
+        def forward(self, x):
+            return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+    model, x = Attention(), torch.ones(1, 1, 4, 16, dtype=torch.float16, device=device)
+    with attention_calls("attention_tolerance") as calls, tt.settings(attention_tolerance=0.3):
+        for tolerance in (0.05, 0):
+            tt.optimize(model, attention_tolerance=tolerance)(x)
+    assert calls == [0.05, 0] and len(graphs) == 2
+
+
 def test_each_controlnet_is_a_denoiser():
     pipe = tiny_pipelines.pipeline("sdxl", "cpu", torch.float32)
     nets = [diffusers.ControlNetModel.from_unet(pipe.unet, conditioning_embedding_out_channels=(4,)) for _ in range(2)]

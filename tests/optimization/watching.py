@@ -9,13 +9,13 @@ from torch_tunedops.tuning.dispatch import Dispatcher
 
 
 @contextlib.contextmanager
-def attention_calls():
-    """Yield the list of their precisions. PyTorch's kernel serves each, but only once the op has received it."""
+def attention_calls(setting="attention_precision"):
+    """Yield the list of their settings. PyTorch's kernel serves each, but only once the op has received it."""
     precisions, call = [], Dispatcher.__call__
 
     def watched(self, *args):
         if self.op == "flash_attn":
-            precisions.append(_settings.current().attention_precision)
+            precisions.append(getattr(_settings.current(), setting))
         with tt.settings(native="always"):
             return call(self, *args)
 

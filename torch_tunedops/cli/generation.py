@@ -15,9 +15,10 @@ import torch
 from torch.torch_version import TorchVersion
 
 from torch_tunedops._settings import settings
-from torch_tunedops._trace import trace
+from torch_tunedops._trace import TraceRecord, trace
 from torch_tunedops.cli.common import CommandError, quietly
 from torch_tunedops.integrations.sdpa import patch_sdpa
+from torch_tunedops.ops.attention.skipping.op import KEPT_BLOCKS
 from torch_tunedops.quantization.model import quantize
 from torch_tunedops.quantization.selection import select
 from torch_tunedops.runtime.layout import PRECISIONS
@@ -38,6 +39,7 @@ class Result(NamedTuple):
     """Bytes of shape (frames, height, width, channels)."""
     seconds: float
     eight_bit_attentions: int
+    skipping: list[TraceRecord]
 
 
 class Generator:
@@ -53,7 +55,7 @@ class Generator:
         self._arguments, self._denoisers = _arguments(self.pipeline, args), _denoisers(self.pipeline)
         with _reported("cannot quantise the denoiser"):
             linears = [name for denoiser in self._denoisers for name in select(denoiser, args.skip)]
-        if not linears:
+        if not linears and args.precision != "exact":
             raise CommandError("the denoiser has no linear that tt.quantize would convert")
         with _reported("cannot move the pipeline to the GPU"):
             if args.offload:
@@ -63,42 +65,51 @@ class Generator:
 
     def quantize(self) -> int:
         """Convert the denoisers' linears for good, and count them."""
+        if self._args.precision == "exact":
+            return 0
         with _reported("cannot quantise the denoiser"):
             return sum(len(quantize(x, self._args.precision, skip=self._args.skip)) for x in self._denoisers)
 
-    def measure(self, precision: str) -> Result:
+    def measure(self, name: str, precision: str, tolerance: float) -> Result:
         """Generate twice, and time the second call. The first one tunes and compiles."""
-        with _reported(f"the {precision} run failed"), self._attention(precision):
+        with _reported(f"the {name} run failed"), self._attention(precision, tolerance):
             with trace() as calls:
                 self._generate()
             start = time.perf_counter()
             pixels = self._generate()  # It ends with a copy to the host, which waits for the GPU.
             seconds = time.perf_counter() - start
-        eight_bit = sum(x.op == "flash_attn" and x.implementation.endswith(tuple(PRECISIONS)) for x in calls)
-        return Result(_frames(pixels, precision), seconds, eight_bit)
+        eight_bit = sum(
+            x.op in ("flash_attn", KEPT_BLOCKS.name) and x.implementation.endswith(tuple(PRECISIONS)) for x in calls
+        )
+        return Result(_frames(pixels, name), seconds, eight_bit, [x for x in calls if x.findings is not None])
 
     def _generate(self) -> Any:
         torch.manual_seed(self._args.seed)  # Some schedulers ignore the generator.
         return self.pipeline(**self._arguments, generator=torch.Generator().manual_seed(self._args.seed))[0]
 
     @contextlib.contextmanager
-    def _attention(self, precision: str) -> Iterator[None]:
-        """Only the denoisers get `precision`. The text encoders and the VAE stay exact."""
+    def _attention(self, precision: str, tolerance: float) -> Iterator[None]:
+        """Only the denoisers get these. The text encoders and the VAE stay exact."""
         precision = "exact" if self._args.exact_attention else precision
-        with patch_sdpa(), settings(attention_precision="exact"), contextlib.ExitStack() as hooks:
+        values: dict[str, Any] = {"attention_precision": precision, "attention_tolerance": tolerance}
+        with (
+            patch_sdpa(),
+            settings(attention_precision="exact", attention_tolerance=0),
+            contextlib.ExitStack() as hooks,
+        ):
             for denoiser in self._denoisers:
                 if self._args.compile:
-                    denoiser.compile(backend="tuned", options={"attention_precision": precision})
+                    denoiser.compile(backend="tuned", options=values)
                 else:
-                    hooks.enter_context(_during_calls(denoiser, precision))
+                    hooks.enter_context(_during_calls(denoiser, values))
             yield
 
 
 @contextlib.contextmanager
-def _during_calls(denoiser: torch.nn.Module, precision: str) -> Iterator[None]:
+def _during_calls(denoiser: torch.nn.Module, values: dict[str, Any]) -> Iterator[None]:
     call = contextlib.ExitStack()
     with (
-        denoiser.register_forward_pre_hook(lambda *_: call.enter_context(settings(attention_precision=precision))),
+        denoiser.register_forward_pre_hook(lambda *_: call.enter_context(settings(**values))),
         denoiser.register_forward_hook(lambda *_: call.close()),
         call,
     ):
@@ -137,13 +148,13 @@ def _denoisers(pipeline: Any) -> list[torch.nn.Module]:
     raise CommandError(f"{type(pipeline).__name__} has neither a transformer nor a unet")
 
 
-def _frames(output: Any, precision: str) -> np.ndarray:
+def _frames(output: Any, name: str) -> np.ndarray:
     """Turn a batch of one picture or one video into bytes."""
     pixels = np.asarray(output[0])
     if pixels.ndim not in (3, 4) or pixels.shape[-1] not in (1, 3, 4):
         raise CommandError(f"the pipeline makes neither pictures nor videos: its output has shape {pixels.shape}")
     if not np.isfinite(pixels).all():
-        raise CommandError(f"the {precision} run gave pixels that are not finite: try another --dtype")
+        raise CommandError(f"the {name} run gave pixels that are not finite: try another --dtype")
     if pixels.dtype != np.uint8:
         pixels = (pixels.astype(np.float32).clip(0, 1) * 255).round().astype(np.uint8)
     return pixels.reshape(-1, *pixels.shape[-3:])

@@ -91,7 +91,8 @@ def _cache() -> _Lines:
 
 def _settings() -> _Lines:
     now = current()
-    yield "Settings", f"tune={now.tune} native={now.native} attention_precision={now.attention_precision}"
+    names = ("tune", "native", "attention_precision", "attention_tolerance")
+    yield "Settings", " ".join(f"{name}={getattr(now, name)}" for name in names)
     if now.misses_file is not None:
         try:
             state = counted(len(calls.load(now.misses_file)), "call", "calls")

@@ -21,6 +21,9 @@ from torch_tunedops.tuning.progress import warn_once
 _CACHE_KEYS = "unsafe_marked_cacheable_functions"
 """An option of Inductor's whose values go into the keys of the compile caches."""
 
+_SETTINGS = ("attention_precision", "attention_tolerance")
+"""Those that an option can set for one model."""
+
 
 class _Backend:
     __name__ = "tuned"
@@ -41,10 +44,10 @@ class _Backend:
         skip, force = _skipped(rest.pop("skip_rewrites", ())), rest.pop("force_rewrites", None)
         if not isinstance(force, bool | None):
             raise TypeError(f"force_rewrites must be True or False, but is {force!r}")
-        precision = rest.pop("attention_precision", None)
-        pinned = _settings.pinning(**{} if precision is None else {"attention_precision": precision})
-        if precision is not None and compiler.is_ahead_of_time():
-            raise ValueError("a saved graph cannot keep the option attention_precision: use tt.settings when it runs")
+        own = {name: value for name in _SETTINGS if (value := rest.pop(name, None)) is not None}
+        pinned = _settings.pinning(**own)
+        if own and compiler.is_ahead_of_time():
+            raise ValueError(f"a saved graph cannot keep the option {min(own)}: use tt.settings when it runs")
         # `torch.compile` refuses `mode` beside `options`, so the mode can be an option too.
         inductor, inductor_config = (
             compiler.inductor(rest.pop("mode", mode), rest, **others),
@@ -53,7 +56,7 @@ class _Backend:
         if fault := _beyond_inductor(module):
             warn_once(("uncompiled", fault), f'backend="tuned" runs the model uncompiled, because {fault}')
             decisions.publish(_none_applied(fault))
-            return module.forward if precision is None else pinned(module.forward)
+            return pinned(module.forward) if own else module.forward
         # Our ops obey the settings as they run. But a replay calls no op, and a graph compiled while off has none.
         if inductor.config.get("triton.cudagraphs", inductor_config.triton.cudagraphs):
             self._with_cudagraphs = inductor
@@ -74,7 +77,7 @@ class _Backend:
         codegen.register(_is_compiling)
         compiled: Callable[..., Any] = inductor(module, inputs)
         decisions.publish(found)  # Not sooner: Inductor may make Dynamo trace the frame again.
-        return compiler.serializable(compiled) if precision is None else pinned(compiled)
+        return pinned(compiled) if own else compiler.serializable(compiled)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""
@@ -122,10 +125,10 @@ def is_off() -> bool:
     return _settings.current().native == "always"
 
 
-def captured_settings() -> tuple[bool, str]:
+def captured_settings() -> tuple[bool, str, float]:
     """Return the settings that a replay of a CUDA graph must share with its capture."""
     now = _settings.current()
-    return now.native == "always", now.attention_precision
+    return now.native == "always", now.attention_precision, now.attention_tolerance
 
 
 @functools.cache

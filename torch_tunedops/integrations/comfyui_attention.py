@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_tunedops._settings import current
+from torch_tunedops._settings import current, parse_tolerance
 from torch_tunedops.arch import detect
 from torch_tunedops.integrations import comfyui_race
 from torch_tunedops.library.imports import when_imported
@@ -18,11 +18,15 @@ from torch_tunedops.ops.attention.arguments import AttentionArgs
 from torch_tunedops.ops.attention.functional import scaled_dot_product_attention
 from torch_tunedops.ops.attention.op import dispatcher
 from torch_tunedops.ops.attention.problem import MAX_HEAD_DIM
+from torch_tunedops.ops.attention.skipping import op as skipping
 from torch_tunedops.runtime.layout import FLOATS
 
 ATTENTION = "comfy.ldm.modules.attention"
 OVERRIDE = "optimized_attention_override"
 _PRECISIONS = ("default", "exact", "fp8", "int8")
+
+_TOOLTIP = "Long self-attention may skip blocks, up to this relative error in a head. Try 0.05 for video."
+TOLERANCE_WIDGET = {"attention_tolerance": ("FLOAT", {"default": 0.0, "min": 0.0, "step": 0.01, "tooltip": _TOOLTIP})}
 
 _IMMATERIAL = ("transformer_options", "_inside_attn_wrapper")  # ComfyUI's own bookkeeping.
 
@@ -30,12 +34,17 @@ _IMMATERIAL = ("transformer_options", "_inside_attn_wrapper")  # ComfyUI's own b
 class AttentionOverride:
     """What ComfyUI calls in place of its attention function, which it passes as the first argument."""
 
-    def __init__(self, earlier: Callable[..., torch.Tensor] | None = None, precision: str | None = None) -> None:
-        self.earlier, self.precision = earlier, precision
+    def __init__(
+        self,
+        earlier: Callable[..., torch.Tensor] | None = None,
+        precision: str | None = None,
+        tolerance: float | None = None,
+    ) -> None:
+        self.earlier, self.precision, self.tolerance = earlier, precision, tolerance
 
     def __call__(self, original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
         def attention(*args: Any, **kwargs: Any) -> torch.Tensor:
-            call = _read(self.precision, *args, **kwargs)
+            call = _read(self.precision, self.tolerance, *args, **kwargs)
             if torch.compiler.is_compiling():  # A graph can neither log nor race.
                 return original(*args, **kwargs) if isinstance(call, str) else call.attend()
             if isinstance(call, str):
@@ -44,7 +53,8 @@ class AttentionOverride:
                 return original(*args, **kwargs)
             rival = getattr(original, "__name__", type(original).__name__)
             too_coarse = call.precision == "exact" and ("sage" in rival or "int8" in rival)
-            if too_coarse or detect(call.q.device).is_interpreter:  # The interpreter's speed says nothing.
+            # One layer's speed says nothing of what others can skip, and the interpreter's says nothing at all.
+            if too_coarse or call.may_skip() or detect(call.q.device).is_interpreter:
                 return call.attend()
             theirs, precision = partial(original, *args, **kwargs), call.precision or current().attention_precision
             return comfyui_race.run(comfyui_race.Race(call.attend, theirs, rival, precision, call.q, call.k, call.mask))
@@ -54,7 +64,7 @@ class AttentionOverride:
 
 
 class _Call(NamedTuple):
-    """A call that the kernels take, in SDPA's layout. With no `precision`, it follows the settings."""
+    """A call that the kernels take, in SDPA's layout. With no `precision` or `tolerance`, it follows that setting."""
 
     q: torch.Tensor
     k: torch.Tensor
@@ -62,14 +72,20 @@ class _Call(NamedTuple):
     mask: torch.Tensor | None
     scale: float | None
     precision: str | None
+    tolerance: float | None
     merge_heads: bool
+
+    def may_skip(self) -> bool:
+        tolerance = current().attention_tolerance if self.tolerance is None else self.tolerance
+        return tolerance > 0 and self.mask is None and self.q.shape[2] == self.k.shape[2] >= skipping.SHORTEST
 
     def attend(self) -> torch.Tensor:
         q, k, v, mask = self.q, self.k, self.v, self.mask
         if mask is not None and k.shape[1] != q.shape[1]:  # PyTorch may serve it, and would take its slow math kernel.
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        if self.precision is not None and rounding.takes(call := AttentionArgs(q, k, v, mask, scale=self.scale)):
-            out = rounding.attend(call, self.precision)
+        has_settings = self.precision is not None or self.tolerance is not None
+        if has_settings and rounding.takes(call := AttentionArgs(q, k, v, mask, scale=self.scale)):
+            out = rounding.attend(call, self.precision, self.tolerance)
         else:
             out = scaled_dot_product_attention(q, k, v, mask, scale=self.scale, enable_gqa=k.shape[1] != q.shape[1])
         return out.transpose(1, 2).flatten(2) if self.merge_heads else out
@@ -77,6 +93,7 @@ class _Call(NamedTuple):
 
 def _read(
     precision: str | None,
+    tolerance: float | None,
     /,
     q: Any = None,
     k: Any = None,
@@ -97,7 +114,7 @@ def _read(
     if unknown or strange:
         return f"the node does not know the argument {strange[0] if strange else 'after skip_output_reshape'}"
     if not low_precision_attention or attn_precision == torch.float32:
-        precision = "exact"
+        precision, tolerance = "exact", 0.0
     if not all(isinstance(x, torch.Tensor) and x.dim() == (4 if skip_reshape else 3) and x.numel() for x in (q, k, v)):
         return "q, k and v are empty, or not of the rank that skip_reshape implies"
     if reason := _beyond_the_kernels(q, k, v, mask):
@@ -121,7 +138,7 @@ def _read(
         scores = (batch, heads, queries, k.shape[2])
         if mask.dim() != 4 or any(size not in (1, full) for size, full in zip(mask.shape, scores, strict=True)):
             return "the mask does not broadcast to the scores"
-    return _Call(q, k, v, mask, scale, precision, not skip_output_reshape)
+    return _Call(q, k, v, mask, scale, precision, tolerance, not skip_output_reshape)
 
 
 def _beyond_the_kernels(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> str | None:
@@ -147,19 +164,21 @@ class TunedAttention:
     def INPUT_TYPES(cls) -> dict[str, Any]:
         tooltip = "fp8 and int8 allow 8 bits where they are faster. default follows TUNEDOPS_ATTENTION_PRECISION."
         precision = (list(_PRECISIONS), {"default": "default", "tooltip": tooltip})
-        return {"required": {"model": ("MODEL",)}, "optional": {"precision": precision}}  # Old workflows have none.
+        optional = {"precision": precision, **TOLERANCE_WIDGET}  # Old workflows have neither.
+        return {"required": {"model": ("MODEL",)}, "optional": optional}
 
-    def patch(self, model: Any, precision: str = "default") -> tuple[Any]:
+    def patch(self, model: Any, precision: str = "default", attention_tolerance: float = 0.0) -> tuple[Any]:
         if precision not in _PRECISIONS:
             raise ValueError(f"precision must be one of {', '.join(_PRECISIONS)}, but is {precision!r}")
-        patched = model.clone()
+        tolerance, patched = parse_tolerance(attention_tolerance), model.clone()
         options = patched.model_options.get("transformer_options", {})
         earlier = options.get(OVERRIDE)
         if earlier is None and _prefers_other_attention(model):
             comfyui_race.log_once("the checkpoint names attention of its own, which any override would turn off")
             return (patched,)
         earlier = earlier.earlier if isinstance(earlier, AttentionOverride) else earlier
-        override = AttentionOverride(earlier, None if precision == "default" else precision)
+        own = (None, tolerance or None) if precision == "default" else (precision, tolerance)
+        override = AttentionOverride(earlier, *own)
         # New dicts, in case a patcher's clone shares them.
         patched.model_options = {**patched.model_options, "transformer_options": {**options, OVERRIDE: override}}
         return (patched,)

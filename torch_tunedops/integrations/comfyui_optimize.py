@@ -7,7 +7,7 @@ the weights are never touched: they are inputs of the graphs, whatever a loader 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from types import MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,8 +16,15 @@ import torch
 from torch import nn
 
 from torch_tunedops._compat import calling
+from torch_tunedops._settings import parse_tolerance
 from torch_tunedops.integrations import comfyui_fp8
-from torch_tunedops.integrations.comfyui_attention import ATTENTION, OVERRIDE, AttentionOverride, TunedAttention
+from torch_tunedops.integrations.comfyui_attention import (
+    ATTENTION,
+    OVERRIDE,
+    TOLERANCE_WIDGET,
+    AttentionOverride,
+    TunedAttention,
+)
 from torch_tunedops.optimization.adapters import has_own_forward, is_traced
 from torch_tunedops.optimization.api import check_arguments, gpu_obstacle
 from torch_tunedops.optimization.blocks import blocks_of, kind_of
@@ -28,8 +35,8 @@ from torch_tunedops.tuning.progress import logger
 _KEY = "tunedops"
 _BEFORE_SAMPLING, _AROUND_MODEL = "on_pre_run", "apply_model"
 
-_OPTIONS = (("attention_precision", "exact"),)
-"""The override has the widget's precision, and knows which calls forbid it. So the backend rounds no others."""
+_OPTIONS = (("attention_precision", "exact"), ("attention_tolerance", 0.0))
+"""The override has the widgets' values, and knows which calls forbid them. So the backend keeps all others exact."""
 
 _OUTSIDE_BLOCKS = frozenset(
     {"dit", "double_block", "noise_refiner", "post_input"}
@@ -58,11 +65,15 @@ class TunedOptimize:
                 "model": ("MODEL",),
                 "precision": (["exact", "fp8", "int8"], {"default": "exact", "tooltip": precision}),
                 "compile": ("BOOLEAN", {"default": True, "tooltip": "If off, only the attention changes."}),
-            }
+            },
+            "optional": TOLERANCE_WIDGET,
         }
 
-    def patch(self, model: Any, precision: str = "exact", compile: bool = True) -> tuple[Any]:
+    def patch(
+        self, model: Any, precision: str = "exact", compile: bool = True, attention_tolerance: float = 0.0
+    ) -> tuple[Any]:
         check_arguments(precision, compile)
+        tolerance = parse_tolerance(attention_tolerance)
         if not (isinstance(getattr(model, "model", None), nn.Module) and hasattr(model, "clone")):
             raise TypeError(f"model must be a MODEL from one of ComfyUI's loaders, but is a {type(model).__name__}")
         if not hasattr(model, "add_wrapper_with_key"):
@@ -71,11 +82,11 @@ class TunedOptimize:
             logger.warning("Tuned Optimize changes nothing, because %s", obstacle)
             return (model.clone(),)
 
-        (patched,) = TunedAttention().patch(model, precision)
+        (patched,) = TunedAttention().patch(model, precision, tolerance)
         patched.remove_callbacks_with_key(_BEFORE_SAMPLING, _KEY)
         patched.remove_wrappers_with_key(_AROUND_MODEL, _KEY)
         if compile:
-            wrapper = _Wrapper(precision)
+            wrapper = _Wrapper((precision, tolerance))
             patched.add_callback_with_key(_BEFORE_SAMPLING, _KEY, wrapper.survey)
             patched.add_wrapper_with_key(_AROUND_MODEL, _KEY, wrapper)
         return (patched,)
@@ -84,8 +95,8 @@ class TunedOptimize:
 class _Wrapper:
     """What ComfyUI calls in place of the model's `apply_model`."""
 
-    def __init__(self, precision: str) -> None:
-        self._precision, self._log = precision, _Log()
+    def __init__(self, widgets: Hashable) -> None:
+        self._widgets, self._log = widgets, _Log()
         self._blocks: WeakKeyDictionary[nn.Module, list[_Block]] = WeakKeyDictionary()
 
     def survey(self, patcher: Any) -> None:
@@ -98,7 +109,7 @@ class _Wrapper:
             self._log.once("compiles nothing, because it finds no repeated blocks in this model")
         else:
             reader = comfyui_fp8.Reader()
-            self._blocks[model] = [_Block(module, self._precision, reader, self._log) for module in modules]
+            self._blocks[model] = [_Block(module, self._widgets, reader, self._log) for module in modules]
             _graphs.setdefault(model, set()).update(block.graphs for block in self._blocks[model])
             self._log.once(f"found {counted(modules)} to compile")
 
@@ -129,11 +140,11 @@ def _foreign_code(options: Mapping[str, Any]) -> str | None:
 class _Block:
     """Runs one block compiled or, for as long as its layers rule that out, as ComfyUI would."""
 
-    def __init__(self, module: nn.Module, precision: str, reader: comfyui_fp8.Reader, log: _Log) -> None:
+    def __init__(self, module: nn.Module, widgets: Hashable, reader: comfyui_fp8.Reader, log: _Log) -> None:
         self.module, self._reader, self._log = module, reader, log
         self._layers = list(module.modules())[1:]
         self._is_unets = (type(module).__module__, type(module).__name__) == (ATTENTION, "BasicTransformerBlock")
-        kind = kind_of(module), frozenset(map(type, self._layers)), precision
+        kind = kind_of(module), frozenset(map(type, self._layers)), widgets
         # ComfyUI's blocks add to their inputs in place, so one that failed halfway could not be run again.
         self.graphs = graphs_for(type(module).__name__, kind, _OPTIONS, whole=True)
 

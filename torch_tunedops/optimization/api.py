@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import torch
 
+from torch_tunedops._settings import parse_tolerance
 from torch_tunedops.arch import detect
 from torch_tunedops.optimization.denoiser import check_precision, optimize_denoiser
 from torch_tunedops.optimization.parts import parts_of
@@ -17,7 +18,9 @@ from torch_tunedops.runtime.layout import PRECISIONS
 T = TypeVar("T")
 
 
-def optimize(pipeline_or_model: T, *, precision: str = "exact", compile: bool = True) -> T:
+def optimize(
+    pipeline_or_model: T, *, precision: str = "exact", attention_tolerance: float = 0.0, compile: bool = True
+) -> T:
     """Set up the denoisers and the VAE of a diffusers pipeline, or any module, in place. No other model changes.
 
     It says in a line for each model what it did. What it cannot handle it leaves as it was, and says why.
@@ -25,6 +28,7 @@ def optimize(pipeline_or_model: T, *, precision: str = "exact", compile: bool = 
     Args:
         pipeline_or_model: on any device, before or after offloading and LoRAs.
         precision: "exact", or "fp8" or "int8" for the denoisers' linears and attention. A VAE stays exact.
+        attention_tolerance: the relative error in a head up to which the denoisers' self-attention may skip blocks.
         compile: False gives what can be had without compiling.
 
     Returns:
@@ -34,6 +38,7 @@ def optimize(pipeline_or_model: T, *, precision: str = "exact", compile: bool = 
         TypeError, ValueError: for a bad argument, or a model that is in another 8-bit precision. Nothing changes then.
     """
     check_arguments(precision, compile)
+    tolerance = parse_tolerance(attention_tolerance)
     denoisers, vaes = parts_of(pipeline_or_model)
     for name, model in denoisers.items():
         check_precision(name, model, precision)
@@ -42,7 +47,7 @@ def optimize(pipeline_or_model: T, *, precision: str = "exact", compile: bool = 
         say(f"nothing is changed, because {obstacle}", logging.WARNING)
         return pipeline_or_model
     for name, model in denoisers.items():
-        tell(name, optimize_denoiser(model, precision, compile))
+        tell(name, optimize_denoiser(model, precision, tolerance, compile))
     for name, model in vaes.items():
         tell(name, optimize_vae(model, compile))
     return pipeline_or_model

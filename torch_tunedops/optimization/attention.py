@@ -27,15 +27,15 @@ _multi_head = F.multi_head_attention_forward
 
 
 class Routed(Adapter):
-    """Runs a module eagerly, with its attention on our kernels in this precision."""
+    """Runs a module eagerly, with its attention on our kernels in this precision, and with this tolerance."""
 
-    def __init__(self, precision: str) -> None:
-        self.precision = precision
+    def __init__(self, precision: str, tolerance: float = 0.0) -> None:
+        self.precision, self.tolerance = precision, tolerance
 
     def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_traced():
             return type(module).forward(module, *args, **kwargs)
-        return _pinned(self.precision)(module, args, kwargs)
+        return _pinned(self.precision, self.tolerance)(module, args, kwargs)
 
 
 def attention_modules(model: nn.Module) -> list[nn.Module]:
@@ -80,8 +80,8 @@ def _run_routed(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 @functools.cache
-def _pinned(precision: str) -> Callable[..., Any]:
-    return _settings.pinning(attention_precision=precision)(_run_routed)
+def _pinned(precision: str, tolerance: float) -> Callable[..., Any]:
+    return _settings.pinning(attention_precision=precision, attention_tolerance=tolerance)(_run_routed)
 
 
 # A checkpoint inside the module runs its second pass after the module has returned.

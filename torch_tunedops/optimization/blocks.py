@@ -16,9 +16,10 @@ from torch_tunedops.optimization.graphs import Options, compiles_on, graphs_for
 class Compiled(Routed):
     """Runs a block through our backend. Where that cannot be done, the block's attention still reaches our kernels."""
 
-    def __init__(self, block: nn.Module, precision: str, options: Options = ()) -> None:
-        super().__init__(precision)
-        self._graphs = graphs_for(type(block).__name__, kind_of(block), (("attention_precision", precision), *options))
+    def __init__(self, block: nn.Module, precision: str, tolerance: float, options: Options = ()) -> None:
+        super().__init__(precision, tolerance)
+        options = (("attention_precision", precision), ("attention_tolerance", tolerance), *options)
+        self._graphs = graphs_for(type(block).__name__, kind_of(block), options)
         self._layers = list(block.modules())[1:]
 
     def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -25,8 +25,9 @@ def check_precision(name: str, model: nn.Module, precision: str) -> None:
             )
 
 
-def optimize_denoiser(model: nn.Module, precision: str, compile: bool) -> Outcome:
-    return _round_linears(model, precision) + set_up(model, blocks_of(model) if compile else (), precision)
+def optimize_denoiser(model: nn.Module, precision: str, tolerance: float, compile: bool) -> Outcome:
+    rounded = _round_linears(model, precision)
+    return rounded + set_up(model, blocks_of(model) if compile else (), precision, tolerance=tolerance)
 
 
 def _round_linears(model: nn.Module, precision: str) -> Outcome:

@@ -15,16 +15,18 @@ from torch_tunedops.optimization.graphs import Options
 from torch_tunedops.optimization.report import Outcome
 
 
-def set_up(model: nn.Module, blocks: Sequence[nn.Module], precision: str, options: Options = ()) -> Outcome:
+def set_up(
+    model: nn.Module, blocks: Sequence[nn.Module], precision: str, options: Options = (), tolerance: float = 0.0
+) -> Outcome:
     """Compile `blocks`, of which there may be none. What an earlier call set up is replaced, or kept if it is equal."""
     outcome = Outcome()
     if any(map(calling.is_compiled, model.modules())):
         outcome.left.append("it is compiled already, so its blocks and their attention keep that backend and precision")
         return outcome
     wanted: dict[nn.Module, Adapter] = {x: Adapter() for x in model.modules() if isinstance(adapter_of(x), Routed)}
-    compiled = {block: _compiled(block, precision, options) for block in blocks if can_adapt(block)}
+    compiled = {block: _compiled(block, precision, tolerance, options) for block in blocks if can_adapt(block)}
     covered = {module for block in compiled for module in block.modules()}
-    wanted |= {module: Routed(precision) for module in attention_modules(model) if module not in covered}
+    wanted |= {module: Routed(precision, tolerance) for module in attention_modules(model) if module not in covered}
     wanted |= compiled
     for module in filter(can_adapt, wanted):
         adapt(module, wanted[module])
@@ -36,13 +38,17 @@ def set_up(model: nn.Module, blocks: Sequence[nn.Module], precision: str, option
     if any(adapter.offloads_layers() for adapter in compiled.values()):
         outcome.left.append("blocks run eagerly for as long as their layers are offloaded one by one")
     if any(map(can_adapt, wanted)):
-        outcome.done.append(f"{precision} attention")
+        outcome.done.append(
+            f"{precision} attention" + f" that may skip blocks, up to an error of {tolerance:g}" * (tolerance > 0)
+        )
     return outcome
 
 
-def _compiled(block: nn.Module, precision: str, options: Options) -> Compiled:
+def _compiled(block: nn.Module, precision: str, tolerance: float, options: Options) -> Compiled:
     old = adapter_of(block)
-    return old if isinstance(old, Compiled) and old.precision == precision else Compiled(block, precision, options)
+    if isinstance(old, Compiled) and (old.precision, old.tolerance) == (precision, tolerance):
+        return old
+    return Compiled(block, precision, tolerance, options)
 
 
 def counted(modules: Sequence[nn.Module]) -> str:

@@ -11,8 +11,8 @@ from tests.ops.attention.oracle import random_call
 from torch_tunedops.arch import detect
 from torch_tunedops.ops.attention.op import dispatcher
 from torch_tunedops.ops.attention.rounding import PACKED
-from torch_tunedops.ops.attention.sparse import op as sparse
 from torch_tunedops.ops.attention.skipping.op import KEPT_BLOCKS
+from torch_tunedops.ops.attention.sparse import op as sparse
 from torch_tunedops.ops.attention.with_lse import BACKWARD, WITH_LSE
 
 

@@ -1,10 +1,12 @@
-"""Two more ways to the 8-bit kernels: for packed sequences, and for a call with a precision of its own.
+"""Two more ways to the 8-bit kernels: for packed sequences, and for a call with settings of its own.
 
 Both depend on the settings, which a compiled graph outlives. So a graph holds one op, which decides as it runs.
 """
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -66,12 +68,15 @@ def takes(call: AttentionArgs) -> bool:
     return not (pytorch.is_transformed() or pytorch.is_exporting())
 
 
-def attend(call: AttentionArgs, precision: str | None = None) -> Tensor:
+def attend(call: AttentionArgs, precision: str | None = None, tolerance: float | None = None) -> Tensor:
     """Return the output of a call that `takes` has accepted.
 
     `precision` is allowed for this call whatever `attention_precision` says, except that "int8" there rules out "fp8".
+    `tolerance` takes the place of `attention_tolerance`.
     """
-    return _opaque(*call, precision) if torch.compiler.is_compiling() else _attend(call, precision)
+    return (
+        _opaque(*call, precision, tolerance) if torch.compiler.is_compiling() else _attend(call, precision, tolerance)
+    )
 
 
 def _run(call: AttentionArgs) -> Tensor:
@@ -81,27 +86,30 @@ def _run(call: AttentionArgs) -> Tensor:
     return (forward(*call) if precision == "exact" or autograd.is_training() else PACKED.opaque(*call, precision))[0]
 
 
-_PINNED = {precision: pinning(attention_precision=precision)(_run) for precision in ("exact", "int8", "fp8")}
+@functools.lru_cache
+def _pinned(precision: str | None, tolerance: float | None) -> Callable[[AttentionArgs], Tensor]:
+    values = {"attention_precision": precision, "attention_tolerance": tolerance}
+    own = {name: value for name, value in values.items() if value is not None}
+    return pinning(**own)(_run) if own else _run
 
 
-def _attend(call: AttentionArgs, precision: str | None) -> Tensor:
-    if precision is None or (precision == "fp8" and current().attention_precision == "int8"):
-        return _run(call)
-    return _PINNED[precision](call)
+def _attend(call: AttentionArgs, precision: str | None, tolerance: float | None) -> Tensor:
+    is_overruled = precision == "fp8" and current().attention_precision == "int8"
+    return _pinned(None if is_overruled else precision, tolerance)(call)
 
 
 @pytorch.hidden_from_dynamo
 def _kernel(*args: Any) -> Tensor:
-    return _attend(AttentionArgs(*args[:-1]), args[-1])
+    return _attend(AttentionArgs(*args[:-2]), *args[-2:])
 
 
 # It is outside `tuned`, since it has no kernels of its own and no exported graph holds it.
 _library = torch.library.Library("tunedops", "FRAGMENT")
 _library.define(
-    f"_rounded_attention({arguments.PARAMETERS}, str? precision) -> Tensor",
+    f"_rounded_attention({arguments.PARAMETERS}, str? precision, float? tolerance) -> Tensor",
     tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
 )
 _opaque = torch.ops.tunedops._rounded_attention.default
 _library.impl(_opaque, _kernel, "CompositeExplicitAutograd")
 _library.impl(_opaque, torch.library.fallthrough_kernel, "Autograd")
-torch.library.register_fake(_opaque, lambda *args: WITH_LSE.allocate(*args[:-1])[0], lib=_library)
+torch.library.register_fake(_opaque, lambda *args: WITH_LSE.allocate(*args[:-2])[0], lib=_library)

@@ -40,7 +40,7 @@ def sound(rate, seconds=30):
 
 
 @functools.cache
-def captured(name):
+def captured(name, side=224 if DEVICE == "cpu" else 518):
     """Return each encoder layer's call, in float32."""
     model = transformers.AutoModel.from_pretrained(name, attn_implementation="sdpa", dtype=torch.float32)
     if name == WHISPER:
@@ -48,7 +48,7 @@ def captured(name):
         features = extract(sound(extract.sampling_rate).numpy(), sampling_rate=extract.sampling_rate).input_features
         model, inputs = model.encoder, torch.as_tensor(features[0])
     else:
-        inputs = picture(224 if DEVICE == "cpu" else 518)
+        inputs = picture(side)
     with torch.no_grad(), _Recorder() as recorder:
         model.to(DEVICE)(inputs[None].to(DEVICE))
     assert len(recorder.calls) == model.config.num_hidden_layers

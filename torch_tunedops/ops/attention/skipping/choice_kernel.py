@@ -145,7 +145,7 @@ def tuned_attention_rank_blocks(
     DIM: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """A stand-in's squared error goes with the squares of its rows' weights, and with its gap. NaN gets the top level."""
+    """A stand-in's squared error goes with its rows' squared weights, and with its gap. NaN gets the top level."""
     count = tl.cdiv(length, BLOCK)
     matrix, rows = tl.program_id(0) // count, tl.program_id(0) % count * BLOCK + tl.arange(0, BLOCK)
     follow_predecessor(EARLY)

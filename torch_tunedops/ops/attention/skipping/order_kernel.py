@@ -1,6 +1,6 @@
 """Sorts each matrix's queries, and its keys with their values, so that the tokens of a block are alike.
 
-Few blocks then hold a query's weight, and a block's mean is a fair stand-in for the others. Two keys are as far apart as
+Few blocks then hold a query's weight, and a block's mean is a fair stand-in for the rest. Two keys are as far apart as
 their scores with some sampled queries, and two queries likewise. Sampled tokens serve as centres, and are put in an
 order in which neighbours are alike. All tokens are then sorted by their nearest centre.
 
@@ -97,9 +97,9 @@ def tuned_attention_find_centres(
     mean = tl.sum(x, 0)[None, :] / CENTRES
     size = tl.max(tl.abs(x - mean))
     steps = narrow((_read(own, (rows + 1) % length, None, WIDTH, DIM).to(tl.float32) - x) / size, dtype)
-    centres = narrow((x - mean) / size, dtype)
     moves = product(steps, others.T)
     to_next = tl.sum(moves * moves)
+    centres = narrow((x - mean) / size, dtype)
     direction = narrow(product(narrow(product(centres, others.T), dtype), others), dtype)
     gram, diagonal = product(centres, direction.T), index[:, None] == index[None, :]
     squares = tl.sum(tl.where(diagonal, gram, 0.0), 1)
