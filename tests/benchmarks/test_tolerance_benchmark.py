@@ -11,7 +11,8 @@ from tests.ops.attention.skipping.conftest import short  # noqa: F401
 def test_each_tolerance_is_timed_and_its_error_found(tmp_path, capsys):
     if reason := why_unavailable(DINOV2):
         pytest.skip(reason)
-    assert main(["--smoke", "--only", "8065", "Wan", "--output", str(output := tmp_path / "results.json")]) == 0
+    output = tmp_path / "results.json"
+    assert main(["--smoke", "--only", "32257", "Wan", "--output", str(output)]) == 0
     captured, noise = (body["rows"][0]["contenders"] for body in json.loads(output.read_text())["sections"].values())
     dense, sparse = captured["exact, 0"], captured["exact, 0.2"]
     assert sparse["speedup"] == pytest.approx(dense["us"] / sparse["us"])

@@ -15,11 +15,11 @@ from torch_tunedops._trace import open_traces, record
 from torch_tunedops.arch import Arch
 from torch_tunedops.library import registry
 from torch_tunedops.ops.attention import describe
+from torch_tunedops.ops.attention.block_arguments import PARAMETERS, BlockArgs
+from torch_tunedops.ops.attention.block_sparse import WithLse
 from torch_tunedops.ops.attention.op import dispatcher, permitted
 from torch_tunedops.ops.attention.problem import Problem
 from torch_tunedops.ops.attention.skipping import programs
-from torch_tunedops.ops.attention.sparse.arguments import PARAMETERS, BlockArgs
-from torch_tunedops.ops.attention.sparse.op import WithLse
 from torch_tunedops.ops.attention.tunable import AttentionTunable
 from torch_tunedops.runtime.layout import HALVES, dtype_name
 from torch_tunedops.tuning.contract import Runner, Task
