@@ -19,7 +19,7 @@ from benchmarks.tolerance import captures, curve
 from torch_tunedops.cli.table import table
 from torch_tunedops.ops.attention.skipping import op as skipping
 
-_SIZES = {"8065 tokens": ((112, 72), 8), "32257 tokens": ((224, 144), 2)}
+_SIZES = {"8065 tokens": ((112, 72), 8), "32257 tokens": ((224, 144), 2), "8065 tokens, batch 1": ((112, 72), 1)}
 """The patches across and down, and the most photographs."""
 
 _COLUMNS = {

@@ -86,6 +86,16 @@ def test_a_tighter_tolerance_keeps_more_blocks_and_a_huge_one_none():
     assert record.density == 0 and errors(out, formula(call._replace(k=call.k / 50))) < 0.05
 
 
+def test_the_samples_stand_for_all_rows_and_include_the_unusual_ones():
+    call = clustered(900)
+    call.q[0, 0, [7, 400, 801]] = 3 * noise(3, 64, seed=5)
+    chosen = choose(call, 0.05)
+    shares = chosen["shares"][0]
+    drawn = chosen["origins"][0, chosen["samples"][0]][shares > 0].tolist()
+    assert {7, 400, 801} <= set(drawn) and len(set(drawn)) == len(drawn) > programs.SAMPLES // 3
+    assert float(shares.sum()) == pytest.approx(1, abs=0.05)
+
+
 def test_noise_is_not_sorted_and_keeps_every_block():
     call = random_call(300, 300, lead=(1, 1))
     out, record = attend(call, 0.05)

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from torch_tunedops._compat.triton import dot, narrow
 from torch_tunedops.ops.attention.portable import blocks
-from torch_tunedops.ops.attention.skipping.order_kernel import DENSE, product, sampled_rows
+from torch_tunedops.ops.attention.skipping.order_kernel import DENSE, product
 from torch_tunedops.primitives.pdl import follow_predecessor
 
 BLOCK = tl.constexpr(128)
@@ -18,11 +18,8 @@ LEVELS = tl.constexpr(64)
 """Four to a factor of two."""
 STEP = tl.constexpr(64)
 """The samples, or the blocks, that a loop takes at a time."""
-_DEVIATIONS, _MARGIN = tl.constexpr(3.0), tl.constexpr(0.8)
-"""The estimate plus so many standard errors must be within this share of the tolerance.
-
-A few rows can hold much of a head's error. If the samples miss them, their standard error is too small as well.
-"""
+_DEVIATIONS, _MARGIN = tl.constexpr(3.0), tl.constexpr(0.9)
+"""The estimate plus so many standard errors must be within this share of the tolerance."""
 
 
 @triton.jit
@@ -39,31 +36,12 @@ def tokens_in(block: tl.tensor, length: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _save_mean(means: tl.tensor, x: tl.tensor, matrix: tl.tensor, block: tl.tensor, length: tl.tensor) -> tl.tensor:
+def save_mean(means: tl.tensor, x: tl.tensor, matrix: tl.tensor, block: tl.tensor, length: tl.tensor) -> tl.tensor:
     mean = narrow(tl.sum(x.to(tl.float32), 0) / tokens_in(block, length), x.dtype)
     tl.store(
         means + (matrix.to(tl.int64) * tl.cdiv(length, BLOCK) + block) * x.shape[1] + tl.arange(0, x.shape[1]), mean
     )
     return mean.to(tl.float32)
-
-
-@triton.jit
-def tuned_attention_mean_queries(
-    tokens: tl.tensor,
-    modes: tl.tensor,
-    means: tl.tensor,
-    length: tl.tensor,
-    WIDTH: tl.constexpr,
-    DIM: tl.constexpr,
-    EARLY: tl.constexpr,
-) -> None:
-    """`means` is laid out as `tokens` is, with a row for each block."""
-    matrix, block = tl.program_id(0) // tl.cdiv(length, BLOCK), tl.program_id(0) % tl.cdiv(length, BLOCK)
-    follow_predecessor(EARLY)
-    if tl.load(modes + matrix) != DENSE:
-        _save_mean(
-            means, read(tokens, matrix, block * BLOCK + tl.arange(0, BLOCK), length, WIDTH, DIM), matrix, block, length
-        )
 
 
 @triton.jit
@@ -82,6 +60,7 @@ def tuned_attention_probe_blocks(
     tokens: tl.tensor,
     modes: tl.tensor,
     means: tl.tensor,
+    samples: tl.tensor,
     gaps: tl.tensor,
     weights: tl.tensor,
     outputs: tl.tensor,
@@ -104,21 +83,21 @@ def tuned_attention_probe_blocks(
     if tl.load(modes + matrix) == DENSE:
         return
     k = read(tokens, matrices + matrix, block * BLOCK + tl.arange(0, BLOCK), length, WIDTH, DIM)
-    keys = (k, _save_mean(means, k, matrices + matrix, block, length), tokens_in(block, length))
+    keys = (k, save_mean(means, k, matrices + matrix, block, length), tokens_in(block, length))
     for first in range(0, count, STEP):
         rows = first + tl.arange(0, STEP)
         _e, _total, weight, stand_in = _weigh(read(means, matrix, rows, count, WIDTH, WIDTH), keys, exponent)
         tl.store(gaps + (matrix * count + rows) * count + block, weight - stand_in, rows < count)
     v = read(tokens, 2 * matrices + matrix, block * BLOCK + tl.arange(0, BLOCK), length, WIDTH, DIM)
-    _save_mean(means, v, 2 * matrices + matrix, block, length)
+    save_mean(means, v, 2 * matrices + matrix, block, length)
     for first in range(0, SAMPLES, STEP):
-        samples = first + tl.arange(0, STEP)
-        q = read(tokens, matrix, sampled_rows(samples, length, SAMPLES), length, WIDTH, DIM)
+        own = matrix * SAMPLES + first + tl.arange(0, STEP)
+        q = read(tokens, matrix, tl.load(samples + own), length, WIDTH, DIM)
         e, total, weight, stand_in = _weigh(q, keys, exponent)
-        at = (matrix * SAMPLES + samples) * count + block
+        at = own * count + block
         tl.store(weights + 2 * at, weight)
         tl.store(weights + 2 * at + 1, stand_in)
-        blocks.store(outputs + at * WIDTH, samples >= 0, product(narrow(e, v.dtype), v) / total[:, None], 0, WIDTH)
+        blocks.store(outputs + at * WIDTH, own >= 0, product(narrow(e, v.dtype), v) / total[:, None], 0, WIDTH)
 
 
 @triton.jit
@@ -172,6 +151,8 @@ def tuned_attention_rank_blocks(
 def tuned_attention_try_levels(
     modes: tl.tensor,
     means: tl.tensor,
+    samples: tl.tensor,
+    shares: tl.tensor,
     weights: tl.tensor,
     outputs: tl.tensor,
     levels: tl.tensor,
@@ -182,14 +163,14 @@ def tuned_attention_try_levels(
     WIDTH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Write a sample's squared error at each level. Level 0 keeps every block, so its place holds the squared norm."""
+    """Write a sample's share of the squared error at each level. Level 0 has none, and gets the squared norm's."""
     count, sample = tl.cdiv(length, BLOCK), tl.program_id(0).to(tl.int64)
     matrix, lowest = sample // SAMPLES, tl.arange(0, LEVELS)
     follow_predecessor(EARLY)
     if tl.load(modes + matrix) == DENSE:
         return
     weights += 2 * sample * count
-    levels += (matrix * count + sampled_rows(sample % SAMPLES, length, SAMPLES) // BLOCK) * count
+    levels += (matrix * count + tl.load(samples + sample) // BLOCK) * count
     tops = tl.full([4 * STEP], -float("inf"), tl.float32)
     for first in range(0, count, 4 * STEP):
         ahead = first + tl.arange(0, 4 * STEP)
@@ -209,7 +190,7 @@ def tuned_attention_try_levels(
     o /= tl.sum(total, 1)[:, None]
     exact = tl.sum(tl.where(lowest[:, None] == 0, o, 0.0), 0)
     difference = tl.where(lowest[:, None] == 0, o, o - exact[None, :])
-    tl.store(errors + sample * LEVELS + lowest, tl.sum(difference * difference, 1))
+    tl.store(errors + sample * LEVELS + lowest, tl.sum(difference * difference, 1) * tl.load(shares + sample))
 
 
 @triton.jit

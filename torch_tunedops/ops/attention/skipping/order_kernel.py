@@ -21,10 +21,10 @@ _ROWS = tl.constexpr(64)
 
 
 @triton.jit
-def sampled_rows(index: tl.tensor, length: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """Take one row from each of `COUNT` equal parts. A fixed step might meet the same column of every frame."""
-    index = index.to(tl.int64)
-    return ((index * length + (index * 40503 & 65535) * length // 65536) // COUNT).to(tl.int32)
+def _spread_rows(length: tl.tensor) -> tl.tensor:
+    """Take one row from each of `CENTRES` equal parts. A fixed step might meet the same column of every frame."""
+    index = tl.arange(0, CENTRES).to(tl.int64)
+    return ((index * length + (index * 40503 & 65535) * length // 65536) // CENTRES).to(tl.int32)
 
 
 @triton.jit
@@ -87,7 +87,7 @@ def tuned_attention_find_centres(
     """A token's nearest centre is that with the largest `token @ direction + bias`. A program takes one side."""
     dtype: tl.constexpr = q.dtype.element_ty
     matrix, side, index = tl.program_id(0) // 2, tl.program_id(0) % 2, tl.arange(0, CENTRES)
-    own, rows = _source((q, k), (q_strides, k_strides), side, matrix, heads), sampled_rows(index, length, CENTRES)
+    own, rows = _source((q, k), (q_strides, k_strides), side, matrix, heads), _spread_rows(length)
     follow_predecessor(EARLY)
     others = _read(_source((q, k), (q_strides, k_strides), 1 - side, matrix, heads), rows, None, WIDTH, DIM)
     others = others.to(tl.float32)
@@ -112,7 +112,9 @@ def tuned_attention_find_centres(
     to_nearest = tl.sum(tl.min(tl.where(diagonal, float("inf"), squares[:, None] + squares[None, :] - 2 * gram), 1))
     mode = tl.where(to_next < to_mean, IN_ORDER, DENSE)
     tl.store(modes + matrix, tl.where((to_nearest < to_mean) & (to_nearest < 2 * to_next), SORTED, mode), side == 1)
-    tl.store(places + at, _arrange(gram / tl.max(squares)))
+    if to_nearest < to_mean:
+        index = _arrange(gram / tl.max(squares))
+    tl.store(places + at, index)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ import torch
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops.attention.portable import arguments
 from torch_tunedops.ops.attention.problem import LOG2_E, Problem
-from torch_tunedops.ops.attention.skipping import choice_kernel, merge_kernel, order_kernel
+from torch_tunedops.ops.attention.skipping import choice_kernel, merge_kernel, order_kernel, sample_kernel
 from torch_tunedops.primitives.pdl import with_pdl
 from torch_tunedops.runtime.launch import Pointer, Scalar
 from torch_tunedops.runtime.layout import Layout, dense
@@ -17,7 +17,7 @@ from torch_tunedops.runtime.program import Program
 from torch_tunedops.tuning.contract import bucket
 
 BLOCK: int = choice_kernel.BLOCK.value
-SAMPLES = 512
+SAMPLES = 256
 """The rows of each matrix that are computed exactly."""
 CHUNKS = 32
 """The programs that share the sorting of a matrix's tokens."""
@@ -36,7 +36,8 @@ def choice(p: Problem, arch: Arch, tolerance: float) -> Program:
             (order_kernel.tuned_attention_find_centres, 2, 8),
             (order_kernel.tuned_attention_label_tokens, 2 * CHUNKS, 4),
             (order_kernel.tuned_attention_sort_tokens, 3 * CHUNKS, 4),
-            (choice_kernel.tuned_attention_mean_queries, blocks, 4),
+            (sample_kernel.tuned_attention_mean_queries, blocks, 4),
+            (sample_kernel.tuned_attention_draw_samples, 1, 8),
             (choice_kernel.tuned_attention_probe_blocks, blocks, 4),
             (choice_kernel.tuned_attention_rank_blocks, blocks, 4),
             (choice_kernel.tuned_attention_try_levels, SAMPLES, 4),
@@ -75,6 +76,9 @@ def _buffers(p: Problem) -> dict[str, Layout]:
         "places": dense(centres, torch.int32),
         "labels": dense((p.slices, 2, p.q_len), torch.int32),
         "counts": dense((p.slices, 2, CHUNKS, centres[2]), torch.int32),
+        "distances": dense((p.slices, p.q_len), torch.float32),
+        "samples": dense((p.slices, SAMPLES), torch.int32),
+        "shares": dense((p.slices, SAMPLES), torch.float32),
         "gaps": dense((p.slices, blocks, blocks), torch.float32),
         "levels": dense((p.slices, blocks, blocks), torch.int8),
         "weights": dense((p.slices, SAMPLES, blocks, 2), torch.float32),
