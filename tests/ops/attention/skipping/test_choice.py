@@ -7,6 +7,8 @@ import torch
 
 import torch_tunedops as tt
 from tests.ops.attention.oracle import holes, random_call, same_bits
+from tests.ops.attention.skipping.test_results import clustered
+from torch_tunedops.compiler.backend import tuned
 from torch_tunedops.ops.attention.skipping import programs
 from torch_tunedops.tuning.progress import forget_warnings
 
@@ -71,3 +73,27 @@ def test_one_graph_follows_the_setting():
         with tt.settings(attention_tolerance=0):
             assert same_bits(compiled(*call[:3]), before)
     assert [x.density for x in calls if x.op == "flash_attn"] == [None, 1, None]
+
+
+def test_the_backends_option_holds_for_its_model_alone():
+    def attend(q, k, v):
+        return torch.nn.functional.scaled_dot_product_attention(q * 2, k, v) + 1
+
+    torch.compiler.reset()
+    call = clustered(300)
+    compiled = torch.compile(attend, backend=tuned, options={"attention_tolerance": 0.1, "force_rewrites": True})
+    with tt.trace() as calls:
+        first = compiled(*call[:3])
+        square().through(flash_attn)
+    assert [x.config.get("tolerance") for x in calls if x.op == "flash_attn"] == [0.1, None]
+    with tt.settings(attention_tolerance=0.1):
+        wanted = flash_attn(call.q * 2, call.k, call.v) + 1
+    assert same_bits(first, wanted) and same_bits(compiled(*call[:3]), wanted)
+
+
+@pytest.mark.parametrize("view", [lambda x: x[0], lambda x: x.expand(2, 1, -1, -1, -1)], ids=["3 dims", "5 dims"])
+def test_other_ranks_get_the_same_bits(view):
+    call = clustered(300)
+    with tt.settings(attention_tolerance=0.1), tt.trace() as calls:
+        assert same_bits(call.map(view).through(flash_attn), view(call.through(flash_attn)))
+    assert calls[1].density == calls[3].density < 1
