@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,7 +20,7 @@ from benchmarks.tolerance import captures, curve
 from torch_tunedops.cli.table import table
 from torch_tunedops.ops.attention.skipping import op as skipping
 
-_SIZES = {"8065 tokens": ((112, 72), 8), "32257 tokens": ((224, 144), 2), "8065 tokens, batch 1": ((112, 72), 1)}
+_SIZES = {"8065 tokens": ((112, 72), 8), "32257 tokens": ((224, 144), 2)}
 """The patches across and down, and the most photographs."""
 
 _COLUMNS = {
@@ -99,7 +100,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         photos = ", ".join(path.name for path in args.photos) or "scikit-image's photographs"
         return runner.Section(f"{method}. The model is {Path(args.model).name}, on {photos}", _captured(args, options))
 
-    with mock.patch.object(skipping, "SHORTEST", 0 if options.smoke else skipping.SHORTEST):
+    with mock.patch.multiple(skipping, SHORTEST=0, LEAST_FLOPS=0) if options.smoke else contextlib.nullcontext():
         return runner.Run(REPORT, options, args.output, "tolerance").measure(
             parser, args.sections or list(_SECTIONS), start
         )

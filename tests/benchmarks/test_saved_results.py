@@ -6,6 +6,7 @@ from benchmarks.eight_bit import command as eight_bit
 from benchmarks.fused import command as fused
 from benchmarks.results import RESULTS
 from benchmarks.step import command as step
+from benchmarks.tolerance import command as tolerance
 
 
 @pytest.mark.parametrize(
@@ -17,6 +18,7 @@ from benchmarks.step import command as step
         (step, "h200-step-others", ["forward and backward"]),
         (step, "h100-80gb-hbm3-step-others", ["SDXL without CUDA graphs"]),
         (attention, "h100-80gb-hbm3", ["Cost beside SDPA"]),
+        (tolerance, "h200-tolerance", ["32257 tokens", "Nothing to skip"]),
         (eight_bit, "h100-80gb-hbm3-eight-bit", ["Qwen-Image", "Against torchao"]),
         (fused, "h100-80gb-hbm3-fused", ["Geometric mean", "Long sums"]),
     ],

@@ -9,6 +9,7 @@ from torch_tunedops.ops.attention.skipping import op, programs
 def short(monkeypatch, device):
     """The interpreter takes long over each program, so there the samples and the chunks are few too."""
     monkeypatch.setattr(op, "SHORTEST", 200)
+    monkeypatch.setattr(op, "LEAST_FLOPS", 0)
     if device == "cpu":
         monkeypatch.setattr(programs, "SAMPLES", 64)
         monkeypatch.setattr(programs, "CHUNKS", 2)

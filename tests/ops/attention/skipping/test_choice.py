@@ -9,7 +9,7 @@ import torch_tunedops as tt
 from tests.ops.attention.oracle import holes, random_call, same_bits
 from tests.ops.attention.skipping.test_results import clustered
 from torch_tunedops.compiler.backend import tuned
-from torch_tunedops.ops.attention.skipping import programs
+from torch_tunedops.ops.attention.skipping import op, programs
 from torch_tunedops.tuning.progress import forget_warnings
 
 flash_attn = torch.ops.tuned.flash_attn
@@ -38,6 +38,13 @@ def test_a_call_that_stays_dense_says_why_and_keeps_its_bits(reason):
         with tt.settings(attention_tolerance=0.05):
             assert same_bits(call.through(flash_attn), plain)
     assert calls[0].reason is None and reason in calls[1].reason and calls[1].density is calls[1].error is None
+
+
+def test_a_call_with_little_work_stays_dense(monkeypatch):
+    monkeypatch.setattr(op, "LEAST_FLOPS", 2e7)
+    with tt.settings(attention_tolerance=0.05), tt.trace() as calls:
+        square().through(flash_attn)
+    assert calls[0].reason == "skipping blocks needs 2e+07 FLOPs or more, not 1e+07"
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
@@ -80,7 +87,7 @@ def test_the_backends_option_holds_for_its_model_alone():
         return torch.nn.functional.scaled_dot_product_attention(q * 2, k, v) + 1
 
     torch.compiler.reset()
-    call = clustered(300)
+    call = clustered(500)
     compiled = torch.compile(attend, backend=tuned, options={"attention_tolerance": 0.1, "force_rewrites": True})
     with tt.trace() as calls:
         first = compiled(*call[:3])
@@ -93,7 +100,7 @@ def test_the_backends_option_holds_for_its_model_alone():
 
 @pytest.mark.parametrize("view", [lambda x: x[0], lambda x: x.expand(2, 1, -1, -1, -1)], ids=["3 dims", "5 dims"])
 def test_other_ranks_get_the_same_bits(view):
-    call = clustered(300)
+    call = clustered(500)
     with tt.settings(attention_tolerance=0.1), tt.trace() as calls:
         assert same_bits(call.map(view).through(flash_attn), view(call.through(flash_attn)))
     assert calls[1].density == calls[3].density < 1

@@ -224,7 +224,7 @@ def tuned_attention_choose_blocks(
     counts = tl.zeros([STEP * STEP], tl.int32)
     for first in range(0, size, STEP * STEP):
         at = first + tl.arange(0, STEP * STEP)
-        keeps = (at < size) & (tl.load(levels + matrix * size + at, (at < size) & (chosen > 0), 0) >= chosen)
+        keeps = (at < size) & (tl.load(levels + matrix * size + at, at < tl.where(chosen > 0, size, 0), 0) >= chosen)
         tl.store(kept + matrix * size + at, keeps, at < size)
         counts += keeps.to(tl.int32)
     tl.store(findings + 2 * matrix, 1 - (size - tl.sum(counts)).to(tl.float32) / size)

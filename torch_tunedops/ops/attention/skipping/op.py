@@ -29,6 +29,8 @@ Tensor = torch.Tensor
 
 SHORTEST = 8000
 """The work of choosing grows with the length, and what it saves with the square."""
+LEAST_FLOPS = 4e11
+"""Choosing takes about 0.1 ms on an H200, however small the call. This many take 0.7 ms."""
 
 
 class KeptBlocks(WithLse):
@@ -49,6 +51,7 @@ def unsupported_reason(p: Problem) -> str | None:
         "no gradients": not autograd.is_training(),
         f"as many keys as queries, and {SHORTEST} or more": p.q_len == p.kv_len >= SHORTEST,
         f"at most 2**22 tokens, not {p.q_len}": p.q_len <= 2**22,
+        f"{LEAST_FLOPS:g} FLOPs or more, not {p.flops:.2g}": p.flops >= LEAST_FLOPS,
         "no mask, and no causal call": p.mask_dtype is None and not p.causal,
         f"float16 or bfloat16, not {dtype_name(p.dtype)}": p.dtype in HALVES,
         "one head dim of up to 128": p.qk_dim == p.v_dim <= 128,

@@ -193,16 +193,16 @@ def tuned_attention_sort_tokens(
     owner = (2 * matrix + tl.minimum(side, 1)).to(tl.int64)
     follow_predecessor(EARLY)
     moves = tl.load(modes + matrix) == SORTED
-    count = tl.load(counts + (owner * CHUNKS + chunks) * CENTRES + tl.arange(0, CENTRES)[None, :], moves, 0)
+    count = tl.load(counts + (owner * CHUNKS + chunks) * CENTRES + tl.arange(0, CENTRES)[None, :])
     starts = tl.cumsum(tl.sum(count, 0), 0) - tl.sum(tl.where(chunks < tl.program_id(0) % CHUNKS, 0, count), 0)
     start, end = _chunk(length, CHUNKS)
     for first in range(start, end, _ROWS):
         rows = first + tl.arange(0, _ROWS)
-        label = tl.load(labels + owner * length + rows, moves & (rows < end), 0)
+        label = tl.load(labels + owner * length + rows, rows < tl.where(moves, end, 0), 0)
         targets = own.to(tl.int64) * length + tl.where(
             moves, tl.gather(starts, label % CENTRES, 0) + label // CENTRES, rows
         )
         columns = tl.arange(0, WIDTH)[None, :]
         x = _read(source, rows, rows < end, WIDTH, DIM)
         tl.store(tokens + targets[:, None] * DIM + columns, x, (rows < end)[:, None] & (columns < DIM))
-        tl.store(origins + targets, rows, (side == 0) & (rows < end))
+        tl.store(origins + targets, rows, rows < tl.where(side == 0, end, 0))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torch_tunedops._compat.triton import COPIES_REGISTER_OPERANDS
 from torch_tunedops.arch import Arch
 from torch_tunedops.ops.attention.portable import arguments
 from torch_tunedops.ops.attention.problem import LOG2_E, Problem
@@ -29,7 +30,7 @@ def choice(p: Problem, arch: Arch, tolerance: float) -> Program:
     """It takes the query, key and value. It returns them sorted, their block mask, and the rest that `merge` needs."""
     buffers, blocks = _buffers(p), -(-p.q_len // BLOCK)
     values = _arguments(p, arch, buffers) | {"tolerance": Scalar(min(tolerance, 2.0**127), "fp32")}
-    stages = 2 if arch.shared_memory > 2**17 else 1
+    stages = 2 if arch.shared_memory > 2**17 and not COPIES_REGISTER_OPERANDS else 1  # Such copies would spill.
     launches = [
         with_pdl(arch, kernel, p.slices * programs, values, {"num_warps": warps, "num_stages": stages})
         for kernel, programs, warps in [

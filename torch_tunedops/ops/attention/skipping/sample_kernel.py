@@ -78,7 +78,7 @@ def tuned_attention_draw_samples(
         slot = (after - chance) // _CERTAIN
         drawn = after // _CERTAIN > slot
         tl.store(samples + slot, rows, drawn)
-        tl.store(shares + slot, _CERTAIN / tl.maximum(chance, 1).to(tl.float32) / length, drawn)
+        tl.store(shares + slot, 1 / (tl.maximum(chance, 1).to(tl.float32) / _CERTAIN * length), drawn)
         passed += tl.sum(chance)
     slots = tl.arange(0, SAMPLES)
     tl.store(samples + slots, 0, slots >= passed // _CERTAIN)
