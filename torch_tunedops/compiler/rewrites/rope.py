@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_tunedops.compiler import calls, chains, pairs, payoff
+from torch_tunedops.compiler import calls, chains, effects, pairs, payoff
 from torch_tunedops.compiler.editing import Editor, Offer, Proposal
 from torch_tunedops.compiler.graph import Graph
 from torch_tunedops.compiler.rewrites import rms_norm
@@ -40,22 +41,29 @@ class _Rotation:
 
 
 def propose(graph: Graph, node: Node) -> Iterator[Offer]:
-    if not is_float(node):
+    if not is_real(node):
         return
     last = _before_narrowing(graph, node)
-    forms = _by_swapping, _by_pairs, _by_complex_numbers, _by_matrices
+    forms = _by_swapping, _by_pairs, _by_updating_halves, _by_complex_numbers, _by_matrices
     rotation = next(filter(None, (form(graph, last) for form in forms)), None)
     if rotation is None:
         return
-    end = node if rotation.fills else chains.settled(graph, node)
+    is_filled = bool(rotation.fills) and graph.position[rotation.fills[-1]] > graph.position[node]
+    later = [] if is_filled else _views_and_cast(graph, node, example(rotation.input).dtype)
+    if not (later or is_float(node)):
+        return
+    ends = [node, *later] if later or is_filled else [chains.settled(graph, node)]
+    end = ends[-1]
     steps = graph.between([end, *rotation.fills], [rotation.input, *rotation.tables])
-    if any(graph.is_written(step, until=(end, *rotation.fills)[-1]) for step in steps - {end}):
+    updated = {key for fill in rotation.fills for key in effects.storages(fill)}
+    unchanged = [step for step in steps - {end} if updated.isdisjoint(effects.storages(step))]
+    if any(graph.is_written(step, until=rotation.fills[-1] if is_filled else end) for step in unchanged):
         yield "a step of the rotation is changed in place"
         return
 
     def proposal(norm: rms_norm.Norm | None) -> Proposal:
         covers, objection = "rms_norm + rope" if norm else "rope", _objection(graph, rotation, end, norm)
-        build = functools.partial(_build, rotation, norm, end)
+        build = functools.partial(_build_with_steps, rotation, norm, ends)
         return Proposal(covers, end, build, objection, rotation.fills, may_copy=not rotation.has_matrices)
 
     norm = rms_norm.ending_at(graph, rotation.input)
@@ -73,6 +81,27 @@ def _objection(graph: Graph, rotation: _Rotation, end: Node, norm: rms_norm.Norm
     if example(end).requires_grad:
         return "gradients are recorded, for which the op would copy the matrices into tables"
     return payoff.fuses_onward(graph, end) or payoff.fuses_operand(graph, (norm or rotation).input, end)
+
+
+def _views_and_cast(graph: Graph, node: Node, dtype: torch.dtype) -> list[Node]:
+    """List the steps, if a widened result is only viewed and then cast back to `dtype`. Rounding can come first."""
+    steps: list[Node] = []
+    while (step := graph.sole_reader(node)) and is_real(step) and example(step).device == example(node).device:
+        before, after = example(node).dtype, example(step).dtype
+        if steps and calls.read(step, "cast") and after == dtype and before.itemsize > after.itemsize:
+            return [*steps, step]
+        if not calls.read(step, "reshape", "permute") or after != before:
+            break
+        steps.append(node := step)
+    return []
+
+
+def _build_with_steps(rotation: _Rotation, norm: rms_norm.Norm | None, steps: list[Node], editor: Editor) -> Node:
+    """`steps` are the rotation's last node, and then any `_views_and_cast`."""
+    result = _build(rotation, norm, steps[0], editor)
+    for before, step in itertools.pairwise(steps):
+        result = editor.repeat(step, {before: result})
+    return result
 
 
 def _build(rotation: _Rotation, norm: rms_norm.Norm | None, end: Node, editor: Editor) -> Node:
@@ -134,6 +163,33 @@ def _by_pairs(graph: Graph, node: Node) -> _Rotation | None:
                 continue
             if any((second, cos) in _factors(graph, a) and (first, sin) in _factors(graph, b) for a, b in terms):
                 return _Rotation(x, (cos, sin), joined.interleaved, joined.fills)
+    return None
+
+
+def _by_updating_halves(graph: Graph, node: Node) -> _Rotation | None:
+    """Match `y = halves * cos`, with `-sin * second` and `sin * first` then added to its halves in place."""
+    y = pairs.merged(node, interleaved=False)
+    views = [x for x in graph.readers(y) if x is not node] if y and calls.either_way(y, "mul") else []
+    updates: dict[int | None, Any] = {pairs.half(view, y): graph.sole_reader(view) for view in views if y}
+    if len(views) != 2 or updates.keys() != {0, 1}:
+        return None
+    factors = []
+    for which in (0, 1):
+        fill = updates[which]
+        call = calls.read(fill, "addcmul")
+        if (
+            not (call and call.inplace and call.input in views)
+            or fill.users
+            or graph.position[fill] > graph.position[node]
+        ):
+            return None
+        factors.append([(call.tensor1, call.tensor2), (call.tensor2, call.tensor1)])
+    for (halves, cos), (minus, second), (sin, first) in itertools.product(calls.either_way(y, "mul"), *factors):
+        x, negated = pairs.in_pairs(graph, halves, False), calls.read(minus, "neg")
+        tables: Any = pairs.for_both_halves(cos), pairs.for_both_halves(sin)
+        crossed = (pairs.half(first, halves), pairs.half(second, halves)) == (0, 1)
+        if x and is_float(x) and crossed and negated and negated.input is sin and _are_tables(node, *tables):
+            return _Rotation(x, tables, False, tuple(sorted(updates.values(), key=graph.position.__getitem__)))
     return None
 
 
