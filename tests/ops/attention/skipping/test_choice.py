@@ -1,0 +1,106 @@
+"""When `attention_tolerance` is followed, and what the trace says when it is not."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import torch_tunedops as tt
+from tests.ops.attention.oracle import holes, random_call, same_bits
+from tests.ops.attention.skipping.test_results import clustered
+from torch_tunedops.compiler.backend import tuned
+from torch_tunedops.ops.attention.skipping import op, programs
+from torch_tunedops.tuning.progress import forget_warnings
+
+flash_attn = torch.ops.tuned.flash_attn
+
+
+def square(**others):
+    return random_call(200, 200, **{"lead": (1, 1)} | others)
+
+
+DENSE = {
+    "200 or more": lambda: random_call(40, 40),
+    "as many keys as queries": lambda: random_call(200, 201, lead=(1, 1)),
+    "no mask": lambda: square(mask=holes(1, 1, 1, 200)),
+    "no causal call": lambda: square(causal=True),
+    "not float32": lambda: square(dtype=torch.float32),
+    "one head dim": lambda: square(v_dim=32),
+    "not -1": lambda: square(scale=-1.0),
+}
+
+
+@pytest.mark.parametrize("reason", DENSE)
+def test_a_call_that_stays_dense_says_why_and_keeps_its_bits(reason):
+    call = DENSE[reason]()
+    with tt.trace() as calls:
+        plain = call.through(flash_attn)
+        with tt.settings(attention_tolerance=0.05):
+            assert same_bits(call.through(flash_attn), plain)
+    assert calls[0].reason is None and reason in calls[1].reason and calls[1].density is calls[1].error is None
+
+
+def test_a_call_with_little_work_stays_dense(monkeypatch):
+    monkeypatch.setattr(op, "LEAST_FLOPS", 2e7)
+    with tt.settings(attention_tolerance=0.05), tt.trace() as calls:
+        square().through(flash_attn)
+    assert calls[0].reason == "skipping blocks needs 2e+07 FLOPs or more, not 1e+07"
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_gradients_and_the_off_switch_skip_nothing():
+    call, gradients = square(lead=(1, 1, 1)), torch.vmap(torch.func.grad(lambda *qkv: flash_attn(*qkv).sum()))
+    with tt.settings(attention_tolerance=0.05), tt.trace() as calls:
+        gradients(*call[:3])
+        with tt.settings(native="always"):
+            square().through(flash_attn)
+        square().map(torch.Tensor.requires_grad_).through(flash_attn)
+    assert len(calls) >= 3 and all(x.op == "flash_attn" and x.implementation != "skipping" for x in calls)
+
+
+def test_a_gpu_that_cannot_run_the_choice_stays_dense():
+    forget_warnings()
+    with (
+        mock.patch.object(programs, "choice", side_effect=RuntimeError("out of shared memory")),
+        tt.settings(attention_tolerance=0.05),
+        tt.trace() as calls,
+        pytest.warns(RuntimeWarning, match="keeps all its blocks"),
+    ):
+        square().through(flash_attn)
+    assert "out of shared memory" in calls[0].reason
+
+
+def test_one_graph_follows_the_setting():
+    torch.compiler.reset()
+    call, compiled = square(), torch.compile(lambda *qkv: flash_attn(*qkv), backend="aot_eager", fullgraph=True)
+    with tt.trace() as calls:
+        before = compiled(*call[:3])
+        with tt.settings(attention_tolerance=0.05):
+            compiled(*call[:3])
+        with tt.settings(attention_tolerance=0):
+            assert same_bits(compiled(*call[:3]), before)
+    assert [x.density for x in calls if x.op == "flash_attn"] == [None, 1, None]
+
+
+def test_the_backends_option_holds_for_its_model_alone():
+    def attend(q, k, v):
+        return torch.nn.functional.scaled_dot_product_attention(q * 2, k, v) + 1
+
+    torch.compiler.reset()
+    call = clustered(500)
+    compiled = torch.compile(attend, backend=tuned, options={"attention_tolerance": 0.1, "force_rewrites": True})
+    with tt.trace() as calls:
+        first = compiled(*call[:3])
+        square().through(flash_attn)
+    assert [x.config.get("tolerance") for x in calls if x.op == "flash_attn"] == [0.1, None]
+    with tt.settings(attention_tolerance=0.1):
+        wanted = flash_attn(call.q * 2, call.k, call.v) + 1
+    assert same_bits(first, wanted) and same_bits(compiled(*call[:3]), wanted)
+
+
+@pytest.mark.parametrize("view", [lambda x: x[0], lambda x: x.expand(2, 1, -1, -1, -1)], ids=["3 dims", "5 dims"])
+def test_other_ranks_get_the_same_bits(view):
+    call = clustered(500)
+    with tt.settings(attention_tolerance=0.1), tt.trace() as calls:
+        assert same_bits(call.map(view).through(flash_attn), view(call.through(flash_attn)))
+    assert calls[1].density == calls[3].density < 1
