@@ -4,6 +4,7 @@ from benchmarks import results as store
 from benchmarks.attention import command as attention
 from benchmarks.eight_bit import command as eight_bit
 from benchmarks.fused import command as fused
+from benchmarks.pipeline import command as pipeline
 from benchmarks.results import RESULTS
 from benchmarks.step import command as step
 from benchmarks.tolerance import command as tolerance
@@ -12,12 +13,13 @@ from benchmarks.tolerance import command as tolerance
 @pytest.mark.parametrize(
     ("command", "name", "texts"),
     [
-        (attention, "h200", ["Geometric mean", "the mask costs", "the same"]),
+        (attention, "h200", ["Geometric mean", "the mask costs", "the same", "Cost beside SDPA"]),
         (fused, "h200-fused", ["Geometric mean", "(PyTorch's)"]),
         (step, "h200-step", ["Wan 1.3B", "hopper_fp8"]),
         (step, "h200-step-others", ["forward and backward"]),
-        (step, "h100-80gb-hbm3-step-others", ["SDXL without CUDA graphs"]),
-        (attention, "h100-80gb-hbm3", ["Cost beside SDPA"]),
+        (step, "h200-step-host", ["SDXL by block", "in pairs"]),
+        (step, "h200-step-first", ["26.2 / 4.1 / 18.5"]),
+        (pipeline, "h200-pipeline", ["Wan 1.3B, 4 steps", "HunyuanVideo"]),
         (tolerance, "h200-tolerance", ["32257 tokens", "Nothing to skip"]),
         (eight_bit, "h100-80gb-hbm3-eight-bit", ["Qwen-Image", "Against torchao"]),
         (fused, "h100-80gb-hbm3-fused", ["Geometric mean", "Long sums"]),
