@@ -54,7 +54,9 @@ def left() -> Any:
 
 
 def is_training() -> bool:
-    """Say whether a call serves a backward pass even if gradients are off, as in a reentrant checkpoint."""
+    """Say whether a call serves a backward pass even if it needs no gradients itself, as in a checkpoint."""
+    if _top_hooks(True) is not None and _checkpoint_hooks():
+        return True
     # `needs_input_grad` is set under `no_grad` too, but then the function is not linked into a graph.
     return left() is not None or (_in_function() and any(ctx.next_functions for ctx in _functions()))
 
@@ -89,15 +91,19 @@ def _functions() -> Iterator[Any]:
         frame = frame.f_back
 
 
-def _checkpoints() -> Iterator[Any]:
-    """Yield each open checkpoint that is not reentrant. Its hooks for saved tensors hold it in a closure."""
+def _checkpoint_hooks() -> list[Any]:
+    """List the hooks that pack saved tensors for either pass of the open checkpoints that are not reentrant."""
     stack = []
     while (hooks := _top_hooks(True)) is not None:  # Only the top of the stack can be read.
         stack.append(hooks)
         _autograd._pop_saved_tensors_default_hooks()
     for hooks in reversed(stack):
         _autograd._push_saved_tensors_default_hooks(*hooks)
-    for pack, _ in stack:
-        if getattr(pack, "__module__", None) == _CheckpointFrame.__module__:
-            contents = (cell.cell_contents for cell in pack.__closure__ or ())
-            yield from (x for x in contents if isinstance(x, _CheckpointFrame))
+    return [pack for pack, _ in stack if getattr(pack, "__module__", None) == _CheckpointFrame.__module__]
+
+
+def _checkpoints() -> Iterator[Any]:
+    """Yield each such checkpoint that is in its first pass. Its hook holds it in a closure."""
+    for pack in _checkpoint_hooks():
+        contents = (cell.cell_contents for cell in pack.__closure__ or ())
+        yield from (x for x in contents if isinstance(x, _CheckpointFrame))

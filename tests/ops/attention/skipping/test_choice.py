@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import torch_tunedops as tt
 from tests.ops.attention.oracle import holes, random_call, same_bits
@@ -56,6 +57,33 @@ def test_gradients_and_the_off_switch_skip_nothing():
             square().through(flash_attn)
         square().map(torch.Tensor.requires_grad_).through(flash_attn)
     assert len(calls) >= 3 and all(x.op == "flash_attn" and x.implementation != "skipping" for x in calls)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("last", [torch.sin, lambda x: flash_attn(x, x, x)], ids=["PyTorch's op", "ours"])
+def test_a_frozen_layer_skips_nothing_in_either_pass_of_a_checkpoint(reentrant, last):
+    """The backward pass of the last op starts the second pass."""
+    call = square()
+
+    def block(weight):
+        return last(call.through(flash_attn)[:, :, :8] * weight)
+
+    weight = call.q.new_ones(64, requires_grad=True)
+    with tt.settings(attention_tolerance=0.05, native="never"), tt.trace() as calls:
+        checkpoint(block, weight, use_reentrant=reentrant).sum().backward()
+    assert sum(x.reason == "skipping blocks needs no gradients" for x in calls) >= 2
+    assert all(x.implementation != "skipping" for x in calls)
+
+
+def test_a_checkpoint_at_inference_and_other_hooks_leave_a_call_free_to_skip():
+    with (
+        tt.settings(attention_tolerance=0.05),
+        tt.trace() as calls,
+        torch.no_grad(),
+        torch.autograd.graph.save_on_cpu(),
+    ):
+        checkpoint(flash_attn, *square()[:3], use_reentrant=False)
+    assert calls[-1].implementation == "skipping"
 
 
 def test_a_gpu_that_cannot_run_the_choice_stays_dense():
