@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -169,6 +170,12 @@ def recogniser(*tensors: torch.Tensor) -> Callable[..., bool]:
 def cuda_getters() -> tuple[Callable[[], int], Callable[[int], int]]:
     """Return the quickest ways to the current device's index, and to a device's current stream."""
     return _C._cuda_getDevice, _C._cuda_getCurrentRawStream
+
+
+def in_inductors_cuda_graph() -> bool:
+    """Say whether Inductor is warming a CUDA graph up or capturing it. It then raises if a call keeps any tensor."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__") == "torch._inductor.cudagraph_trees" for frame, _ in frames)
 
 
 def spin(cycles: int) -> None:

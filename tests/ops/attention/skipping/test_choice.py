@@ -1,9 +1,12 @@
 """When `attention_tolerance` is followed, and what the trace says when it is not."""
 
+from types import FunctionType
 from unittest import mock
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
+from torch._inductor import cudagraph_trees
 from torch.utils.checkpoint import checkpoint
 
 import torch_tunedops as tt
@@ -124,6 +127,25 @@ def test_the_backends_option_holds_for_its_model_alone():
     with tt.settings(attention_tolerance=0.1):
         wanted = flash_attn(call.q * 2, call.k, call.v) + 1
     assert same_bits(first, wanted) and same_bits(compiled(*call[:3]), wanted)
+
+
+def test_a_trace_keeps_no_tensor_of_a_call_that_inductors_cuda_graphs_make():
+    warm_up = FunctionType((lambda function, args: function(*args)).__code__, vars(cudagraph_trees))
+    with tt.settings(attention_tolerance=0.05), tt.trace() as calls:
+        warm_up(flash_attn, square()[:3])
+    assert calls[-1].implementation == "skipping" and calls[-1].findings is calls[-1].density is None
+
+
+@pytest.mark.gpu
+def test_inductors_cuda_graphs_follow_the_setting_while_a_trace_is_open():
+    torch.compiler.reset()
+    counters.clear()
+    qkv = clustered(2000, (1, 2))[:3]
+    compiled = torch.compile(lambda *qkv: flash_attn(*qkv), backend=tuned, mode="reduce-overhead")
+    for tolerance in 3 * [0.1] + 3 * [0] + [0.1]:
+        with tt.settings(attention_tolerance=tolerance), tt.trace(), torch.no_grad():
+            assert same_bits(flash_attn(*qkv), compiled(*qkv))
+    assert not counters["inductor"]["cudagraph_skips"]
 
 
 @pytest.mark.parametrize("view", [lambda x: x[0], lambda x: x.expand(2, 1, -1, -1, -1)], ids=["3 dims", "5 dims"])

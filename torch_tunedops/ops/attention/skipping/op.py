@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torch_tunedops._compat import autograd
+from torch_tunedops._compat import autograd, pytorch
 from torch_tunedops._settings import current
 from torch_tunedops._trace import open_traces, record
 from torch_tunedops.arch import Arch
@@ -84,7 +84,8 @@ def _detour(task: Task) -> Runner | None:
         tokens, _origins, _means, kept, findings = chosen = choose(query, key, value)
         out: Tensor = merge(*chosen, *KEPT_BLOCKS.run(*tokens.unbind(), kept, programs.BLOCK, p.scale))
         if open_traces:
-            record(dispatcher.op, "skipping", [("tolerance", tolerance)], "explicit", findings=findings)
+            shown = None if pytorch.in_inductors_cuda_graph() else findings
+            record(dispatcher.op, "skipping", [("tolerance", tolerance)], "explicit", findings=shown)
         return out
 
     return run
