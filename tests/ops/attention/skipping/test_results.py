@@ -123,6 +123,13 @@ def test_what_is_not_finite_reaches_only_the_outputs_that_it_must(value):
     assert not (errors(out.nan_to_num(0, 0, 0), exact.nan_to_num(0, 0, 0)) > 0.05).any()
 
 
+def test_values_whose_squared_errors_underflow_keep_every_block():
+    call = clustered(400, dtype=torch.bfloat16)
+    call.v.mul_(1e-22)
+    out, record = attend(call, 0.05)
+    assert record.density == 1 and errors(out, formula(call)) < 0.05
+
+
 def test_the_8_bit_kernels_give_the_log_sum_exp(small):  # noqa: F811
     call = random_call(150, 200, lead=(1, 2))
     call.k.add_(2)  # Rounding takes the keys' mean off.

@@ -20,6 +20,8 @@ STEP = tl.constexpr(64)
 """The samples, or the blocks, that a loop takes at a time."""
 _DEVIATIONS, _MARGIN = tl.constexpr(3.0), tl.constexpr(0.9)
 """The estimate plus so many standard errors must be within this share of the tolerance."""
+_LEAST_NORM = tl.constexpr(2.0**-50)
+"""For a smaller squared norm, the errors' squares underflow and would seem to pass."""
 
 
 @triton.jit
@@ -217,7 +219,8 @@ def tuned_attention_choose_blocks(
         mean = tl.sum(sums, 0) / SAMPLES
         deviation = tl.sqrt(tl.abs(tl.sum(squares, 0) / SAMPLES - mean * mean) / SAMPLES)
         norm = tl.sum(tl.where(lowest == 0, mean, 0.0))
-        passes = tl.sqrt((mean + _DEVIATIONS * deviation) / norm) <= _MARGIN * tolerance
+        allowed = tl.where(norm > _LEAST_NORM, _MARGIN * tolerance, -1.0)
+        passes = tl.sqrt((mean + _DEVIATIONS * deviation) / norm) <= allowed
         chosen = tl.min(tl.where(passes | (lowest == 0), LEVELS, lowest)) - 1
         error = tl.sum(tl.where((lowest == chosen) & (lowest > 0), tl.sqrt(mean / norm), 0.0))
     size = tl.cdiv(length, BLOCK) * tl.cdiv(length, BLOCK)
