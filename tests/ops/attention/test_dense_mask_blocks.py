@@ -98,3 +98,11 @@ def test_an_additive_mask_that_is_too_large_to_copy_goes_elsewhere(hopper, monke
     kinds = (holes(128, 256), noise(128, 256))
     taken = ["hopper" in FLASH_ATTN.task(*random_call(128, 256, mask=mask)).implementations for mask in kinds]
     assert taken == [True, False]
+
+
+def test_so_does_a_bool_mask_that_is_broadcast_along_the_keys(hopper, monkeypatch):
+    """Its copy would grow with the square of the length, though it does not."""
+    monkeypatch.setattr(listing, "LARGEST_COPY", 2**11)
+    kinds = (holes(128, 256), holes(128, 1))
+    taken = ["hopper" in FLASH_ATTN.task(*random_call(128, 256, mask=mask)).implementations for mask in kinds]
+    assert taken == [True, False]

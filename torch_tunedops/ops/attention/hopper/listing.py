@@ -15,11 +15,12 @@ from torch_tunedops.runtime.launch import Launch, Pointer, Scalar
 from torch_tunedops.runtime.layout import Layout, dense
 
 LARGEST_COPY = 2**30
-"""In bytes, of an additive mask. PyTorch needs no copy of one, though it makes a far larger one of a bool mask."""
+"""In bytes. PyTorch needs no copy of an additive mask. It makes a far larger one of a bool mask that varies by key."""
 
 
 def has_room(p: Problem) -> bool:
-    return p.mask_kind != "dense" or p.mask_dtype == torch.bool or 4 * _mixed(p, 128).extent <= LARGEST_COPY
+    is_smaller = p.mask_dtype == torch.bool and p.mask.column != 0
+    return p.mask_kind != "dense" or is_smaller or 4 * _mixed(p, 128).extent <= LARGEST_COPY
 
 
 def of(p: Problem, arch: Arch, groups: int, keys: int) -> Listing:
