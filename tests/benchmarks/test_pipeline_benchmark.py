@@ -43,11 +43,11 @@ def test_pipelines_and_vaes_are_timed_compared_and_drawn(tmp_path, capsys):
     assert main(["--smoke", *chosen, "--output", str(output)]) == 0
     rows = [row for section in json.loads(output.read_text())["sections"].values() for row in section["rows"]]
     assert [row["name"] for row in rows] == ["FLUX.1, 4 steps", "FLUX.1, 28 steps", "Wan, fp32"]
-    for row, attentions in zip(rows, [5, 5, 2], strict=True):
+    for row, calls in zip(rows, [*[{"flash_attn": 5}] * 2, {"flash_attn": 2, "conv_epilogue": 54}], strict=True):
         eager, ours = row["contenders"].values()
         assert ours["speedups"] == {"eager": pytest.approx(eager["us"] / ours["us"])}
         assert eager["error"] == 0 <= ours["error"] < 0.05
-        assert (eager["native_calls"], ours["native_calls"]) == ({}, {"flash_attn": attentions})
+        assert (eager["native_calls"], ours["native_calls"]) == ({}, calls)
     printed = capsys.readouterr().out
     assert main(["--report", str(output), "--chart", str(chart)]) == 0
     assert capsys.readouterr().out == printed and "FLUX.1, 28 steps" in chart.read_text()

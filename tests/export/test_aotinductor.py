@@ -26,7 +26,7 @@ def test_loaded_from_python_it_runs_our_kernels(loaded, program, model, device, 
     with tt.settings(native="never"):
         outputs, kernels = traced(loaded, *args)
         assert kernels == traced(program.run_decompositions().module(), *args)[1]
-    assert len(dict(kernels)) == 12 and "native" not in dict(kernels).values()
+    assert len(dict(kernels)) == 13 and "native" not in dict(kernels).values()
     assert_close_to_float64(outputs, model, args)
 
 

@@ -22,6 +22,8 @@ PYTHON_ONLY = {
     "tuned::_attention_kept_blocks",
     "tuned::_block_sparse_attn_backward",
     "tuned::_block_sparse_attn_with_lse",
+    "tuned::_causal_conv",
+    "tuned::_conv_epilogue",
     "tuned::_flash_attn_backward",
     "tuned::_flash_attn_packed",
     "tuned::_group_norm_backward",
@@ -31,7 +33,7 @@ PYTHON_ONLY = {
     "tuned::_rope_by_matrices",
     "tuned::_split_linear",
 }
-"""A new op belongs in csrc_stub/registration.cpp, or here if only training or `torch.compile` runs it."""
+"""A new op belongs in csrc_stub/registration.cpp, or here if only training, `tt.optimize` or `torch.compile` runs it."""
 
 PUBLIC = sorted(name.removeprefix("tuned::") for name in registered() if "::_" not in name)
 SOURCE = "registration.cpp"
