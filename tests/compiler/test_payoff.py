@@ -55,6 +55,15 @@ def test_a_small_block_is_left_to_inductor_but_attention_is_not():
     assert applied(decide(attention, rows=77)) == ["attention"]
 
 
+def test_modulation_pays_from_a_larger_size_than_other_steps():
+    def plain(x, w, g):
+        return x + F.linear(F.layer_norm(x, (WIDTH,)), w)
+
+    rows = 2**22 // WIDTH
+    assert applied(decide(block, rows)) == ["linear + gelu"]
+    assert applied(decide(plain, rows)) == ["layer_norm", "linear + residual"]
+
+
 def test_a_wide_concatenation_is_split_and_the_activation_before_it_is_fused():
     def single_stream(x, w, g):
         joined = torch.cat([x, F.gelu(F.linear(x, w))], -1)

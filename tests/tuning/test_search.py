@@ -186,6 +186,13 @@ def test_heavy_spills_are_pruned_before_timing(op, spills, timed):
     assert set(op.seen("time")) - {NATIVE} == timed
 
 
+def test_a_kernel_whose_every_config_spills_can_still_win(op):
+    """An 8-bit kernel's first pass may spill more than the exact kernel does."""
+    other = Config.of("other")
+    op.microseconds, op.resources = {A: 100, other: 75, NATIVE: 150}, {other: Resources(0, 296)}
+    assert op.choice() == (other, "search")
+
+
 def test_a_pruned_config_gets_its_turn_when_the_others_are_wrong(op):
     op.resources, op.half_written = {B: Resources(0, 4000)}, {A, C}
     assert op.choice() == (B, "search")

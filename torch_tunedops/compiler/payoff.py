@@ -16,14 +16,16 @@ from torch_tunedops.library.checks import estimate
 
 LEAST_ELEMENTS = 2**21
 """The smallest result for which a fusion gains."""
+LEAST_MODULATED = 5 * 2**20
+"""The same with a gate, a scale or a shift. Below it, the host's time for the further kernels outweighs the gain."""
 
 _LONGEST_PROMOTED_SUM = 6144
 _FUSED_BY_INDUCTOR = (*calls.POINTWISE, *calls.COPIES)
 
 
-def too_small(node: Node) -> str | None:
-    count = elements(node)
-    return f"{count} elements are too few: it pays from {LEAST_ELEMENTS}" if count < LEAST_ELEMENTS else None
+def too_small(node: Node, modulated: bool = False) -> str | None:
+    count, least = elements(node), LEAST_MODULATED if modulated else LEAST_ELEMENTS
+    return f"{count} elements are too few: it pays from {least}" if count < least else None
 
 
 def fuses_onward(graph: Graph, end: Node) -> str | None:
@@ -47,8 +49,8 @@ def widened(graph: Graph, end: Node) -> str | None:
     return None
 
 
-def norm(graph: Graph, end: Node) -> str | None:
-    return too_small(end) or widened(graph, end) or fuses_onward(graph, end)
+def norm(graph: Graph, end: Node, modulated: bool = False) -> str | None:
+    return too_small(end, modulated) or widened(graph, end) or fuses_onward(graph, end)
 
 
 def slow_product(node: Node) -> str | None:

@@ -104,9 +104,10 @@ class Benchmarker:
         return [config for config in configs if config in self.compiled and config not in self._rejected]
 
     def spills_badly(self, config: Config) -> bool:
-        """Say whether a compiled config spills far more than the best of those still in the running."""
+        """Say whether a compiled config spills far more than the best of its implementation's still in the running."""
         spills = {c: needs.spilled if needs else 0 for c, needs in self.compiled.items() if c not in self._rejected}
-        return spills[config] > max(HARMLESS_SPILL, 2 * min(spills.values()))
+        least = min(spilled for c, spilled in spills.items() if c.implementation == config.implementation)
+        return spills[config] > max(HARMLESS_SPILL, 2 * least)
 
     def check(self, configs: Sequence[Config], last_start: float = inf) -> list[Config]:
         """Return the configs that give the right answer."""

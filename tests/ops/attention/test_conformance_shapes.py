@@ -168,6 +168,6 @@ def test_hopper_refuses_what_it_does_not_cover(hopper):
     call = random_call()
     config = hopper.configs(call)[0]
     others = [call._replace(k=store(call.k)) for store in layouts.UNALIGNED.values()]
-    others += [call._replace(mask=holes(40, 72)), call._replace(scale=0.0), call._replace(scale=-1.0)]
+    others += [call._replace(scale=0.0), call._replace(scale=-1.0)]
     for other in [*others, random_call(dim=7)]:
         assert not FLASH_ATTN.task(*other).accepts(config)

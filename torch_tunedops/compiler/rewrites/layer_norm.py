@@ -32,7 +32,7 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
 
         end = chains.settled(graph, last)
         covers = "layer_norm" + " + scale" * bool(scale) + " + shift" * bool(shift)
-        objection = payoff.norm(graph, end) or payoff.fuses_operand(graph, shift, end)
+        objection = payoff.norm(graph, end, bool(scale or shift)) or payoff.fuses_operand(graph, shift, end)
         return Proposal(covers, end, build, objection)
 
     found = [proposal(node, [], None)]

@@ -87,7 +87,7 @@ def read_linear(node: Node) -> SimpleNamespace | None:
 def objection_to(graph: Graph, node: Node, epilogue: Epilogue) -> str | None:
     return (
         payoff.slow_product(node)
-        or payoff.too_small(node)
+        or payoff.too_small(node, epilogue.gate is not None)
         or payoff.fuses_operand(graph, epilogue.gate, epilogue.last)
         or payoff.fuses_operand(graph, epilogue.residual, epilogue.last)
     )

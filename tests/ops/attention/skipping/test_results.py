@@ -156,7 +156,8 @@ def test_each_replay_of_a_graph_chooses_its_own_blocks():
         out, record = attend(call, 0.05)
     for is_noise in (False, True):
         if is_noise:
-            call.k.normal_()
+            for x in call[:3]:
+                x.normal_()
         graph.replay()
         assert (record.density == 1) == is_noise and same_bits(out, attend(call, 0.05)[0])
         assert errors(out, formula(call)).max() < 0.05
@@ -178,3 +179,10 @@ def test_a_trained_models_heads_are_within_the_tolerance():
 def test_the_kernels_compile_and_fit(arch):
     for needs in json.loads(run_compiling("tests.ops.attention.skipping.cross_compile", arch)):
         assert needs["fits"] and (needs["spilled"] <= HARMLESS_SPILL or arch != "sm90")
+
+
+def test_a_search_accepts_the_8_bit_kernels(small, device):  # noqa: F811
+    call = clustered(1100, dim=128, dtype=torch.bfloat16)
+    with tt.settings(attention_precision="fp8"):
+        task = KEPT_BLOCKS.task(*call[:3], call.q.new_ones(1, 1, 9, 9, dtype=torch.bool), BLOCK, 0.09)
+        task.trial().check(small.config())
