@@ -16,7 +16,7 @@ from torch_tunedops.library.autocast import autocast_to
 from torch_tunedops.library.batching import Batch
 from torch_tunedops.library.checks import Arguments
 from torch_tunedops.library.op import Op
-from torch_tunedops.library.opaque import OpaqueOp, signature
+from torch_tunedops.library.opaque import OpaqueOp
 from torch_tunedops.library.sharding import Split
 from torch_tunedops.ops.attention import arguments, batching, describe, native, reference, shapes
 from torch_tunedops.ops.attention.arguments import BackwardArgs
@@ -37,6 +37,7 @@ class BlockSparseAttention(Op):
         " float? scale=None) -> Tensor"
     )
     implementations = FLASH_ATTN.implementations
+    switches = staticmethod(autograd.is_training)
     flops = staticmethod(FLASH_ATTN.flops)
 
     def outputs(self, *args: Any) -> list[Layout]:
@@ -59,12 +60,6 @@ class BlockSparseAttention(Op):
 
     def describe(self, arch: Arch, device: torch.device, *args: Any) -> AttentionTunable:
         return permitted(AttentionTunable(self, arch, device, describe.block_sparse(BlockArgs(*args))))
-
-    def run(self, *args: Any) -> Tensor:
-        return self.rerun(signature(args), *args)
-
-    def rerun(self, key: Any, *args: Any) -> Tensor:  # type: ignore[override]
-        return self.dispatcher((key, autograd.is_training()), *args)
 
     def obstacle_to_training(self, *args: Any) -> str | None:
         return super().obstacle_to_training(*args[:3])
