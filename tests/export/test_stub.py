@@ -33,7 +33,7 @@ PYTHON_ONLY = {
     "tuned::_rope_by_matrices",
     "tuned::_split_linear",
 }
-"""A new op belongs in csrc_stub/registration.cpp, or here if only training, `tt.optimize` or `torch.compile` runs it."""
+"""A new op belongs in csrc_stub/registration.cpp, or here if no exported model runs it."""
 
 PUBLIC = sorted(name.removeprefix("tuned::") for name in registered() if "::_" not in name)
 SOURCE = "registration.cpp"
