@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import torch_tunedops as tt
+from tests.ops.attention.cross_compile import ARCHES
 from tests.ops.matmul.kernels import SAMPLES, available, last_wave_of, several_waves
+from tests.ops.scaled_linear.cross_compile import task_for
 from tests.ops.scaled_linear.oracle import error, make
 from torch_tunedops.library.registry import dispatcher_for
 from torch_tunedops.ops.vector.quantize.op import quantized
@@ -177,3 +179,9 @@ def test_an_8_bit_result_over_several_waves(hopper, short_parts, device, options
 def test_the_hopper_kernel_passes_a_searchs_checks(hopper, device, precision, activation, terms, dtype):
     call = make(device, precision, (2, 40), 48, 144, activation, terms)
     dispatcher_for("scaled_linear").describe(*call.rounded(), dtype, True).trial().check(hopper.config)
+
+
+@each_precision
+def test_a_short_plain_product_may_trail_pytorchs_which_takes_the_host_longer(precision):
+    task = task_for(ARCHES["sm90"], precision, "plain")
+    assert [task.lead_needed(seconds) for seconds in (5e-5, 1e-3)] == pytest.approx([-5e-6, 0])

@@ -78,8 +78,8 @@ class MatmulTunable(Tunable[Problem]):
         """A plain product is often level with cuBLAS, and a search's small lead may not hold where the call is used.
 
         Other sizes of the key fill the last wave differently, and in a CUDA graph cuBLAS's launch costs less.
-        A short fused product may trail a little instead, since PyTorch's way takes the host several times as long.
+        A short fused or 8-bit product may trail a little instead: PyTorch's way takes the host several times as long.
         """
-        if not self.key()["fused"]:
+        if not (self.key()["fused"] or self.problem.scaling):
             return _DOUBT * seconds + _LAUNCH_GAP
         return -min(_HOST_SHARE * seconds, _HOST_GAIN) if seconds < _SHORT else 0.0
