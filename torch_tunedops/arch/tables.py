@@ -23,7 +23,7 @@ def load(name: str) -> Table | None:
         OSError: if its file, or one that it extends, cannot be read. The next call tries again.
         ValueError: if one of them is malformed. Likewise.
     """
-    return _load(DATA / f"{name}.json")
+    return _load(DATA, name)
 
 
 def parse(text: str | bytes) -> Table:
@@ -37,9 +37,10 @@ def _names(folder: Path) -> tuple[str, ...]:
 
 
 @functools.cache
-def _load(path: Path) -> Table | None:
+def _load(folder: Path, name: str) -> Table | None:
+    """Joining a path takes microseconds, and an eager 8-bit linear asks for features on each call."""
     try:
-        return _read(path)
+        return _read(folder / f"{name}.json")
     except FileNotFoundError:
         return None
 
