@@ -77,8 +77,8 @@ def disassemble(compiled):
 
 
 def instruction_order(compiled):
-    """Spell a Hopper kernel's products as M, its exponentials as e and its waits as w."""
-    letters = {"HGMMA": "M", "MUFU.EX2": "e", "WARPGROUP.DEPBAR": "w"}
+    """Spell a Hopper kernel's products as M, its exponentials as e, its waits as w and its maxima of three as 3."""
+    letters = {"HGMMA": "M", "MUFU.EX2": "e", "WARPGROUP.DEPBAR": "w", "VIMNMX3": "3"}
     return "".join(letters[name] for name in re.findall("|".join(map(re.escape, letters)), disassemble(compiled)))
 
 

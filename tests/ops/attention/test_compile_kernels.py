@@ -62,9 +62,14 @@ def test_the_commonest_hopper_kernels_spill_next_to_nothing(compiled, name):
 @pytest.mark.parametrize("name", ["d128", "d64-fp16", "d128-dense-bool"])
 def test_exponentials_run_while_the_second_product_does(compiled, name):
     """Each step must read: products, a wait for the first, all 64 exponentials, and only then the second wait."""
-    order = compiled[name]["order"]
+    order = compiled[name]["order"].replace("3", "")
     assert len(re.findall(r"M{12,}we{64,}w", order)) >= 4
     assert not re.search(r"Mwe{0,63}w", order)
+
+
+def test_a_rows_maximum_takes_three_scores_at_a_time(compiled):
+    """A thread has 32 scores in each of two rows. Reduced as a tree, only 20 of their maxima would take three."""
+    assert len(re.findall("3{30}", compiled["d128"]["order"])) == 2
 
 
 def test_amd_options_reach_the_compiler(compiled):

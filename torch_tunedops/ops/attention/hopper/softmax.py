@@ -27,15 +27,51 @@ def scale_rows(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def thread_sums(e: gl.tensor) -> gl.tensor:
-    """Each of four threads' share of a row's sum. They are only added up at the end of the tile."""
-    return gl.sum(gl.sum(e.reshape([e.shape[0], e.shape[1] // 8, 4, 2]), 3), 1)
+def by_thread(x: gl.tensor) -> gl.tensor:
+    """Dim 2 of the result counts the four threads that share a row."""
+    return x.reshape([x.shape[0], x.shape[1] // 8, 4, 2])
 
 
 @gluon.jit
-def integer_maximum(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+def _unbind(x: gl.tensor, layout: gl.constexpr) -> gl.tuple:
+    if x.shape[1] == 1:
+        return (gl.convert_layout(x.reshape([x.shape[0], 4]), layout, assert_trivial=True),)
+    else:
+        first, second = x.reshape([x.shape[0], 2, x.shape[1] // 2, 4]).permute((0, 2, 3, 1)).split()
+        return _unbind(first, layout) + _unbind(second, layout)
+
+
+@gluon.jit
+def _fold(x: gl.tensor, combine: gl.constexpr) -> gl.tensor:
+    """Reduce dim 1 of (rows, n, 4 threads) in one chain. Triton 3.8 would make a tree, which ptxas schedules worse."""
+    parts = _unbind(x, gl.SliceLayout(1, x.type.layout))
+    result = parts[0]
+    for i in gl.static_range(1, len(parts)):
+        result = combine(result, parts[i])
+    return result
+
+
+@gluon.jit
+def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return a + b
+
+
+@gluon.jit
+def thread_sums(e: gl.tensor) -> gl.tensor:
+    """Each of four threads' share of a row's sum. They are only added up at the end of the tile."""
+    return _fold(gl.sum(by_thread(e), 3), _add)
+
+
+@gluon.jit
+def _integer_maximum(a: gl.tensor, b: gl.tensor) -> gl.tensor:
     """Opaque to LLVM, which would regroup the chain that ptxas fuses in threes."""
     return gl.inline_asm_elementwise("max.s32 $0, $1, $2;", "=r,r,r", [a, b], a.dtype, is_pure=True, pack=1)
+
+
+@gluon.jit
+def thread_tops(s: gl.tensor) -> gl.tensor:
+    """Each of four threads' largest score in a row, with their bits compared as integers."""
+    return _fold(by_thread(s).permute((0, 1, 3, 2)).reshape([s.shape[0], s.shape[1] // 4, 4]), _integer_maximum)
 
 
 @gluon.jit
@@ -49,7 +85,8 @@ def follow_maximum(
     scale, exact_scale = scales
     if positive:
         # Negative scores cannot matter, and the rest order as integers, whose maximum takes three inputs at a time.
-        top = gl.reduce(s, 1, integer_maximum)
+        top = gl.reduce(thread_tops(s), 1, _integer_maximum)
+        top = gl.convert_layout(top, gl.SliceLayout(1, s.type.layout), assert_trivial=True)
     else:
         top = gl.max(s, 1)
     # Past 2**24 the product's rounding error could overflow the exponential. Neighbouring fp32 scores are then a

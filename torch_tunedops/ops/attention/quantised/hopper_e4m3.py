@@ -53,7 +53,7 @@ def plain(s: gl.tensor, scale: gl.tensor) -> gl.tuple:
     tops = gl.maximum(own.to(gl.float32) * scale, softmax.NO_KEY_YET)
     top, slope = gl.max(tops, 1), 8 * scale
     offset = (tops - top[:, None]) * 8 + _TOP + slope * 2.0**23
-    depths = ((own + _TWO_TO_23)[:, None, :, None] - small.by_thread(s)).to(gl.float32, bitcast=True)
+    depths = ((own + _TWO_TO_23)[:, None, :, None] - softmax.by_thread(s)).to(gl.float32, bitcast=True)
     codes = (offset[:, None, :, None] - depths * slope[:, None, :, None]).reshape(s.shape)
     return _pack(gl.convert_layout(codes, s.type.layout, assert_trivial=True)), top
 

@@ -23,7 +23,7 @@ _SLACK = gl.constexpr(8.0)
 @gluon.jit
 def _weights(x: gl.tensor, scale: gl.tensor, reference: gl.tensor) -> gl.tensor:
     offset = gl.full_like(scale, 1.0) * reference[:, None]
-    e = gl.exp2(small.by_thread(x) * scale[:, None, :, None] - offset[:, None, :, None])
+    e = gl.exp2(softmax.by_thread(x) * scale[:, None, :, None] - offset[:, None, :, None])
     return gl.convert_layout(e.reshape(x.shape), x.type.layout, assert_trivial=True)
 
 

@@ -77,14 +77,8 @@ def start_scores(q: gl.tensor, k_smem: gl.shared_memory_descriptor, slot: gl.ten
 
 
 @gluon.jit
-def by_thread(x: gl.tensor) -> gl.tensor:
-    return x.reshape([x.shape[0], x.shape[1] // 8, 4, 2])
-
-
-@gluon.jit
 def thread_tops(s: gl.tensor, like: gl.tensor) -> gl.tensor:
-    own = by_thread(s).permute((0, 2, 1, 3)).reshape([s.shape[0], 4, s.shape[1] // 4])
-    return gl.convert_layout(gl.reduce(own, 2, softmax.integer_maximum), like.type.layout, assert_trivial=True)
+    return gl.convert_layout(softmax.thread_tops(s), like.type.layout, assert_trivial=True)
 
 
 @gluon.jit
@@ -102,6 +96,6 @@ def bias(mask: gl.tensor, block: gl.tensor, kv_len: gl.tensor, F: gl.constexpr) 
 @gluon.jit
 def biased(s: gl.tensor, scale: gl.tensor, added: gl.tensor) -> gl.tuple:
     """Return the scores of floats `s`, scaled and with a bias, and each thread's largest."""
-    scaled = (by_thread(s) * scale[:, None, :, None]).reshape(s.shape)
+    scaled = (softmax.by_thread(s) * scale[:, None, :, None]).reshape(s.shape)
     x = gl.convert_layout(scaled, s.type.layout, assert_trivial=True) + added[None, :]
-    return x, gl.max(gl.max(by_thread(x), 3), 1)
+    return x, gl.max(gl.max(softmax.by_thread(x), 3), 1)
