@@ -8,13 +8,18 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torch_tunedops as tt
 from tests.ops.attention import layouts
+from tests.ops.attention.cross_compile import ARCHES
 from tests.ops.attention.oracle import same_bits
 from tests.ops.matmul.kernels import KERNELS
 from tests.ops.matmul.oracle import assert_right, linear
+from torch_tunedops.arch import detect
 from torch_tunedops.library.registry import dispatcher_for
 from torch_tunedops.ops.matmul import native
+from torch_tunedops.ops.matmul.hopper import implementation
 from torch_tunedops.ops.matmul.hopper.implementation import Hopper
+from torch_tunedops.ops.matmul.op import LINEAR
 from torch_tunedops.tuning.contract import NATIVE, WrongAnswer
+from torch_tunedops.tuning.tabulate import meta
 
 split_linear = torch.ops.tuned._split_linear.default
 FUSED = dict(gate=(2, 1), residual=(2, 70))
@@ -58,13 +63,30 @@ def test_the_hopper_kernel_reads_both_parts_in_place_and_gives_the_same_bits(nam
 @pytest.mark.hopper
 @pytest.mark.parametrize("seam", [64, 128, 192])
 def test_the_seam_may_fall_anywhere_in_a_last_wave_that_is_split_along_k(seam, hopper, monkeypatch):
-    from torch_tunedops.ops.matmul.hopper import implementation
-
     call, kernel = linear(70, 72, 264, residual=(70,)), hopper.but(**SMALL_TILES, last_wave="split")
     monkeypatch.setattr(implementation, "_last_wave", lambda *_: (2, 2, 2))
     out = run(kernel.config, call, parts(call, seam))
     assert_right(out, call)
     assert same_bits(out, kernel.run(call))
+
+
+@pytest.mark.hopper
+def test_eight_partial_sums_are_added_up(hopper):
+    call, config = linear(130, 136, 6208, residual=(130,)), hopper.but(**SMALL_TILES, last_wave="split").config
+    (first, rest), device = parts(call, 1024), call.input.device
+    args = first, *call[1:], False, rest
+    task = LINEAR.task_on(replace(detect(device), processors=8), device, *args)
+    assert task.program(config).launches[0].arguments["work"].value[:2] == (8, 8)
+    assert_right(task.build(config)(*args), call)
+
+
+def test_the_concatenation_that_is_saved_makes_room_for_partial_sums():
+    def pieces(input, rest):
+        task = LINEAR.task_on(ARCHES["sm90"], input.device, input, meta(3072, 15360), *[None] * 4, False, rest)
+        config = next(x for x in task.candidates(False) if x.as_dict().get("last_wave") == "split")
+        return task.program(config).launches[0].arguments["work"].value[3]
+
+    assert (pieces(meta(1536, 15360), None), pieces(meta(1536, 3072), meta(1536, 12288))) == (3, 8)
 
 
 @pytest.mark.gpu

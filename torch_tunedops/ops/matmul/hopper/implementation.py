@@ -143,8 +143,8 @@ def _last_wave(p: Problem, arch: Arch, o: Options) -> tuple[int, int, int]:
     left_over = count % arch.processors
     pieces = min(arch.processors // left_over, _MOST_PIECES[o["last_wave"]]) if left_over else 1
     if o["last_wave"] == "split" and left_over:
-        # The partial sums stay within half of the output's size.
-        room = p.batch * p.m * p.n * p.out_dtype.itemsize // 2
+        # The partial sums stay within half of the output's size, and that of a concatenation that is never written.
+        room = p.batch * p.m * (p.n * p.out_dtype.itemsize // 2 + (p.k * p.dtype.itemsize if p.seam else 0))
         pieces = min(
             pieces, p.k * p.dtype.itemsize // _SHORTEST_PART, room // (4 * left_over * o["rows"] * o["columns"])
         )

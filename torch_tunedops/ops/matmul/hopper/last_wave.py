@@ -9,7 +9,7 @@ from torch_tunedops.ops.matmul.epilogue import finish
 from torch_tunedops.ops.matmul.tiles import locate
 from torch_tunedops.primitives.pdl import follow_predecessor
 
-MOST_PARTS = tl.constexpr(4)
+MOST_PARTS = tl.constexpr(8)
 STRIP = tl.constexpr(8)
 
 
