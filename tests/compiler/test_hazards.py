@@ -9,6 +9,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import torch_tunedops as tt
 from tests.compiler.harness import applied, assert_close, check, declined, rewritten, run_beside, tensors
+from torch_tunedops.compiler import rewrite
+from torch_tunedops.compiler.values import example
 
 WRITES = {
     "method": lambda x: x.mul_(2),
@@ -280,3 +282,18 @@ def test_steps_whose_rounding_is_to_be_kept_are_not_fused(dtype, expected, args)
         return F.gelu(F.linear(F.layer_norm(x.float(), (16,)).to(dtype) + r, w))
 
     check(block, [x.to(dtype) for x in args], expected, keep_rounding=True)
+
+
+def test_attention_gets_a_mask_whose_keys_lie_apart_in_rows(device):
+    def attend(x, bias):
+        return F.scaled_dot_product_attention(x, x + 1, x - 1, bias.permute(2, 0, 1)[None])
+
+    def backend(module, inputs):
+        rewrite(module)
+        (call,) = [node for node in module.graph.nodes if node.target is torch.ops.tuned.flash_attn.default]
+        strides.append(example(call.args[3]).stride()[1:])
+        return module.forward
+
+    strides, args = [], tensors(device, (1, 2, 8, 16), (8, 8, 2))
+    assert run_beside(attend, torch.compile(attend, backend=backend), args) == ["flash_attn"]
+    assert strides == [(64, 8, 1)]

@@ -44,7 +44,7 @@ class FusedCalls(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if "_scaled_dot_product" in op.name():
-            self.arguments.append(args)
+            self.arguments.append((*args, *(kwargs or {}).values()))
         return op(*args, **kwargs or {})
 
 
@@ -161,3 +161,13 @@ assert not [event.key for event in profile.key_averages() if "cudnn" in event.ke
 def test_no_search_runs_a_cudnn_that_is_demoted(tmp_path):
     variables = os.environ | {"TORCH_CUDNN_SDPA_DEPRIORITIZED": "1", "TUNEDOPS_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", DEMOTED], env=variables, cwd=ROOT, check=True, timeout=300)
+
+
+def test_a_mask_whose_keys_lie_apart_reaches_a_fused_kernel_in_rows_and_without_its_repeats(device):
+    query, key, value = (torch.randn(2, 4, 16, 32, device=device).half() for _ in range(3))
+    bias = torch.randn(16, 16, 4, device=device).half().permute(2, 0, 1).expand(2, -1, -1, -1)
+    with FusedCalls() as fused:
+        out = native.attention(query, key, value, bias, 0.0, False, None, False)
+    (mask,) = [x for x in fused.arguments[0][3:] if isinstance(x, torch.Tensor)]
+    assert mask.stride() == (0, 256, 16, 1)
+    torch.testing.assert_close(out, pytorch_sdpa(query, key, value, bias.contiguous()))

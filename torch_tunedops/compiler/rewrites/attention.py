@@ -21,7 +21,7 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
         return
 
     def build(editor: Editor) -> Node:
-        args = (call.query, call.key, call.value, call.attn_mask, call.dropout_p, call.is_causal)
+        args = (call.query, call.key, call.value, editor.with_rows(call.attn_mask), call.dropout_p, call.is_causal)
         return editor.call(torch.ops.tuned.flash_attn.default, *args, scale=call.scale, enable_gqa=call.enable_gqa)
 
     yield Proposal("attention", node, build, may_copy=True)

@@ -39,6 +39,8 @@ def attention(
     query, key, value = _aligned(query), _aligned(key), _aligned(value)
     if attn_mask is not None and attn_mask.dim() < 2:
         attn_mask = attn_mask.reshape(1, attn_mask.numel())
+    if attn_mask is not None and known(attn_mask.stride(-1) > 1):  # As T5's bias is. No fused kernel would take it.
+        attn_mask = _copied(attn_mask, torch.contiguous_format)
     if attn_mask is not None and attn_mask.dtype != torch.bool:  # PyTorch makes a new one of a boolean mask.
         attn_mask = _aligned(attn_mask)
     if attn_mask is not None and attn_mask.dtype == torch.bool and attn_mask.is_cuda:
@@ -84,9 +86,14 @@ def _aligned(x: torch.Tensor) -> torch.Tensor:
     steps = zip(x.shape[:-1], x.stride(), strict=False)
     if _starts_aligned(x) and (noticed or all(known(size == 1) or known(step % unit == 0) for size, step in steps)):
         return x
-    # A plain copy would write out every repeat along a broadcast dim.
+    return _copied(x, torch.preserve_format)
+
+
+def _copied(x: torch.Tensor, layout: torch.memory_format) -> torch.Tensor:
+    """A plain copy would write out every repeat along a broadcast dim."""
     repeats = [known(step == 0) and not x.requires_grad for step in x.stride()]
-    return x[tuple(slice(0, 1) if repeat else slice(None) for repeat in repeats)].clone().expand(x.shape)
+    once = x[tuple(slice(0, 1) if repeat else slice(None) for repeat in repeats)]
+    return once.clone(memory_format=layout).expand(x.shape)
 
 
 def _starts_aligned(x: torch.Tensor) -> bool:
