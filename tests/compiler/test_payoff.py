@@ -70,6 +70,7 @@ def test_a_wide_concatenation_is_split_and_the_activation_before_it_is_fused():
         return x + g * F.linear(joined, w.repeat(1, 2))
 
     assert applied(decide(single_stream)) == ["linear + gelu", "cat + linear + gate + residual"]
+    assert applied(decide(single_stream, rows=1536)) == []
 
 
 def test_float32_products_stay_with_cublas():

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import torch
 from torch.fx import Node
 
-from torch_tunedops.compiler import calls, chains
+from torch_tunedops.compiler import calls, chains, payoff
 from torch_tunedops.compiler.editing import Editor, Offer, Proposal
 from torch_tunedops.compiler.graph import Graph
 from torch_tunedops.compiler.rewrites.linear import Epilogue, epilogues, objection_to, read_linear
@@ -51,7 +51,11 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
         yield "its gated unit takes two calls"
     else:
         for epilogue in reversed(found):
-            objection = objection_to(graph, node, epilogue) or _objection(*(estimate(x.shape[-1]) for x in parts))
+            objection = (
+                objection_to(graph, node, epilogue)
+                or payoff.few_tiles(node)
+                or _objection(*(estimate(x.shape[-1]) for x in parts))
+            )
             build = functools.partial(_build, call, list(joined.tensors), dtype, epilogue)
             yield Proposal(f"cat + {epilogue}", chains.settled(graph, epilogue.last), build, objection)
 
