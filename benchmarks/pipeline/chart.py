@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+import matplotlib
 from matplotlib.figure import Figure
 
 from benchmarks.pipeline.cases import LABELS, OURS
@@ -23,4 +24,5 @@ def draw(results: Json, path: Path) -> None:
         axes.yaxis.set_inverted(True)
         axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(f"From embeddings to pixels on {describe(results['environment'])}", fontsize=9)
-    figure.savefig(path, facecolor="white")
+    with matplotlib.rc_context({"svg.hashsalt": "pipelines"}):  # So that the same results give the same file.
+        figure.savefig(path, facecolor="white", metadata={"Date": None})
