@@ -284,16 +284,22 @@ def test_steps_whose_rounding_is_to_be_kept_are_not_fused(dtype, expected, args)
     check(block, [x.to(dtype) for x in args], expected, keep_rounding=True)
 
 
-def test_attention_gets_a_mask_whose_keys_lie_apart_in_rows(device):
-    def attend(x, bias):
-        return F.scaled_dot_product_attention(x, x + 1, x - 1, bias.permute(2, 0, 1)[None])
+def test_attention_gets_a_mask_whose_keys_lie_apart_in_one_copy_without_its_repeats(device):
+    def attend(x, bias, keep):
+        dense, padding = bias.permute(2, 0, 1).expand(2, -1, -1, -1), keep.T[:, None, None].expand(-1, 2, 8, -1)
+        for mask in (dense, dense, padding):
+            x = F.scaled_dot_product_attention(x, x + 1, x - 1, mask)
+        bias.mul_(2)
+        return F.scaled_dot_product_attention(x, x + 1, x - 1, dense)
 
     def backend(module, inputs):
         rewrite(module)
-        (call,) = [node for node in module.graph.nodes if node.target is torch.ops.tuned.flash_attn.default]
-        strides.append(example(call.args[3]).stride()[1:])
+        masks.extend(node.args[3] for node in module.graph.nodes if node.target is torch.ops.tuned.flash_attn.default)
         return module.forward
 
-    strides, args = [], tensors(device, (1, 2, 8, 16), (8, 8, 2))
-    assert run_beside(attend, torch.compile(attend, backend=backend), args) == ["flash_attn"]
-    assert strides == [(64, 8, 1)]
+    masks, args = [], tensors(device, (2, 2, 8, 16), (8, 8, 2), (8, 2))
+    assert run_beside(attend, torch.compile(attend, backend=backend), args) == 4 * ["flash_attn"]
+    first, second, padding, last = masks
+    assert first is second and last is not first
+    assert example(first).shape == (1, 2, 8, 8) and example(first).is_contiguous()
+    assert example(padding).stride() == (1, 0, 0, 2)

@@ -14,7 +14,7 @@ from torch_tunedops.compiler import division, editing, effects
 from torch_tunedops.compiler.decisions import Decision, place_of
 from torch_tunedops.compiler.graph import Graph
 from torch_tunedops.compiler.rewrites import REWRITES, AnyOffer, Propose
-from torch_tunedops.compiler.sharing import share_roundings, share_slices
+from torch_tunedops.compiler.sharing import share_copies, share_slices
 from torch_tunedops.compiler.temporaries import stop_overwriting
 from torch_tunedops.compiler.values import example
 from torch_tunedops.tuning.progress import summarise
@@ -70,7 +70,7 @@ def _rewrite(
                 where = place_of(node)
                 applied, reason = (False, refusal) if refusal else _take_first(graph, node, offers, choices)
                 found.append((graph.position[node], Decision(name, applied, reason, where)))
-    share_roundings(graph)
+    share_copies(graph)
     module.graph.lint()
     module.recompile()
     return [decision for _, decision in sorted(found, key=lambda pair: pair[0])]

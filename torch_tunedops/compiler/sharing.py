@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import torch
 from torch.fx import Node, map_arg
 
 from torch_tunedops.compiler import calls
 from torch_tunedops.compiler.graph import Graph
 from torch_tunedops.compiler.values import slice_of
+
+_ATTENTION = torch.ops.tuned.flash_attn.default
 
 
 def share_slices(graph: Graph) -> None:
@@ -23,11 +26,11 @@ def share_slices(graph: Graph) -> None:
                 graph.fx.erase_node(node)
 
 
-def share_roundings(graph: Graph) -> None:
-    """Linears that read the same input, as those of q, k and v do, share one rounding of it."""
+def share_copies(graph: Graph) -> None:
+    """Linears that read one input, as those of q, k and v do, share its rounding. Attentions share a mask's copy."""
     earlier: dict[str, Node] = {}
     for node in list(graph.fx.nodes):
-        if calls.name_of(node) != "quantize" or node in graph.retired or not _is_private(graph, node):
+        if node in graph.retired or not _is_private(graph, node):
             continue
         read: list[Node] = []
         key = f"{graph.state[node].region} {_spelled(node, read)}"
@@ -39,7 +42,11 @@ def share_roundings(graph: Graph) -> None:
 
 
 def _is_private(graph: Graph, node: Node) -> bool:
-    return all(calls.name_of(reader) == "scaled_product" for reader in graph.consumers(node))
+    if calls.name_of(node) == "contiguous":
+        return bool(node.users) and all(x.target is _ATTENTION and x.args[3:4] == (node,) for x in node.users)
+    return calls.name_of(node) == "quantize" and all(
+        calls.name_of(x) == "scaled_product" for x in graph.consumers(node)
+    )
 
 
 def _spelled(node: Node, read: list[Node]) -> str:
