@@ -25,6 +25,15 @@ def known(condition: bool | torch.SymBool) -> bool:
     return guard_or_false(condition)
 
 
+def proven(condition: bool | torch.SymBool) -> bool:
+    """Say whether a condition holds at every size that a graph may see. Unlike `known`, it adds no guard."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
 def estimate(size: int | torch.SymInt) -> int:
     """Return what a size is in the call that is being traced, without tying the graph to it."""
     hint = size.node.hint if isinstance(size, torch.SymInt) else size

@@ -171,3 +171,17 @@ def test_a_mask_whose_keys_lie_apart_reaches_a_fused_kernel_in_rows_and_without_
     (mask,) = [x for x in fused.arguments[0][3:] if isinstance(x, torch.Tensor)]
     assert mask.stride() == (0, 256, 16, 1)
     torch.testing.assert_close(out, pytorch_sdpa(query, key, value, bias.contiguous()))
+
+
+def test_aligning_a_mask_does_not_tie_an_export_to_some_lengths(device):
+    class Attend(torch.nn.Module):
+        def forward(self, x, mask):
+            return native.attention(x, x, x, mask, 0.0, False, None, False)
+
+    def call(length):
+        return torch.randn(1, 2, length, 16, device=device), torch.randn(length, length, device=device)
+
+    length = torch.export.Dim("length", max=999)
+    program = torch.export.export(Attend(), call(8), dynamic_shapes=({2: length}, {0: length, 1: length}))
+    x, mask = call(7)
+    torch.testing.assert_close(program.module()(x, mask), pytorch_sdpa(x, x, x, mask))

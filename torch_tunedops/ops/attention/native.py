@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend
 from torch_tunedops._compat import pytorch
 from torch_tunedops._compat.pytorch import pytorch_sdpa
 from torch_tunedops.arch import Arch, detect
-from torch_tunedops.library.checks import estimate, known
+from torch_tunedops.library.checks import estimate, known, proven
 
 BACKENDS = tuple(pytorch.SDPA_ENABLED)
 
@@ -82,9 +82,9 @@ def _aligned(x: torch.Tensor) -> torch.Tensor:
     """Fused kernels give wrong answers, or fault, on rows that do not start at multiples of 16 bytes."""
     unit = 16 // x.element_size()
     # PyTorch does see a row that is not contiguous, or not a multiple of 16 bytes long.
-    noticed = not (known(x.shape[-1] % unit == 0) and known(x.stride(-1) == 1))
+    noticed = proven(x.shape[-1] % unit != 0) or not known(x.stride(-1) == 1)
     steps = zip(x.shape[:-1], x.stride(), strict=False)
-    if _starts_aligned(x) and (noticed or all(known(size == 1) or known(step % unit == 0) for size, step in steps)):
+    if _starts_aligned(x) and (noticed or all(known(size == 1) or proven(step % unit == 0) for size, step in steps)):
         return x
     return _copied(x, torch.preserve_format)
 
