@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torch_tunedops as tt
+from tests.compiler import zoo
 from tests.integrations import tiny_models
 from tests.integrations.checks import distance, only_our_kernels, served
 from tests.optimization.watching import attention_calls
@@ -20,6 +21,7 @@ from torch_tunedops._compat import compiler
 from torch_tunedops.cli import models
 from torch_tunedops.compiler import payoff
 from torch_tunedops.optimization import graphs as graphs_module
+from torch_tunedops.optimization.attention import attention_modules
 from torch_tunedops.optimization.blocks import blocks_of
 
 
@@ -91,6 +93,39 @@ def test_blocks_are_found_with_or_without_a_declaration():
     assert kinds(Stack()) == {"Block"}
     for model in (Block(), nn.Linear(2, 2), nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2))):
         assert blocks_of(model) == [model]
+
+
+def test_a_block_with_a_list_of_experts_is_compiled_with_its_attention():
+    model = zoo.transformer("HiDreamImageTransformer2DModel", "cpu", torch.float32)[0]
+    covered = {module for block in blocks_of(model) for module in block.modules()}
+    assert covered >= set(attention_modules(model)) and model not in covered
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_hook_inside_one_block_runs_though_the_blocks_share_a_graph(device, graphs, attention_only, late):
+    x, model = torch.randn(1, 4, 32, device=device), Stack().to(device)
+    plain = copy.deepcopy(model)
+    if late:
+        tt.optimize(model)(x)
+    hooks = [each.blocks[1].out.register_forward_hook(lambda _, args, y: -y) for each in (model, plain)]
+    tt.optimize(model)
+    for _ in range(2):
+        with attention_calls() as calls:
+            out = model(x)
+        assert distance(out, plain(x)) < 1e-5 and calls == ["exact"] * 3 and len(graphs) == 1
+        for hook in hooks:
+            hook.remove()
+
+
+def test_a_cache_around_attention_takes_no_graphs_and_keeps_our_attention(device, graphs, attention_only):
+    model, inputs = tiny_models.denoiser("wan", device, torch.float32)
+    model.enable_cache(diffusers.PyramidAttentionBroadcastConfig(spatial_attention_block_skip_range=2))
+    with attention_calls() as calls, model.cache_context("cond", timestep=900):
+        tt.optimize(model)(**inputs)
+    assert calls == ["exact"] * 2 and not graphs
+    model.disable_cache()
+    model(**inputs)
+    assert len(graphs) == 1
 
 
 def test_each_model_has_its_own_precision_and_others_are_untouched(device, graphs):

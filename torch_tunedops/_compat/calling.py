@@ -9,7 +9,9 @@ import torch
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
 
 
 def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:

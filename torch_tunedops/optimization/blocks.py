@@ -9,8 +9,12 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from torch_tunedops._compat import calling
 from torch_tunedops.optimization.attention import Routed
 from torch_tunedops.optimization.graphs import Options, compiles_on, graphs_for
+
+_COMPILED_HOOKS = frozenset({"layerwise_casting", "peft_autocast_disable", "taylorseer_cache"})
+"""Those of diffusers with which blocks still share their graphs."""
 
 
 class Compiled(Routed):
@@ -24,17 +28,20 @@ class Compiled(Routed):
 
     def run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         first = next((x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)), None)
-        if (first is not None and not compiles_on(first.device)) or self.offloads_layers():
+        if (first is not None and not compiles_on(first.device)) or self.has_hooked_layers():
             return super().run(module, *args, **kwargs)
         return self._graphs.run(type(module).forward, super().run, module, *args, **kwargs)
 
-    def offloads_layers(self) -> bool:
-        """Hooks that fetch weights inside the block would break its graph at every layer, and leave nothing to fuse."""
+    def has_hooked_layers(self) -> bool:
+        """Dynamo does not guard on PyTorch's hooks, so another block's graph would leave them out.
+
+        Hooks that fetch weights would break the graph at every layer, and most caches would need one for each block.
+        """
         for layer in self._layers:
             state = layer.__dict__
-            if "_hf_hook" in state:
+            if "_hf_hook" in state or calling.has_hooks(layer):
                 return True
-            if "_diffusers_hook" in state and "group_offloading" in state["_diffusers_hook"].hooks:
+            if "_diffusers_hook" in state and not _COMPILED_HOOKS.issuperset(state["_diffusers_hook"].hooks):
                 return True
         return False
 
@@ -61,11 +68,15 @@ def _blocks(module: nn.Module, declared: Collection[str], listed: bool) -> Itera
         is_list = isinstance(module, nn.ModuleList | nn.Sequential)
         inner = [block for child in module.children() for block in _blocks(child, declared, is_list)]
         is_block = listed and type(module).forward is not nn.Module.forward and _layers(module) > 1
-        yield from inner or [module] * is_block
+        # Beside a list of experts, a block has its attention. Beside a list of blocks, a stage has next to nothing.
+        if is_block and (not inner or _layers(module, skipped=nn.ModuleList) > max(map(_layers, inner))):
+            inner = [module]
+        yield from inner
 
 
-def _layers(module: nn.Module) -> int:
+def _layers(module: nn.Module, skipped: type | tuple[()] = ()) -> int:
     """Count the layers that have weights. One with a LoRA is still one."""
     if hasattr(module, "base_layer"):
         return 1
-    return sum(map(_layers, module.children())) or int(any(True for _ in module.parameters()))
+    below = sum(_layers(child, skipped) for child in module.children() if not isinstance(child, skipped))
+    return below or int(any(True for _ in module.parameters(recurse=False)))

@@ -35,8 +35,8 @@ def set_up(
         outcome.left.append(f"other code has replaced the forward of {counted(foreign)}")
     if compiled:
         outcome.done.append(f"{counted(list(compiled))} to be compiled in the first call")
-    if any(adapter.offloads_layers() for adapter in compiled.values()):
-        outcome.left.append("blocks run eagerly for as long as their layers are offloaded one by one")
+    if any(adapter.has_hooked_layers() for adapter in compiled.values()):
+        outcome.left.append("a block runs eagerly for as long as its layers have hooks, as when they are offloaded")
     if any(map(can_adapt, wanted)):
         outcome.done.append(
             f"{precision} attention" + f" that may skip blocks, up to an error of {tolerance:g}" * (tolerance > 0)
