@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from torch_tunedops._compat import pytorch
-from torch_tunedops._compat.pytorch import pytorch_sdpa
+from torch_tunedops._compat.compiler import OpOverload, OpOverloadPacket
+from torch_tunedops._compat.pytorch import pytorch_sdpa, schema_of
 from torch_tunedops.compiler.values import example
 from torch_tunedops.ops.scaled_linear.op import SCALED_LINEAR
 from torch_tunedops.ops.scaled_linear.product import SCALED_PRODUCT
@@ -60,6 +61,17 @@ _define(
     "scaled_mm",
     lambda input, mat2, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False: None,
     pytorch.scaled_mm,
+)
+# Another package's op is spelled by its whole schema, which needs no import and misses a release that changes it.
+_define(
+    "kitchen_rope",
+    lambda x, freqs_cis: None,
+    "comfy_kitchen::apply_rope1(Tensor x, Tensor freqs_cis) -> Tensor",
+)
+_define(
+    "kitchen_rope_of_two",
+    lambda xq, xk, freqs_cis: None,
+    "comfy_kitchen::apply_rope(Tensor xq, Tensor xk, Tensor freqs_cis) -> (Tensor, Tensor)",
 )
 _define("conv2d", lambda input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1: None, torch.conv2d)
 _define(
@@ -112,9 +124,15 @@ def name_of(node: Any) -> str | None:
     if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
         return None
     try:
-        return _NAMES.get(node.target)
+        return _NAMES.get(node.target) or _NAMES.get(_schema(node.target))
     except TypeError:  # A callable that Dynamo was told to leave in the graph need not be hashable.
         return None
+
+
+def _schema(op: Any) -> str:
+    if isinstance(op, OpOverloadPacket) and op.overloads() == ["default"]:
+        op = op.default
+    return str(schema_of(op)) if isinstance(op, OpOverload) else ""
 
 
 def read(node: Any, *names: str) -> SimpleNamespace | None:

@@ -33,6 +33,8 @@ class Proposal:
         objection: why it would not be faster, if so.
         fills: the writes in place that fill `end`, or a step before it.
         may_copy: whether it still pays if its result has to be copied to the layout of `end`.
+        siblings: the other results of the call that `end` is an item of, each with its `build`. The call goes only
+            if they all do, so all are replaced or none.
     """
 
     covers: str
@@ -41,6 +43,7 @@ class Proposal:
     objection: str | None = None
     fills: tuple[Node, ...] = ()
     may_copy: bool = False
+    siblings: tuple[tuple[Node, Callable[[Editor], Node]], ...] = ()
 
 
 Offer = Proposal | str
@@ -145,28 +148,31 @@ def require_ordinary(graph: Graph, node: Node) -> None:
 
 def apply(graph: Graph, anchor: Node, proposal: Proposal, force: bool, keep_rounding: bool) -> None:
     """Replace the chain from `anchor` to the proposal's end, or raise `Declined` and leave the graph as it was."""
-    end = proposal.end
-    last = sorted([end, *proposal.fills], key=graph.position.__getitem__)
+    builds = dict([(proposal.end, proposal.build), *proposal.siblings])
+    last = sorted([*builds, *proposal.fills], key=graph.position.__getitem__)
     if proposal.objection and not force:
         raise Declined(proposal.objection)
-    require_ordinary(graph, end)
+    for end in builds:
+        require_ordinary(graph, end)
     editor = Editor(graph, anchor, last[-1])
     with attempt(graph, editor):
-        built = proposal.build(editor)
-        result = _conform(editor, built, end)
+        built = {end: build(editor) for end, build in builds.items()}
+        results = {end: _conform(editor, node, end) for end, node in built.items()}
         chain = _undisturbed_chain(graph, editor.added, last)
-        _require_no_other_view(graph, chain, end)
-        _require_nothing_more_saved(graph, editor, chain, result, end)
-        if keep_rounding and any(_rounds(graph, node) for node in chain if not _is_result(graph, node, end)):
+        for end, result in results.items():
+            _require_no_other_view(graph, chain, end)
+            _require_nothing_more_saved(graph, editor, chain, result, end)
+        if keep_rounding and any(_rounds(graph, node) for node in chain if not _is_result(graph, node, proposal.end)):
             raise Declined("emulate_precision_casts asks for the rounding between its steps")
         if editor.fallback and not force:
             raise Declined(f"the op would pass the call to PyTorch: {editor.fallback}")
-        if result is not built and not (proposal.may_copy or force):
+        if results != built and not (proposal.may_copy or force):
             raise Declined("the op's result would have to be copied to another dtype or layout")
     for fill in proposal.fills:
         graph.fx.erase_node(fill)
-    end.replace_all_uses_with(result)
-    graph.inherit(result, end)
+    for end, result in results.items():
+        end.replace_all_uses_with(result)
+        graph.inherit(result, end)
     clear_away(graph, chain.difference(proposal.fills))
 
 

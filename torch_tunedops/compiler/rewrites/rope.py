@@ -43,6 +43,9 @@ class _Rotation:
 def propose(graph: Graph, node: Node) -> Iterator[Offer]:
     if not is_real(node):
         return
+    if rotations := _by_comfy_kitchen(node):
+        yield from _in_place_of_a_kernel(graph, rotations)
+        return
     last = _before_narrowing(graph, node)
     forms = _by_swapping, _by_pairs, _by_updating_halves, _by_complex_numbers, _by_matrices
     rotation = next(filter(None, (form(graph, last) for form in forms)), None)
@@ -63,6 +66,8 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
 
     def proposal(norm: rms_norm.Norm | None) -> Proposal:
         covers, objection = "rms_norm + rope" if norm else "rope", _objection(graph, rotation, end, norm)
+        if rotation.has_matrices:
+            objection = objection or payoff.fuses_onward(graph, end)
         build = functools.partial(_build_with_steps, rotation, norm, ends)
         return Proposal(covers, end, build, objection, rotation.fills, may_copy=not rotation.has_matrices)
 
@@ -70,6 +75,24 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
     if norm and norm.weight and steps.issuperset(graph.readers(norm.end)):
         yield proposal(norm)
     yield proposal(None)
+
+
+def _in_place_of_a_kernel(graph: Graph, rotations: dict[Node, _Rotation]) -> Iterator[Proposal]:
+    """Replace every result of one call. Our kernel is not known to be the faster, so the gain is the norms' passes."""
+
+    def proposal(covers: str, norms: dict[Node, rms_norm.Norm], objection: str | None) -> Proposal:
+        (end, build), *others = ((x, functools.partial(_build, rotations[x], norms.get(x), x)) for x in rotations)
+        return Proposal(covers, end, build, objection, siblings=tuple(others))
+
+    norms = {}
+    for end, rotation in rotations.items():
+        norm = rms_norm.ending_at(graph, rotation.input)
+        if norm and norm.weight and norm.end is rotation.input and graph.sole_reader(norm.end):
+            norms[end] = norm
+    if len(norms) == len(rotations):
+        objections = (_objection(graph, rotations[end], end, norm) for end, norm in norms.items())
+        yield proposal("rms_norm + rope", norms, next(filter(None, objections), None))
+    yield proposal("rope", {}, "without an RMSNorm to take in for each input, it is not known to beat comfy_kitchen")
 
 
 def _objection(graph: Graph, rotation: _Rotation, end: Node, norm: rms_norm.Norm | None) -> str | None:
@@ -80,7 +103,7 @@ def _objection(graph: Graph, rotation: _Rotation, end: Node, norm: rms_norm.Norm
         return objection
     if example(end).requires_grad:
         return "gradients are recorded, for which the op would copy the matrices into tables"
-    return payoff.fuses_onward(graph, end) or payoff.fuses_operand(graph, (norm or rotation).input, end)
+    return payoff.fuses_operand(graph, (norm or rotation).input, end)
 
 
 def _views_and_cast(graph: Graph, node: Node, dtype: torch.dtype) -> list[Node]:
@@ -211,13 +234,34 @@ def _by_matrices(graph: Graph, node: Node) -> _Rotation | None:
     flat = calls.read(node, "reshape")
     for matrices, rows in _matrix_products(graph, flat and graph.origin(flat.input)):
         x = pairs.in_rows(graph, rows)
-        if not (x and _are_tables(node, matrices) and is_float(matrices)):
-            continue
-        # With dynamic shapes even the 2x2 is symbolic, so the graph is guarded on it.
-        sizes, wanted = example(matrices).shape[-3:], (example(rows).shape[-3], 2, 2)
-        if len(sizes) == 3 and all(known(a == b) for a, b in zip(sizes, wanted, strict=True)) and pairs.merged(node):
+        if x and _are_matrices(node, matrices, example(rows).shape[-3]) and pairs.merged(node):
             return _Rotation(x, (matrices,), True)
     return None
+
+
+def _by_comfy_kitchen(node: Node) -> dict[Node, _Rotation]:
+    """If `node` is the first result of comfy_kitchen's product with 2x2 matrices, describe each of its results."""
+    item = calls.read(node, "getitem")
+    if call := calls.read(node, "kitchen_rope"):
+        inputs = {node: call.x}
+    elif item and (call := calls.read(item.input, "kitchen_rope_of_two")):
+        # The new nodes follow the second item, so nothing may stand between the two.
+        if list(item.input.users) != [node, node.next] or (item.index, node.next.args) != (0, (item.input, 1)):
+            return {}
+        inputs = {node: call.xq, node.next: call.xk}
+    else:
+        return {}
+    if not all(is_float(x) and _are_matrices(x, call.freqs_cis, example(x).shape[-1] // 2) for x in inputs.values()):
+        return {}
+    return {end: _Rotation(x, (call.freqs_cis,), True) for end, x in inputs.items()}
+
+
+def _are_matrices(node: Node, matrices: Any, count: Any) -> bool:
+    if not (_are_tables(node, matrices) and is_float(matrices)):
+        return False
+    # With dynamic shapes even the 2x2 is symbolic, so the graph is guarded on it.
+    sizes = example(matrices).shape[-3:]
+    return len(sizes) == 3 and all(known(a == b) for a, b in zip(sizes, (count, 2, 2), strict=True))
 
 
 def _matrix_products(graph: Graph, node: Any) -> list[tuple[Any, Any]]:
