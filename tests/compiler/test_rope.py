@@ -219,3 +219,20 @@ def test_gradients_reach_the_tables(name, args, device):
         return FORMS[name](F.rms_norm(x, (16,), w, 1e-2), cos, sin)
 
     check_gradients(block, (args[0].float(), *args[1:], *tensors(device, (16,))), ["rms_norm + rope"])
+
+
+@pytest.mark.parametrize(("joined", "expected"), [("... (d r)", ["rms_norm + rope"]), ("... (r d)", ["rms_norm"])])
+def test_einops_is_a_reshape_if_it_keeps_the_order(joined, expected, args, device, monkeypatch):
+    def rearrange(x, pattern, r=None):
+        return x.unflatten(-1, (-1, r)) if r else (x.mT if pattern.endswith("(r d)") else x).flatten(-2)
+
+    def block(x, cos, sin, w):
+        x = F.rms_norm(x, (16,), w, 1e-2)
+        first, second = rearrange(x, "... (d r) -> ... d r", r=2).unbind(-1)
+        swapped = rearrange(torch.stack((-second, first), -1), f"... d r -> {joined}")
+        return x * cos[:, None] + swapped * sin[:, None]
+
+    rearrange.__module__ = "einops.einops"  # A stand-in, which Dynamo leaves as one call, as torch 2.11 leaves einops.
+    monkeypatch.setattr("torch._dynamo.trace_rules._lazy_module_init", {})  # Or Dynamo would import the real one.
+    torch.compiler.allow_in_graph(rearrange)
+    check(block, (args[0].float(), *args[1:], *tensors(device, (16,))), expected)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+import re
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -123,10 +124,22 @@ _define("contiguous", lambda input, memory_format=None: None, "contiguous")
 def name_of(node: Any) -> str | None:
     if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
         return None
+    if _only_regroups(node):
+        return "reshape"
     try:
         return _NAMES.get(node.target) or _NAMES.get(_schema(node.target))
     except TypeError:  # A callable that Dynamo was told to leave in the graph need not be hashable.
         return None
+
+
+def _only_regroups(node: Node) -> bool:
+    """Say whether `node` is an `einops.rearrange` that keeps its axes in order. Dynamo may leave one as a call."""
+    if [getattr(node.target, key, None) for key in ("__module__", "__name__")] != ["einops.einops", "rearrange"]:
+        return False
+    if len(node.args) != 2 or not isinstance(example(node.args[0]), torch.Tensor):
+        return False
+    before, _, after = re.sub("[()]", " ", str(node.args[1])).partition("->")
+    return before.split() == after.split()
 
 
 def _schema(op: Any) -> str:

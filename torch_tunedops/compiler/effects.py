@@ -127,7 +127,7 @@ def storages_of(value: Any) -> set[Hashable]:
 
 
 def written(node: Node) -> list[Node]:
-    """List the arguments that `node` may write to. A function from outside PyTorch may write to any."""
+    """List the arguments that `node` may write to. A function from outside PyTorch and einops may write to any."""
     if not node.op.startswith("call"):
         return []
     name, target = _name(node), node.target
@@ -139,7 +139,7 @@ def written(node: Node) -> list[Node]:
         mutable = any(schema_of(getattr(target, overload)).is_mutable for overload in target.overloads())
         return node.all_input_nodes if mutable else []
     package = (getattr(target, "__module__", None) or "").split(".")[0]
-    if node.op == "call_function" and package not in ("torch", "_operator", "builtins", "math"):
+    if node.op == "call_function" and package not in ("torch", "_operator", "builtins", "math", "einops"):
         return node.all_input_nodes
     in_place = (
         name.strip("_") in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__")) or _asks_in_place(node)
