@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+import re
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +14,8 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from torch_tunedops._compat import pytorch
-from torch_tunedops._compat.pytorch import pytorch_sdpa
+from torch_tunedops._compat.compiler import OpOverload, OpOverloadPacket
+from torch_tunedops._compat.pytorch import pytorch_sdpa, schema_of
 from torch_tunedops.compiler.values import example
 from torch_tunedops.ops.scaled_linear.op import SCALED_LINEAR
 from torch_tunedops.ops.scaled_linear.product import SCALED_PRODUCT
@@ -60,6 +62,17 @@ _define(
     "scaled_mm",
     lambda input, mat2, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, use_fast_accum=False: None,
     pytorch.scaled_mm,
+)
+# Another package's op is spelled by its whole schema, which needs no import and misses a release that changes it.
+_define(
+    "kitchen_rope",
+    lambda x, freqs_cis: None,
+    "comfy_kitchen::apply_rope1(Tensor x, Tensor freqs_cis) -> Tensor",
+)
+_define(
+    "kitchen_rope_of_two",
+    lambda xq, xk, freqs_cis: None,
+    "comfy_kitchen::apply_rope(Tensor xq, Tensor xk, Tensor freqs_cis) -> (Tensor, Tensor)",
 )
 _define("conv2d", lambda input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1: None, torch.conv2d)
 _define(
@@ -111,10 +124,28 @@ _define("contiguous", lambda input, memory_format=None: None, "contiguous")
 def name_of(node: Any) -> str | None:
     if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
         return None
+    if _only_regroups(node):
+        return "reshape"
     try:
-        return _NAMES.get(node.target)
+        return _NAMES.get(node.target) or _NAMES.get(_schema(node.target))
     except TypeError:  # A callable that Dynamo was told to leave in the graph need not be hashable.
         return None
+
+
+def _only_regroups(node: Node) -> bool:
+    """Say whether `node` is an `einops.rearrange` that keeps its axes in order. Dynamo may leave one as a call."""
+    if [getattr(node.target, key, None) for key in ("__module__", "__name__")] != ["einops.einops", "rearrange"]:
+        return False
+    if len(node.args) != 2 or not isinstance(example(node.args[0]), torch.Tensor):
+        return False
+    before, _, after = re.sub("[()]", " ", str(node.args[1])).partition("->")
+    return before.split() == after.split()
+
+
+def _schema(op: Any) -> str:
+    if isinstance(op, OpOverloadPacket) and op.overloads() == ["default"]:
+        op = op.default
+    return str(schema_of(op)) if isinstance(op, OpOverload) else ""
 
 
 def read(node: Any, *names: str) -> SimpleNamespace | None:
