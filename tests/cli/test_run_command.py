@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
+import torch_tunedops as tt
 from tests.subprocesses import ROOT
 from torch_tunedops.cli import main, run
+from torch_tunedops.cli.startup import sitecustomize
 
 SHOW = "import sys\nprint(sys.argv, __name__, sys.path, 'torch' in sys.modules, getattr(sys, 'customised', None))\n"
 
@@ -74,11 +76,59 @@ def test_whatever_comes_first_turns_them_on(program, tunedops_run):
         "        return ModuleSpec(name, None, is_package=True) if name == 'flash_attn' else None\n"
         "    def find_distributions(self, _): return [types.SimpleNamespace(version='ours', metadata=True)]\n"
         "def patch_sdpa(): print('sdpa')\n"
-        "def patch_flash_attn(): print('flash_attn'); sys.meta_path.insert(0, Finder())\n"
+        "def patch_flash_attn(flash3): print('flash_attn'); sys.meta_path.insert(0, Finder())\n"
         "def patch_sageattention(): print('sageattention')\n"
     )
     done = tunedops_run("-c", program)
     assert (done.stdout.split(), done.stderr) == (["sdpa", "flash_attn", "sageattention"], "")
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Do in this process what the command's Python does, and return the patches that it asks for."""
+    asked = []
+
+    def become(command, environment):
+        assert command[1:] == ["program.py", "--no-flash"]
+        sitecustomize._Trigger(environment["TUNEDOPS_RUN_PATCHES"].split())._patch()
+        return asked
+
+    monkeypatch.setattr(tt, "patch_sdpa", lambda: asked.append("sdpa"))
+    monkeypatch.setattr(tt, "patch_flash_attn", lambda flash3: asked.append("2+3" if flash3 else "2"))
+    monkeypatch.setattr(tt, "patch_sageattention", lambda: asked.append("sage"))
+    monkeypatch.setattr(sys, "excepthook", lambda *_: print("usual", file=sys.stderr))
+    monkeypatch.setattr(run, "_become", become)
+    return lambda flags: main(["run", *flags.split(), "program.py", "--no-flash"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "patches"),
+    [("", "sdpa 2 sage"), ("--flash3", "sdpa 2+3 sage"), ("--no-flash", "sdpa sage"), ("--no-sage --no-flash", "sdpa")],
+)
+def test_the_flags_choose_the_patches(flags, patches, start):
+    assert start(flags) == patches.split()
+
+
+def test_flags_that_disagree_are_refused(start):
+    with pytest.raises(SystemExit, match="2"):
+        start("--flash3 --no-flash")
+
+
+@pytest.mark.parametrize(
+    ("flags", "error", "advice"),
+    [
+        ("", ModuleNotFoundError("No module named 'flash_attn.modules'"), ["--no-flash"]),
+        ("", NotImplementedError("torch_tunedops does not support block_table in this function"), ["--no-flash"]),
+        ("", ModuleNotFoundError("No module named 'flash_attn_interface'", name="flash_attn_interface"), ["--flash3"]),
+        ("", KeyError(1), []),
+        ("--no-flash", ModuleNotFoundError("No module named 'flash_attn'"), []),
+    ],
+)
+def test_an_error_about_flash_attn_names_the_way_out(flags, error, advice, start, capsys):
+    start(flags)
+    sys.excepthook(type(error), error, None)
+    first, *words = capsys.readouterr().err.split()
+    assert first == "usual" and [word for word in words if word.startswith("--")] == advice
 
 
 @pytest.mark.parametrize("words", [[], ["--no-sage"]])

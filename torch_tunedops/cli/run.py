@@ -10,12 +10,16 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
-_USAGE = "tunedops run [--no-sage] (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]"
+_USAGE = "tunedops run [--no-flash | --flash3] [--no-sage] (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]"
 _DETAILS = """Run a program with patch_sdpa(), patch_flash_attn() and patch_sageattention() on, in its child processes
-too. It takes Python's own command line, or a command such as torchrun. --no-sage leaves out the last patch, so that a
-program that uses SageAttention if it can does not change to 8 bits."""
+too. It takes Python's own command line, or a command such as torchrun. --no-flash leaves out the second patch, for a
+program that wants more of flash-attn than we serve once it finds it. --no-sage leaves out the last, so that a program
+that uses SageAttention if it can does not change to 8 bits. --flash3 also stands in for flash-attn 3, which
+is otherwise left as it is, because a program may expect either of its two kinds of result."""
+_FLAGS = ("--no-flash", "--flash3", "--no-sage")
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -29,9 +33,15 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
-    words, patches = args.words, ["sdpa", "flash_attn", "sageattention"]
-    if words[:1] == ["--no-sage"]:
-        words, patches = words[1:], patches[:-1]
+    flags = list(takewhile(_FLAGS.__contains__, args.words))
+    words = args.words[len(flags) :]
+    if "--no-flash" in flags and "--flash3" in flags:
+        parser.error("--no-flash and --flash3 exclude each other")
+    patches = ["sdpa"]
+    if "--no-flash" not in flags:
+        patches.append("flash_attn_3" if "--flash3" in flags else "flash_attn")
+    if "--no-sage" not in flags:
+        patches.append("sageattention")
     if not words:
         parser.error("name a script, a module or a command")
     if words[0] in ("-h", "--help"):

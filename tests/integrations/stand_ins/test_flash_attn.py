@@ -94,12 +94,25 @@ def test_flash_attn_3_serves_code_for_its_betas_too(compiled, flash_attn, calls,
 
     def attend(call):
         found = flash3.flash_attn_varlen_func(**call, seqused_q=None, seqused_k=None)
-        return found[0].unflatten(0, (2, 7)), found.unflatten(0, (2, 7)), flash3.flash_attn_varlen_func(**call)[0]
+        token = flash3.flash_attn_varlen_func(**call, return_attn_probs=False)[0]
+        return found[0].unflatten(0, (2, 7)), found.unflatten(0, (2, 7)), token
 
     wanted = formula(**call)[0].unflatten(0, (2, 7))
     found = (torch.compile(attend, backend="aot_eager", fullgraph=True) if compiled else attend)(call)
     close(found, (wanted, wanted, wanted[0, 0]))
     assert len(calls) == 2 and {type(x) for x in found} == {torch.Tensor}
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_flash_attn_3_refuses_a_call_with_two_meanings(is_packed, flash_attn, device):
+    flash3, call = importlib.import_module("flash_attn_interface"), small(device, is_packed)
+    names = dict(f=flash3.flash_attn_varlen_func if is_packed else flash3.flash_attn_func, call=call)
+    for line in ("x = f(**call)[0]", "x = f(**call)[1]", "x, _ = f(**call)", "x, *_ = f(**call)"):
+        with pytest.raises(RuntimeError, match="return_attn_probs"):
+            exec(line, names)
+    with tt.settings(native="always"):
+        for line in ("f(**call)", "f(**call)[:, 0]", "f(**call) * 1", "f(**call, return_attn_probs=False)[0]"):
+            assert type(eval(line, names)) is torch.Tensor
 
 
 @pytest.mark.parametrize(
@@ -117,6 +130,34 @@ def test_an_argument_that_is_not_served_is_named(module, function, names, flash_
     for name in names.split():
         with pytest.raises(NotImplementedError, match=name):
             function(**required, **{name: 1})
+
+
+def test_swiglu(flash_attn):
+    from flash_attn.ops.activations import swiglu
+
+    x, y = noise(2, 8, dtype=torch.float32, device="cpu")
+    close(swiglu(x, y), x * x.sigmoid() * y)
+
+
+def test_norms(flash_attn):
+    from flash_attn.ops.triton.layer_norm import RMSNorm, layer_norm_fn, rms_norm_fn
+
+    x, x1, residual = noise(3, 4, 8, dtype=torch.float16, device="cpu")
+    weight, bias = noise(2, 8, dtype=torch.float16, device="cpu", seed=1)
+
+    def rms(x):
+        return x.float() / x.float().square().mean(-1, keepdim=True).sqrt()
+
+    close(layer_norm_fn(x, weight, bias), rms(x - x.float().mean(-1, keepdim=True)) * weight + bias)
+    close(rms_norm_fn(x, weight, None, rowscale=-torch.ones(4)), -rms(x) * weight)
+    options = dict(dropout_p=0.5, prenorm=True, return_dropout_mask=True)
+    y, y1, total, mask, mask1 = rms_norm_fn(x, weight, None, residual, x1, bias, weight, **options)
+    close(total, 2 * (x * mask + x1 * mask1) + residual)
+    close((y, y1), (rms(total) * weight, rms(total) * bias + weight))
+    norm = RMSNorm(8, dropout_p=0.5, zero_centered_weight=True).eval()
+    y, total = norm(x, prenorm=True, residual_in_fp32=True)
+    close((y, total), (rms(x), x))
+    assert (y.dtype, total.dtype, list(norm.state_dict())) == (torch.float16, torch.float32, ["weight"])
 
 
 def test_padding():

@@ -79,6 +79,15 @@ def test_a_real_package_gives_way_and_comes_back(imported, install):
     assert metadata.version("flash_attn") == "2.5.0" and (flash_attn is early) == imported
 
 
+def test_flash_attn_3_can_be_left_as_it_is(install):
+    install({"flash_attn_interface.py": "flash_attn_func = 'real'"})
+    with tt.patch_flash_attn(flash3=False):
+        with tt.patch_flash_attn():
+            assert callable(importlib.import_module("flash_attn_interface").flash_attn_func)
+        assert importlib.import_module("flash_attn_interface").flash_attn_func == "real"
+        assert importlib.import_module("flash_attn").flash_attn_func is tt.flash_attn_func
+
+
 def test_xformers_does_not_find_ours(install):
     probe = "import flash_attn\nextension = flash_attn.extension"
     install({"flash_attn.py": "extension = 'real'", "xformers/__init__.py": "", "xformers/ops.py": probe})
@@ -95,8 +104,8 @@ def test_what_is_not_served_is_named(install):
 
         with pytest.raises(NotImplementedError, match=r"flash_attn\.flash_attn_with_kvcache"):
             flash_attn_with_kvcache(None, None, None)
-        with pytest.raises(ModuleNotFoundError, match=r"flash_attn\.ops"):
-            importlib.import_module("flash_attn.ops")
+        with pytest.raises(ModuleNotFoundError, match=r"flash_attn\.modules"):
+            importlib.import_module("flash_attn.modules")
 
 
 def test_diffusers_looks_again():

@@ -11,7 +11,8 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable, Sequence
-from types import ModuleType
+from functools import partial
+from types import ModuleType, TracebackType
 from typing import Any
 
 _STAND_INS = ("flash_attn", "flash_attn_3", "flash_attn_interface", "sageattention")
@@ -56,7 +57,11 @@ class _Trigger:
         if patches and importlib.util.find_spec("torch_tunedops") is not None:
             package = importlib.import_module("torch_tunedops")
             for patch in patches:
-                getattr(package, f"patch_{patch}")()
+                if patch.startswith("flash_attn"):
+                    package.patch_flash_attn(flash3=patch == "flash_attn_3")
+                    sys.excepthook = partial(_report, sys.excepthook)
+                else:
+                    getattr(package, f"patch_{patch}")()
         return [finder for finder in sys.meta_path if finder not in before]
 
 
@@ -73,6 +78,19 @@ class _Loader:
         module.__loader__ = self._spec.loader = self._original
         self._original.exec_module(module)
         self._loaded()
+
+
+def _report(
+    usual: Callable[..., object], kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    """Name the way out after an error that ends the program. Python words some, such as that of a missing module."""
+    usual(kind, error, trace)
+    if isinstance(error, ModuleNotFoundError) and error.name in ("flash_attn_3", "flash_attn_interface"):
+        print("To run on torch_tunedops' flash-attn 3, use `tunedops run --flash3 ...`.", file=sys.stderr)
+        return
+    texts = [text for text in error.args if isinstance(text, str)]
+    if any("flash_attn" in text or text.startswith("torch_tunedops does not support") for text in texts):
+        print("To run without torch_tunedops' flash-attn, use `tunedops run --no-flash ...`.", file=sys.stderr)
 
 
 def _run_the_hidden_file() -> None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dis
 import operator
-from types import EllipsisType
+import sys
+from functools import lru_cache
+from types import CodeType, EllipsisType
 from typing import Any
 
 import torch
@@ -35,12 +38,14 @@ def flash_attn_func(
     pack_gqa: bool | None = None,
     deterministic: bool = False,
     sm_margin: int = 0,
-    return_attn_probs: bool = False,
+    return_attn_probs: bool | None = None,
 ) -> Result:
-    """With `return_attn_probs`, return the output and the log-sum-exp."""
+    """With `return_attn_probs`, return the output and the log-sum-exp. A call without it may be one for the betas."""
+    if return_attn_probs is None:
+        _refuse_a_caller_that_may_want_a_pair()
     _refuse(q, attention_chunk, qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     options = (0.0, softmax_scale, causal, window_size, softcap, None, deterministic)
-    return flash_attn_api.flash_attn_func(q, k, v, *options, return_lse=return_attn_probs)
+    return flash_attn_api.flash_attn_func(q, k, v, *options, return_lse=bool(return_attn_probs))
 
 
 def flash_attn_qkvpacked_func(
@@ -90,16 +95,19 @@ def flash_attn_varlen_func(
     pack_gqa: bool | None = None,
     deterministic: bool = False,
     sm_margin: int = 0,
-    return_attn_probs: bool = False,
+    return_attn_probs: bool | None = None,
 ) -> Result:
     """A call that spells out `seqused_q=None, seqused_k=None` may be one for the betas: see `_OrFirstOfPair`."""
+    like_wans = seqused_q is None and seqused_k is None
+    if return_attn_probs is None and not like_wans:
+        _refuse_a_caller_that_may_want_a_pair()
     refuse(seqused_q=None if seqused_q is ... else seqused_q, seqused_k=None if seqused_k is ... else seqused_k)
     _refuse(q, attention_chunk, qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     options = (0.0, softmax_scale, causal, window_size, softcap, None, deterministic)
     found = flash_attn_api.flash_attn_varlen_func(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *options, return_lse=return_attn_probs
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *options, return_lse=bool(return_attn_probs)
     )
-    if isinstance(found, Tensor) and seqused_q is None and seqused_k is None:
+    if isinstance(found, Tensor) and like_wans:
         return found.as_subclass(_OrFirstOfPair)
     return found
 
@@ -121,6 +129,32 @@ class _OrFirstOfPair(Tensor):
     def unflatten(self, dim: Any, sizes: Any) -> Tensor:  # type: ignore[override]
         """In torch 2.11, Dynamo cannot pass the inherited method through `__torch_function__`."""
         return self[0].unflatten(dim, sizes)
+
+
+def _refuse_a_caller_that_may_want_a_pair() -> None:
+    """`f(...)[0]` and `a, b = f(...)` have one meaning for the betas' pair, and another for the releases' tensor.
+
+    This reads the caller's code, since a tensor subclass that raised would break `torch.compile` for other programs.
+    """
+    if torch.compiler.is_compiling():
+        return
+    caller = sys._getframe(1).f_back
+    if caller is not None and _takes_apart(caller.f_code, caller.f_lasti):
+        raise RuntimeError(
+            "torch_tunedops cannot tell whether this call of flash_attn_interface expects (output, log-sum-exp), as "
+            "flash-attn 3's betas returned, or the output alone. Pass return_attn_probs=True for the pair or "
+            "return_attn_probs=False for the output, or leave flash-attn 3 out with patch_flash_attn(flash3=False)."
+        )
+
+
+@lru_cache(maxsize=256)
+def _takes_apart(code: CodeType, call: int) -> bool:
+    """Whether the result of the call at this offset is unpacked, or indexed by a constant, straight away."""
+    after = [x for x in dis.get_instructions(code) if x.offset > call and x.opname != "EXTENDED_ARG"]
+    if after and after[0].opname in ("UNPACK_SEQUENCE", "UNPACK_EX"):
+        return True
+    indexed = len(after) > 1 and (after[1].opname == "BINARY_SUBSCR" or after[1].argrepr == "[]")  # From Python 3.14.
+    return indexed and type(after[0].argval) is int
 
 
 def _refuse(q: Tensor, attention_chunk: int, **others: object) -> None:

@@ -62,14 +62,13 @@ class StandIn:
         self._aside: dict[str, ModuleType] = {}
         self._redirections = ExitStack()
 
-    def open(self) -> Patch:
+    def open(self, handle: Patch) -> None:
         with _changing:
-            self._handles.add(handle := Patch(self))
+            self._handles.add(handle)
             if len(self._handles) == 1:
                 self._swap()
                 self._redirect()
                 self._on_change()
-        return handle
 
     def close(self, handle: Patch) -> None:
         with _changing:
@@ -180,12 +179,15 @@ def _refusal(name: str) -> Callable[..., NoReturn]:
 class Patch:
     """Keeps the patch in place until `remove()`, or until the end of a `with` block."""
 
-    def __init__(self, stand_in: StandIn) -> None:
-        self._stand_in = stand_in
+    def __init__(self, *stand_ins: StandIn) -> None:
+        self._stand_ins = stand_ins
+        for stand_in in stand_ins:
+            stand_in.open(self)
 
     def remove(self) -> None:
         """Let go of the patch. It is undone once every handle has. Calling this again does nothing."""
-        self._stand_in.close(self)
+        for stand_in in self._stand_ins:
+            stand_in.close(self)
 
     def __enter__(self) -> Patch:
         return self

@@ -2,7 +2,17 @@
 
 from __future__ import annotations
 
-from torch_tunedops.integrations.stand_ins import flash2, flash2_passes, flash3, libraries, padding, rotary, sage
+from torch_tunedops.integrations.stand_ins import (
+    activations,
+    flash2,
+    flash2_passes,
+    flash3,
+    libraries,
+    norms,
+    padding,
+    rotary,
+    sage,
+)
 from torch_tunedops.integrations.stand_ins.packages import Distribution, Module, Patch, StandIn
 
 _KV_CACHE = ["flash_attn_with_kvcache"]
@@ -18,8 +28,15 @@ _flash_attn = StandIn(
             "flash_attn.bert_padding": Module([padding], has_kernels=False),
             "flash_attn.layers": Module(has_kernels=False),
             "flash_attn.layers.rotary": Module([rotary], has_kernels=False),
+            "flash_attn.ops": Module(has_kernels=False),
+            "flash_attn.ops.activations": Module([activations], has_kernels=False),
+            "flash_attn.ops.triton": Module(has_kernels=False),
+            "flash_attn.ops.triton.layer_norm": Module([norms], has_kernels=False),
         },
     ),
+    on_change=libraries.look_for_flash_attn,
+)
+_flash_attn_3 = StandIn(
     Distribution(
         "flash_attn_3",
         "3.0.0",
@@ -33,12 +50,14 @@ _sageattention = StandIn(
 )
 
 
-def patch_flash_attn() -> Patch:
+def patch_flash_attn(*, flash3: bool = True) -> Patch:
     """Make `import flash_attn` and `import flash_attn_interface` give our functions, installed or not.
+
+    `flash3=False` leaves flash-attn 3, and so `flash_attn_interface`, as it was.
 
     Returns a handle: call its `remove()`, or use it in a `with` block. Patching twice is safe.
     """
-    return _flash_attn.open()
+    return Patch(_flash_attn, _flash_attn_3) if flash3 else Patch(_flash_attn)
 
 
 def patch_sageattention() -> Patch:
@@ -46,4 +65,4 @@ def patch_sageattention() -> Patch:
 
     Returns a handle: call its `remove()`, or use it in a `with` block. Patching twice is safe.
     """
-    return _sageattention.open()
+    return Patch(_sageattention)
