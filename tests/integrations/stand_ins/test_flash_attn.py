@@ -119,6 +119,34 @@ def test_an_argument_that_is_not_served_is_named(module, function, names, flash_
             function(**required, **{name: 1})
 
 
+def test_swiglu(flash_attn):
+    from flash_attn.ops.activations import swiglu
+
+    x, y = noise(2, 8, dtype=torch.float32, device="cpu")
+    close(swiglu(x, y), x * x.sigmoid() * y)
+
+
+def test_norms(flash_attn):
+    from flash_attn.ops.triton.layer_norm import RMSNorm, layer_norm_fn, rms_norm_fn
+
+    x, x1, residual = noise(3, 4, 8, dtype=torch.float16, device="cpu")
+    weight, bias = noise(2, 8, dtype=torch.float16, device="cpu", seed=1)
+
+    def rms(x):
+        return x.float() / x.float().square().mean(-1, keepdim=True).sqrt()
+
+    close(layer_norm_fn(x, weight, bias), rms(x - x.float().mean(-1, keepdim=True)) * weight + bias)
+    close(rms_norm_fn(x, weight, None, rowscale=-torch.ones(4)), -rms(x) * weight)
+    options = dict(dropout_p=0.5, prenorm=True, return_dropout_mask=True)
+    y, y1, total, mask, mask1 = rms_norm_fn(x, weight, None, residual, x1, bias, weight, **options)
+    close(total, 2 * (x * mask + x1 * mask1) + residual)
+    close((y, y1), (rms(total) * weight, rms(total) * bias + weight))
+    norm = RMSNorm(8, dropout_p=0.5, zero_centered_weight=True).eval()
+    y, total = norm(x, prenorm=True, residual_in_fp32=True)
+    close((y, total), (rms(x), x))
+    assert (y.dtype, total.dtype, list(norm.state_dict())) == (torch.float16, torch.float32, ["weight"])
+
+
 def test_padding():
     from torch_tunedops.integrations.stand_ins import padding
 

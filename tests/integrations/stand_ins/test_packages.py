@@ -95,8 +95,8 @@ def test_what_is_not_served_is_named(install):
 
         with pytest.raises(NotImplementedError, match=r"flash_attn\.flash_attn_with_kvcache"):
             flash_attn_with_kvcache(None, None, None)
-        with pytest.raises(ModuleNotFoundError, match=r"flash_attn\.ops"):
-            importlib.import_module("flash_attn.ops")
+        with pytest.raises(ModuleNotFoundError, match=r"flash_attn\.modules"):
+            importlib.import_module("flash_attn.modules")
 
 
 def test_diffusers_looks_again():

@@ -11,7 +11,8 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable, Sequence
-from types import ModuleType
+from functools import partial
+from types import ModuleType, TracebackType
 from typing import Any
 
 _STAND_INS = ("flash_attn", "flash_attn_3", "flash_attn_interface", "sageattention")
@@ -57,6 +58,8 @@ class _Trigger:
             package = importlib.import_module("torch_tunedops")
             for patch in patches:
                 getattr(package, f"patch_{patch}")()
+            if "flash_attn" in patches:
+                sys.excepthook = partial(_report, sys.excepthook)
         return [finder for finder in sys.meta_path if finder not in before]
 
 
@@ -73,6 +76,16 @@ class _Loader:
         module.__loader__ = self._spec.loader = self._original
         self._original.exec_module(module)
         self._loaded()
+
+
+def _report(
+    usual: Callable[..., object], kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    """Name the way out after an error that ends the program. Python words some, such as that of a missing module."""
+    usual(kind, error, trace)
+    texts = [text for text in error.args if isinstance(text, str)]
+    if any("flash_attn" in text or text.startswith("torch_tunedops does not support") for text in texts):
+        print("To run without torch_tunedops' flash-attn, use `tunedops run --no-flash ...`.", file=sys.stderr)
 
 
 def _run_the_hidden_file() -> None:

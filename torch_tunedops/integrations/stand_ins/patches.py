@@ -2,7 +2,17 @@
 
 from __future__ import annotations
 
-from torch_tunedops.integrations.stand_ins import flash2, flash2_passes, flash3, libraries, padding, rotary, sage
+from torch_tunedops.integrations.stand_ins import (
+    activations,
+    flash2,
+    flash2_passes,
+    flash3,
+    libraries,
+    norms,
+    padding,
+    rotary,
+    sage,
+)
 from torch_tunedops.integrations.stand_ins.packages import Distribution, Module, Patch, StandIn
 
 _KV_CACHE = ["flash_attn_with_kvcache"]
@@ -18,6 +28,10 @@ _flash_attn = StandIn(
             "flash_attn.bert_padding": Module([padding], has_kernels=False),
             "flash_attn.layers": Module(has_kernels=False),
             "flash_attn.layers.rotary": Module([rotary], has_kernels=False),
+            "flash_attn.ops": Module(has_kernels=False),
+            "flash_attn.ops.activations": Module([activations], has_kernels=False),
+            "flash_attn.ops.triton": Module(has_kernels=False),
+            "flash_attn.ops.triton.layer_norm": Module([norms], has_kernels=False),
         },
     ),
     Distribution(
