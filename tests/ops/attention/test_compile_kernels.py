@@ -67,9 +67,10 @@ def test_exponentials_run_while_the_second_product_does(compiled, name):
     assert not re.search(r"Mwe{0,63}w", order)
 
 
-def test_a_rows_maximum_takes_three_scores_at_a_time(compiled):
+@pytest.mark.parametrize("name", ["d128"])
+def test_a_rows_maximum_takes_three_scores_at_a_time(compiled, name):
     """A thread has 32 scores in each of two rows. Reduced as a tree, only 20 of their maxima would take three."""
-    assert len(re.findall("3{30}", compiled["d128"]["order"])) == 2
+    assert len(re.findall("3{30}", compiled[name]["order"])) == 2
 
 
 def test_amd_options_reach_the_compiler(compiled):
