@@ -28,12 +28,6 @@ def too_small(node: Node, modulated: bool = False) -> str | None:
     return f"{count} elements are too few: it pays from {least}" if count < least else None
 
 
-def few_tiles(node: Node) -> str | None:
-    """For a linear of two parts. Where PyTorch then wins, it concatenates them, which Inductor would do for nothing."""
-    count = elements(node)
-    return f"{count} elements are too few to fill waves of our tiles" if count < LEAST_MODULATED else None
-
-
 def fuses_onward(graph: Graph, end: Node) -> str | None:
     if all(calls.name_of(node) in _FUSED_BY_INDUCTOR for node in graph.consumers(end)):
         return "Inductor fuses it into the pointwise ops that follow, which have to run anyway"

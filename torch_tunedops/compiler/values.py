@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from torch_tunedops.library.checks import estimate, known
+from torch_tunedops.library.checks import estimate, known, proven
 from torch_tunedops.runtime.layout import FLOATS
 
 
@@ -50,9 +50,7 @@ def equals(x: Any, number: float) -> bool:
 
 def same(a: Any, b: Any) -> bool:
     """Say whether two sizes are equal for every input that the graph accepts."""
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    return statically_known_true(a == b)
+    return proven(a == b)
 
 
 def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:

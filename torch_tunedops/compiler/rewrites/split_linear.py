@@ -53,7 +53,7 @@ def propose(graph: Graph, node: Node) -> Iterator[Offer]:
         for epilogue in reversed(found):
             objection = (
                 objection_to(graph, node, epilogue)
-                or payoff.few_tiles(node)
+                or payoff.too_small(node, modulated=True)  # Even with no gate: so few tiles fill the GPU badly.
                 or _objection(*(estimate(x.shape[-1]) for x in parts))
             )
             build = functools.partial(_build, call, list(joined.tensors), dtype, epilogue)
